@@ -1,0 +1,44 @@
+"""Remove Transposes from ONNX models by choosing a layout for the whole graph at once.
+
+Public names are imported on first use, so that ``layoutopt --help`` does not load onnx.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from layoutopt.counting import count_transposes as count_transposes
+    from layoutopt.errors import InternalError as InternalError
+    from layoutopt.errors import LayoutoptError as LayoutoptError
+    from layoutopt.errors import ModelError as ModelError
+    from layoutopt.errors import OptionError as OptionError
+    from layoutopt.optimizer import Result as Result
+    from layoutopt.optimizer import optimize as optimize
+    from layoutopt.options import AxisRule as AxisRule
+    from layoutopt.report import Report as Report
+
+_HOMES = {
+    "AxisRule": "options",
+    "InternalError": "errors",
+    "LayoutoptError": "errors",
+    "ModelError": "errors",
+    "OptionError": "errors",
+    "Report": "report",
+    "Result": "optimizer",
+    "count_transposes": "counting",
+    "optimize": "optimizer",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'layoutopt' has no attribute {name!r}")
+    return getattr(import_module(f"layoutopt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from layoutopt.cli.main import main
+
+sys.exit(main())

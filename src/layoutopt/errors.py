@@ -1,0 +1,23 @@
+"""The errors that layoutopt raises. Each message is one line that names the cause."""
+
+
+class LayoutoptError(Exception):
+    """The base of every error that layoutopt raises on purpose."""
+
+
+class ModelError(LayoutoptError):
+    """A model cannot be read, used or written."""
+
+
+class OptionError(LayoutoptError, ValueError):
+    """An option is malformed, or does not fit the model."""
+
+
+class InternalError(LayoutoptError):
+    """A bug in layoutopt. No model is produced."""
+
+    def __init__(self, where: str, cause: object) -> None:
+        super().__init__(
+            f"internal error at {where}: {cause}. No model was produced; "
+            "please report this, with the model if you can"
+        )

@@ -1,0 +1,1 @@
+"""Models on disk: reading them, reading their weights, and writing them whole or not at all."""
