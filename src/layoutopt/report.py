@@ -1,0 +1,113 @@
+"""What a run did, as plain data that prints and serializes."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from layoutopt.text import human_bytes, printable
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The figures of one model, with its bodies and functions."""
+
+    transposes: int
+    nodes: int
+    bytes_transposed: int
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """Where a tensor went: `name` holds it transposed by `perm` (None: in some other order)."""
+
+    name: str
+    perm: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A node that changed form. `kind` is the name that ``--skip-rewrite`` takes."""
+
+    node: str
+    op: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class InterfaceChange:
+    """A graph input or output that is now the old one transposed by `perm`."""
+
+    name: str
+    role: str
+    """``"input"`` or ``"output"``."""
+    perm: tuple[int, ...]
+    before: tuple[int | str | None, ...]
+    after: tuple[int | str | None, ...]
+
+    def __str__(self) -> str:
+        def dims(shape: tuple[int | str | None, ...]) -> str:
+            return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+        perm = ", ".join(map(str, self.perm))
+        undo = ", ".join(str(self.perm.index(axis)) for axis in range(len(self.perm)))
+        how = (
+            f"feed old.transpose({perm})"
+            if self.role == "input"
+            else f"new.transpose({undo}) gives the old output"
+        )
+        return f"{self.role} {self.name!r} is now {dims(self.after)}, was {dims(self.before)}: {how}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """Transposes, nodes and bytes before and after, and what a user must know about the result."""
+
+    before: Counts
+    after: Counts
+    proven: bool = True
+    """The count is the least among the layouts that the rules allow and the candidates hold."""
+    nominal_sizes: bool = False
+    """The bytes rest on a nominal size for some dim that is not known."""
+    renamed: dict[str, Renamed] = field(default_factory=dict)
+    rewritten: tuple[Rewritten, ...] = ()
+    interface: tuple[InterfaceChange, ...] = ()
+    hints: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report as Python data; docs/report.md lists the keys."""
+        data: dict[str, Any] = json.loads(self.to_json())
+        return data
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Each figure's label, with its value before and after."""
+        old, new = self.before, self.after
+        moved = "Bytes transposed" + " (nominal)" * self.nominal_sizes
+        return [
+            ("Transposes", f"{old.transposes:,}", f"{new.transposes:,}"),
+            ("Nodes", f"{old.nodes:,}", f"{new.nodes:,}"),
+            (moved, human_bytes(old.bytes_transposed), human_bytes(new.bytes_transposed)),
+        ]
+
+    def notes(self) -> list[str]:
+        """The lines that follow the figures, safe to print."""
+        lines = [str(change) for change in self.interface]
+        lines += [f"rewrote {r.op} {r.node!r} ({r.kind})" for r in self.rewritten]
+        if not self.proven:
+            lines.append("note: a region was too tangled to solve exactly, so more might go")
+        lines += [f"hint: {hint}" for hint in self.hints]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return [printable(line) for line in lines]
+
+    def __str__(self) -> str:
+        rows = [("", "before", "after"), *self.rows()]
+        width = max(len(label) for label, _, _ in rows)
+        table = [f"{label:{width}}  {old:>10}  {new:>10}" for label, old, new in rows]
+        return "\n".join(table + self.notes())
