@@ -1,0 +1,138 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from layoutopt.errors import OptionError
+from layoutopt.options import REWRITES
+
+_CHANNEL_FLAGS = ("channels_first", "channels_last")
+
+
+def add_json(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_selection(parser: argparse._ActionsContainer, verb: str = "take") -> None:
+    """Adds ``--include`` and ``--exclude``, which give lists of patterns."""
+    only = f"{verb} only the nodes whose name has this prefix or matches this glob"
+    _add_repeatable(parser, "--include", "PATTERN", only)
+    _add_repeatable(parser, "--exclude", "PATTERN", f"do not {verb} the nodes that match")
+
+
+def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") -> None:
+    """Adds ``--input-shape``, which gives a dict of dims by name, or None."""
+    parser.add_argument(
+        "--input-shape",
+        action=_NamedIntegers,
+        metavar="NAME:DIMS",
+        help=f"{purpose} the dims of an input, as in x:1,3,224,224 (repeatable)",
+    )
+
+
+def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the MODEL argument and a flag for each keyword of `optimize`. See `pass_arguments`."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="an ONNX file, or - for stdin")
+
+    further = parser.add_argument_group("going further than a drop-in replacement")
+    further.add_argument(
+        "--rewrite-ops", action="store_true", help="swap ops for equal forms in another layout"
+    )
+    further.add_argument(
+        "--skip-rewrite",
+        action="append",
+        default=[],
+        choices=REWRITES,
+        metavar="NAME",
+        help=f"switch off one kind of rewrite: {', '.join(REWRITES)} (repeatable)",
+    )
+    for flag, layout in (("--channels-first", "NCHW"), ("--channels-last", "NHWC")):
+        further.add_argument(
+            flag,
+            nargs="*",
+            action="extend",
+            metavar="NAME",
+            help=f"make these inputs and outputs {layout}; with no name, all image-like ones",
+        )
+    further.add_argument(
+        "--permute",
+        action=_NamedIntegers,
+        metavar="NAME:PERM",
+        help="transpose an input or output, as in x:0,3,1,2 (repeatable)",
+    )
+    further.add_argument(
+        "--freeze-initializers",
+        action="store_true",
+        help="make constants of initializers that are also inputs",
+    )
+    add_input_shape(further)
+    _add_repeatable(further, "--elementwise", "DOMAIN.OP", "a custom op that runs in any layout")
+
+    limits = parser.add_argument_group("limiting what changes")
+    add_selection(limits, "change")
+    _add_repeatable(limits, "--exclude-op", "TYPE", "keep every op of this type in its layout")
+    _add_repeatable(limits, "--keep", "NAME", "keep this inner tensor's name and layout")
+    limits.add_argument(
+        "--max-rank", type=natural, metavar="N", help="create no tensor of a higher rank"
+    )
+
+
+def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+    """The model's path, and the keywords for `optimize`."""
+    channels = {flag: getattr(args, flag) for flag in _CHANNEL_FLAGS}
+    path = args.model
+    if path is None:  # in `--channels-first model.onnx`, argparse takes the path for a name
+        path = _take_path([names for names in channels.values() if names])
+    keywords = {flag: None if names is None else names or True for flag, names in channels.items()}
+    for flag in (
+        *("rewrite_ops", "skip_rewrite", "max_rank", "permute", "freeze_initializers"),
+        *("input_shape", "include", "exclude", "exclude_op", "keep", "elementwise"),
+    ):
+        keywords[flag] = getattr(args, flag)
+    return path, keywords
+
+
+def natural(text: str) -> int:
+    """An argparse type: a whole number that is not negative."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def _take_path(name_lists: list[list[str]]) -> str:
+    """Removes the path from the end of one of the lists, preferring a word that names a file."""
+    if not name_lists:
+        raise OptionError("no model was given (see 'layoutopt --help')")
+    return max(name_lists, key=lambda names: names[-1] == "-" or os.path.exists(names[-1])).pop()
+
+
+def _add_repeatable(parser: argparse._ActionsContainer, flag: str, what: str, text: str) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], metavar=what, help=f"{text} (repeatable)"
+    )
+
+
+class _NamedIntegers(argparse.Action):
+    """Gathers ``NAME:1,2,3`` words into a dict. The name may hold colons itself."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        word: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        name, _, listed = str(word).rpartition(":")
+        numbers = [number.strip() for number in listed.split(",")] if listed else []
+        if not name or not all(map(str.isdecimal, numbers)):
+            raise argparse.ArgumentError(
+                self, f"expected a name, a colon and whole numbers with commas, got {word!r}"
+            )
+        found = getattr(namespace, self.dest) or {}
+        if name in found:
+            raise argparse.ArgumentError(self, f"{name!r} is given twice")
+        setattr(namespace, self.dest, {**found, name: tuple(map(int, numbers))})

@@ -1,0 +1,83 @@
+"""Chooses the command, runs it, and turns whatever it raises into one line and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from layoutopt import __version__
+from layoutopt.cli import terminal
+from layoutopt.errors import InternalError, LayoutoptError, OptionError
+
+COMMANDS = {
+    "check": "run two models on the same inputs and compare their outputs",
+    "explain": "say why each remaining Transpose is there, and what would remove it",
+    "summary": "list a model's layers, with their shapes and sizes",
+    "probe": "make a model that outputs its inner tensors",
+    "stats": "gather statistics of a model's tensors",
+}
+"""Each names a module of this package. With none of them, the command is `optimize`."""
+
+_BAD_INPUT = 2
+_INTERNAL_ERROR = 70
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message} (see '{self.prog} --help')")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line and returns its exit code."""
+    terminal.prepare_streams()
+    try:
+        code = _run(list(sys.argv[1:] if argv is None else argv))
+        terminal.flush()
+    except KeyboardInterrupt:
+        terminal.print_error("interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        terminal.abandon_stdout()
+        return _BROKEN_PIPE
+    except MemoryError:
+        terminal.print_error("out of memory")
+        return _BAD_INPUT
+    except Exception as error:
+        return _report(error)
+    return code
+
+
+def _run(words: list[str]) -> int:
+    name = words.pop(0) if words and words[0] in COMMANDS else "optimize"
+    command = import_module(f"layoutopt.cli.{name}")
+    parser = _Parser(
+        prog=f"layoutopt {name}" if name in COMMANDS else "layoutopt",
+        description=COMMANDS.get(name),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    if name not in COMMANDS:
+        parser.add_argument("--version", action="version", version=f"layoutopt {__version__}")
+        listing = "".join(f"\n  {other:9}{purpose}" for other, purpose in COMMANDS.items())
+        parser.epilog = f"other commands, each with its own --help:{listing}\n\n{parser.epilog}"
+    code: int = command.run(parser.parse_args(words))
+    return code
+
+
+def _report(error: Exception) -> int:
+    if os.environ.get("LAYOUTOPT_DEBUG"):
+        traceback.print_exception(error)
+    if not isinstance(error, LayoutoptError):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        error = InternalError(f"{Path(frame.filename).name}:{frame.lineno}", repr(error))
+    terminal.print_error(str(error))
+    return _INTERNAL_ERROR if isinstance(error, InternalError) else _BAD_INPUT
