@@ -30,7 +30,7 @@ def draft_unchanged(loaded: Loaded) -> Draft:
 
 def export_model(model: Model) -> Draft:
     """The model as it now stands. Shapes must have been inferred, to keep `value_info` true."""
-    exporter = _Exporter(model)
+    exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
     shell = _copy(model.proto, without=("graph", "functions"))
     initializers = exporter.declare(model.graph, shell.graph)
     for proto in model.proto.functions:
@@ -43,6 +43,11 @@ def export_model(model: Model) -> Draft:
     return Draft(shell, nodes, initializers, model.folder)
 
 
+def export_node(node: Node) -> onnx.NodeProto:
+    """One node as it now stands. The result may be the input's own proto, so do not edit it."""
+    return _Exporter(lists_initializers=False).node(node)
+
+
 def dim_name(dim: Dim) -> str | None:
     """The name that a graph input gives to a symbolic dim."""
     if isinstance(dim, Product) and dim.coefficient == 1 and len(dim.atoms) == 1:
@@ -51,8 +56,8 @@ def dim_name(dim: Dim) -> str | None:
 
 
 class _Exporter:
-    def __init__(self, model: Model) -> None:
-        self.lists_initializers = model.proto.ir_version < 4
+    def __init__(self, lists_initializers: bool) -> None:
+        self.lists_initializers = lists_initializers
 
     def declare(self, graph: Graph, out: onnx.GraphProto) -> _Initializers:
         """Fills in all but the nodes and dense initializers, and returns the latter."""

@@ -1,0 +1,73 @@
+"""Counts Transposes, nodes and the bytes that the Transposes move."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from layoutopt.files.load import ModelSource, load
+from layoutopt.graph.dims import static
+from layoutopt.graph.dtypes import nominal_bytes
+from layoutopt.graph.importer import graph_attributes
+from layoutopt.graph.ir import FunctionKey, Graph, Model, Node
+from layoutopt.report import Counts
+from layoutopt.shapes.infer import nominal_trips
+
+LOOPS = frozenset({"Loop", "Scan", "SequenceMap"})
+
+
+def count_transposes(model: ModelSource) -> int:
+    """The Transpose nodes in a model or model file, with those in subgraphs and functions.
+
+    Raises ModelError if the file cannot be read. The argument is not changed.
+    """
+    proto = load(model).proto
+    pending = [proto.graph.node, *(function.node for function in proto.functions)]
+    count = 0
+    while pending:
+        for node in pending.pop():
+            count += node.op_type == "Transpose" and node.domain in ("", "ai.onnx")
+            pending += [body.node for body in graph_attributes(node)]
+    return count
+
+
+def runs_of_scopes(model: Model) -> dict[Graph, int]:
+    """How often each scope is taken to run: once a call, and a nominal number of loop trips."""
+    runs: dict[Graph, int] = {}
+    calls: Counter[FunctionKey | None] = Counter()
+    for key, top in [(None, model.graph), *model.functions.items()]:
+        pending = [(top, calls[key] or 1)]
+        while pending:
+            graph, count = pending.pop()
+            runs[graph] = count = min(count, 2**20)
+            for node in graph.nodes:
+                if node.callee:
+                    calls[node.callee] += count
+                for body in node.bodies:
+                    pending.append((body, count * (nominal_trips(node) if node.op in LOOPS else 1)))
+    return runs
+
+
+def transposes(model: Model) -> Iterator[tuple[Node, int]]:
+    """Each Transpose of a model whose shapes are inferred, with the bytes that it moves in a run."""
+    for graph, runs in runs_of_scopes(model).items():
+        for node in graph.nodes:
+            if node.op == "Transpose":
+                output = node.output(0)
+                yield node, runs * nominal_bytes(output) if output else 0
+
+
+def measure(model: Model) -> Counts:
+    """The figures of a model whose shapes are inferred."""
+    moved = [size for _, size in transposes(model)]
+    return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
+
+
+def rests_on_nominal_sizes(model: Model) -> bool:
+    """Whether some Transpose has a dim that is not known, or runs in a loop."""
+    looped = (
+        body for node in model.nodes() if node.op in LOOPS for body in node.bodies
+    )  # fmt: skip
+    return any(node.op == "Transpose" for body in looped for node in body.nodes) or any(
+        static(value.shape) is None for node, _ in transposes(model) for value in node.reads()
+    )

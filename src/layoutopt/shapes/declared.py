@@ -1,0 +1,77 @@
+"""Between symbolic dims and ONNX's own types: graph inputs, and ``onnx.shape_inference``."""
+
+from __future__ import annotations
+
+import re
+
+import onnx
+from onnx import helper, numpy_helper
+
+from layoutopt.graph.dims import NOMINAL_SIZE, Dim, symbol
+from layoutopt.graph.exporter import export_node
+from layoutopt.graph.ir import Graph, Node
+
+_REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\W\d].*", re.I)
+_MAX_ARGUMENT = 64
+
+
+def read_inputs(graph: Graph) -> None:
+    """Takes the inputs' types from their declarations.
+
+    Dims that share a name are equal, unless the name is a placeholder such as ``?`` or ``None``,
+    or stands twice in one tensor, as it does where an exporter calls every dynamic axis alike.
+    """
+    listed = [[dim.dim_param for dim in i.type.tensor_type.shape.dim] for i in graph.input_types]
+    doubtful = {name for names in listed for name in names if names.count(name) > 1}
+    named: dict[str, Dim] = {}
+    for value, info in zip(graph.inputs, graph.input_types):
+        tensor = info.type.tensor_type
+        value.dtype, value.shape, value.data = tensor.elem_type, None, None
+        if not tensor.HasField("shape"):
+            continue
+        dims: list[Dim] = []
+        for axis, dim in enumerate(tensor.shape.dim):
+            size, name = NOMINAL_SIZE if axis else 1, dim.dim_param
+            if dim.HasField("dim_value") and dim.dim_value >= 0:
+                dims.append(dim.dim_value)
+            elif isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name):
+                dims.append(named.setdefault(name, symbol(name, size)))
+            else:
+                dims.append(symbol(nominal=size))
+        value.shape = tuple(dims)
+
+
+def ask_onnx(node: Node) -> None:
+    """Infers the outputs of a standard op with onnx's own function for it, if that can."""
+    names: dict[Dim, str] = {}
+    types, data = {}, {}
+    for value in filter(None, node.inputs):
+        if not value.dtype:
+            return
+        dims = value.shape and [
+            dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
+            for dim in value.shape
+        ]
+        types[value.name] = helper.make_tensor_type_proto(value.dtype, dims)
+        known = value.data
+        if known is not None and known.dtype != object and known.size <= _MAX_ARGUMENT:
+            data[value.name] = numpy_helper.from_array(known, value.name)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op, node.opset),
+            export_node(node),
+            {"": onnx.TypeProto(), **types},
+            data,
+            opset_imports=[helper.make_opsetid("", node.opset)],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return
+    symbols = {name: dim for dim, name in names.items()}
+    for value in filter(None, node.outputs):
+        tensor = inferred.get(value.name, onnx.TypeProto()).tensor_type
+        value.dtype = tensor.elem_type
+        if tensor.HasField("shape"):
+            value.shape = tuple(
+                dim.dim_value if dim.dim_value > 0 else symbols.get(dim.dim_param) or symbol()
+                for dim in tensor.shape.dim
+            )

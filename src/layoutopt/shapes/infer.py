@@ -1,0 +1,321 @@
+"""Walks every scope in running order, through branches, loops and function calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import onnx
+
+from layoutopt.graph.blame import blame
+from layoutopt.graph.dims import Dim, Shape, atoms_of, next_serial, nominal, symbol
+from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
+from layoutopt.graph.operands import Unknown, input_shape, wrap_axis
+from layoutopt.options import Options
+from layoutopt.shapes import ops, values
+from layoutopt.shapes.declared import ask_onnx, read_inputs
+from layoutopt.shapes.elements import output_types
+from layoutopt.shapes.facts import Facts
+
+Type = tuple[int, Shape | None]
+_UNKNOWN: Type = (0, None)
+
+_MAX_PASSED_BYTES = 1024
+"""A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
+layout like any other tensor, so that it is not stored twice."""
+
+_VISITS_PER_NODE = 20
+"""Loops and calls visit a body more than once. Past this average, their outputs go unknown."""
+
+
+def infer_shapes(model: Model, options: Options | None = None) -> None:
+    """Sets `dtype`, `shape` and `data` on every value, as far as they can be proven.
+
+    Only the graph inputs' declared types are believed: `value_info` is often stale.
+    """
+    inference = _Inference(model, options or Options())
+    read_inputs(model.graph)
+    for value in model.graph.inputs:
+        value.data = values.unknown_data(value)
+    inference.scope(model.graph)
+    calls: dict[FunctionKey, list[Node]] = defaultdict(list)
+    if model.functions:
+        _note_calls(model.graph, calls)
+    for key, function in model.functions.items():
+        sites = [[_type(node.input(i)) for i in range(len(function.inputs))] for node in calls[key]]
+        inference.enter(function, _common_types(sites))
+        _note_calls(function, calls)
+
+
+def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
+    for node in scope.nodes:
+        if node.callee:
+            calls[node.callee].append(node)
+        for body in node.bodies:
+            _note_calls(body, calls)
+
+
+class _Inference:
+    def __init__(self, model: Model, options: Options) -> None:
+        self.model, self.options = model, options
+        self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
+        self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
+
+    def scope(self, graph: Graph) -> None:
+        """Infers a scope whose inputs and captures have their types."""
+        self.visits_left -= len(graph.nodes)
+        facts = Facts()
+        ranks = {
+            node.inputs[0]: len(perm)
+            for node in graph.nodes
+            if node.op == "Transpose" and not node.opaque and (perm := node.attribute("perm"))
+        }
+        for value in graph.initializers:
+            if value.weight:
+                _set_stored(value)
+        for value in graph.inputs:
+            if value.shape is None and value in ranks:
+                value.shape = ops.unknown_dims(ranks[value])
+        for node in graph.nodes:
+            if facts.bound:
+                for value in node.reads():
+                    facts.apply(value)
+            try:
+                self._node(node, facts)
+            except Exception as error:
+                raise blame(node, error) from error
+            for output in node.outputs:
+                if output and output.data is None:
+                    if output.shape is None and output in ranks:
+                        output.shape = ops.unknown_dims(ranks[output])
+                    output.data = values.unknown_data(output)
+        if facts.bound:
+            for value in graph.values():
+                facts.apply(value)
+
+    def enter(self, body: Graph, types: Sequence[Type], node: Node | None = None) -> list[Type]:
+        """Infers a body or function for the given input types, and returns its outputs' types."""
+        for index, value in enumerate(body.inputs):
+            value.dtype, value.shape = types[index] if index < len(types) else _UNKNOWN
+            value.data = values.unknown_data(value)
+        if node is None:
+            self.scope(body)
+            return list(map(_type, body.outputs))
+        for outer, inner in node.captures:
+            _pass(outer, inner)
+        if node.op == "Loop" and not node.opaque:
+            for initial, state, result in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:]):
+                if initial and _behind_identities(result) is state:
+                    _pass(initial, state)
+        self.scope(body)
+        types = list(map(_type, body.outputs))
+        for outer, inner in node.captures:  # what one branch proved is not true in the other
+            _pass(outer, inner)
+        return types
+
+    def _node(self, node: Node, facts: Facts) -> None:
+        if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
+            _set_stored(constant)
+            return
+        for value in node.outputs:
+            if value:
+                value.dtype, value.shape, value.data = 0, None, None
+        if node.bodies:
+            _assign(node, self._control_flow(node))
+        elif node.callee:
+            _assign(node, self._call(node, node.callee))
+        elif function := self._function_for(node):
+            _apply(function, node, facts)
+            values.evaluate(node)
+        elif node.op in self.options.rules:
+            rule = self.options.rules[node.op]
+            dtype, shape = _type(node.input(rule.inputs[0]))
+            for value in filter(None, map(node.output, rule.outputs)):
+                value.dtype, value.shape = dtype, shape and ops.unknown_dims(len(shape))
+        elif not node.opaque and "." not in node.op:
+            ask_onnx(node)
+
+    def _function_for(self, node: Node) -> ops.ShapeFunction | None:
+        if node.op in self.options.elementwise:
+            return ops.elementwise
+        return None if node.opaque else ops.SHAPES.get(node.op)
+
+    def _call(self, node: Node, key: FunctionKey) -> list[Type]:
+        signature = key, tuple(map(_type, node.inputs))
+        if signature not in self.called:
+            if self.visits_left < 0:
+                return []
+            mark = next_serial()
+            self.called[signature] = self.enter(self.model.functions[key], signature[1]), mark
+        return _escaped(*self.called[signature])
+
+    def _control_flow(self, node: Node) -> list[Type]:
+        mark = next_serial()
+        if not node.opaque and self.visits_left > 0:
+            if node.op == "If":
+                branches = [self.enter(body, [], node) for body in node.bodies]
+                return _escaped(_common_types(branches), mark)
+            if node.op == "Loop":
+                dtypes = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+                fixed = list(map(_counter_type, dtypes, node.bodies[0].input_types))
+                states, scanned = self._iterate(node, fixed, node.inputs[2:], [], 1)
+                trips = symbol(nominal=nominal_trips(node))
+                return _escaped(states, mark) + [_stacked(t, 0, trips) for t in scanned]
+            if node.op == "Scan" and node.opset >= 9:
+                try:
+                    return self._scan(node, mark)
+                except Unknown:
+                    pass
+        for body in node.bodies:
+            self.enter(body, [], node)
+        return []
+
+    def _scan(self, node: Node, mark: int) -> list[Type]:
+        first = len(node.inputs) - node.attribute("num_scan_inputs", 0)
+        axes = node.attribute("scan_input_axes") or [0] * (len(node.inputs) - first)
+        slices: list[Type] = []
+        length: Dim = 1
+        for index, axis in enumerate(axes, first):
+            shape = input_shape(node, index)
+            axis = wrap_axis(axis, len(shape))
+            length = shape[axis]
+            slices.append((_type(node.inputs[index])[0], shape[:axis] + shape[axis + 1 :]))
+        states, scanned = self._iterate(node, [], node.inputs[:first], slices, 0)
+        axes = node.attribute("scan_output_axes") or [0] * len(scanned)
+        return _escaped(states, mark) + [_stacked(*pair, length) for pair in zip(scanned, axes)]
+
+    def _iterate(
+        self,
+        node: Node,
+        before: list[Type],
+        initial: list[Value | None],
+        after: list[Type],
+        first: int,
+    ) -> tuple[list[Type], list[Type]]:
+        """The types of a loop's carried state and of what one trip scans out.
+
+        A dim of the state stays known only if a trip gives it back unchanged. Each pass makes
+        another dim unknown or is the last, so this ends.
+        """
+        body, states = node.bodies[0], list(map(_type, initial))
+        mark = next_serial()
+        while True:
+            results = self.enter(body, [*before, *states, *after], node)[first:]
+            entered = list(map(_type, body.inputs[len(before) :]))
+            widened = [_widened(*types, mark) for types in zip(states, entered, results)]
+            if widened == states:
+                return states, _escaped(results[len(states) :], mark)
+            states = widened if self.visits_left > 0 else [_UNKNOWN] * len(states)
+            if len(widened) != len(initial):  # the body does not fit the node
+                self.enter(body, [], node)
+                return [], []
+
+
+def nominal_trips(loop: Node) -> int:
+    """How often a Loop or Scan is taken to run its body when bytes are compared."""
+    limit = loop.input(0) if loop.op == "Loop" else None
+    count = limit.data.item() if limit and limit.data is not None and limit.data.size == 1 else 0
+    return count if isinstance(count, int) and 0 < count < 2**20 else 16
+
+
+def _counter_type(dtype: int, info: onnx.ValueInfoProto) -> Type:
+    """A Loop's trip counter or condition. Runtimes make it a scalar only if it is declared so."""
+    tensor = info.type.tensor_type
+    return dtype, () if tensor.HasField("shape") and not tensor.shape.dim else None
+
+
+def _widened(state: Type, entered: Type, result: Type, mark: int) -> Type:
+    """`state`, less the dims that came back changed and were not yet free to change."""
+    (dtype, shape), inside, back = state, entered[1], result[1]
+    if shape is None or inside is None or back is None or len(back) != len(shape):
+        return dtype, None
+    return dtype, tuple(
+        dim if seen == again or _is_young(dim, mark) else symbol(nominal=nominal(dim))
+        for dim, seen, again in zip(shape, inside, back)
+    )
+
+
+def _is_young(dim: Dim, mark: int) -> bool:
+    return any(atom.serial > mark for atom in atoms_of(dim))
+
+
+def _escaped(types: list[Type], mark: int) -> list[Type]:
+    """Types as seen from outside a body: a dim that arose inside may differ at every run."""
+
+    def outside(dim: Dim) -> Dim:
+        return symbol(nominal=nominal(dim)) if _is_young(dim, mark) else dim
+
+    return [(dtype, shape and tuple(map(outside, shape))) for dtype, shape in types]
+
+
+def _stacked(item: Type, axis: int, length: Dim) -> Type:
+    dtype, shape = item
+    if shape is None:
+        return item
+    axis %= len(shape) + 1
+    return dtype, (*shape[:axis], length, *shape[axis:])
+
+
+def _common_types(cases: list[list[Type]]) -> list[Type]:
+    """What holds in every case. Dims that are equal within each case stay equal."""
+    symbols: dict[tuple[Dim, ...], Dim] = {}
+
+    def common_dim(dims: tuple[Dim, ...]) -> Dim:
+        if len(set(dims)) == 1:
+            return dims[0]
+        return symbols.setdefault(dims, symbol(nominal=sum(map(nominal, dims)) / len(dims)))
+
+    common: list[Type] = []
+    for types in zip(*cases):
+        dtypes = {dtype for dtype, _ in types}
+        shapes = [shape for _, shape in types if shape is not None]
+        agree = len(shapes) == len(types) and len(set(map(len, shapes))) == 1
+        shape = tuple(map(common_dim, zip(*shapes))) if agree else None
+        common.append((dtypes.pop() if len(dtypes) == 1 else 0, shape))
+    return common
+
+
+def _apply(function: ops.ShapeFunction, node: Node, facts: Facts) -> None:
+    try:
+        result = function(node, facts)
+        shapes: Sequence[Shape | None] = result if isinstance(result, list) else [result]
+        if any(type(dim) is int and dim < 0 for shape in shapes for dim in shape or ()):
+            raise Unknown("a size is negative")
+    except Unknown:
+        first = _type(node.input(0))[1] if node.op in ops.KEEPS_RANK else None
+        shapes = [first and ops.unknown_dims(len(first)) for _ in node.outputs]
+    for value, shape in zip(node.outputs, shapes):
+        if value:
+            value.shape = shape and facts.resolve_shape(shape) if facts.bound else shape
+    for value, dtype in zip(node.outputs, output_types(node)):
+        if value:
+            value.dtype = dtype
+
+
+def _assign(node: Node, types: list[Type]) -> None:
+    for value, (dtype, shape) in zip(node.outputs, types):
+        if value:
+            value.dtype, value.shape = dtype, shape
+
+
+def _type(value: Value | None) -> Type:
+    return (value.dtype, value.shape) if value else _UNKNOWN
+
+
+def _set_stored(value: Value) -> None:
+    assert value.weight is not None
+    if value.shape is None:  # a constant's type never changes, so this is done once
+        value.dtype, value.shape = value.weight.dtype, value.weight.shape
+        value.data = values.stored_data(value)
+
+
+def _pass(outer: Value, inner: Value) -> None:
+    inner.dtype, inner.shape = outer.dtype, outer.shape
+    small = outer.data is not None and outer.data.nbytes <= _MAX_PASSED_BYTES
+    inner.data = outer.data if small else None
+
+
+def _behind_identities(value: Value) -> Value:
+    while (node := value.producer) and node.op == "Identity" and (source := node.input(0)):
+        value = source
+    return value
