@@ -1,0 +1,186 @@
+"""Time each model before and after layoutopt, interleaved in one run.
+
+A figure is the median, over rounds, of optimized time / original time. Times are the CPU time of
+one thread, which other work on the machine disturbs less than it does the clock. A second copy of
+the original runs too: how far it lands from 1 shows the noise of loading the same model twice.
+"""
+
+import argparse
+import hashlib
+import math
+import random
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import common
+import layoutopt
+import running
+from layoutopt.options import REWRITES
+
+ORIGINAL, CONTROL = "original", "control"
+MIN_ROUNDS = 5
+
+
+def load_onnxruntime(path, feeds, level):
+    return partial(running.open_session(path, level).run, None, feeds)
+
+
+def load_openvino(path, feeds):
+    import openvino
+
+    config = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return partial(request.infer, feeds)
+
+
+RUNTIMES = {
+    "ort-on": partial(load_onnxruntime, level="ENABLE_ALL"),
+    "ort-off": partial(load_onnxruntime, level="DISABLE_ALL"),
+    "openvino": load_openvino,
+}
+
+
+def variants(args, used_kinds):
+    """The keywords of `optimize` for each variant that is asked for."""
+    wanted = {"default": {}} if "default" in args.modes else {}
+    if "rewrite" in args.modes:
+        wanted["rewrite"] = {"rewrite_ops": True, "skip_rewrite": args.skip_rewrite}
+    for kind in used_kinds:
+        wanted[f"no {kind}"] = {"rewrite_ops": True, "skip_rewrite": [*args.skip_rewrite, kind]}
+    return wanted
+
+
+def write_variants(path, folder, args):
+    """Yield each variant's name, file and report. Equal models share one file."""
+    kinds = []
+    if args.each_kind:
+        report = layoutopt.optimize(path, rewrite_ops=True, skip_rewrite=args.skip_rewrite).report
+        kinds = sorted({rewritten.kind for rewritten in report.rewritten})
+    for name, options in variants(args, kinds).items():
+        result = layoutopt.optimize(path, **options)
+        digest = hashlib.sha256(result.model.SerializeToString()).hexdigest()
+        target = Path(folder, f"{digest}.onnx")
+        result.save(target)
+        yield name, target, result.report
+
+
+def interleave(runs, seconds):
+    """Each run's times, over rounds in shuffled order, until `seconds` have passed."""
+    for run in 2 * list(runs.values()):  # memory is planned and caches fill in the first calls
+        run()
+    times = {key: [] for key in runs}
+    order, rng = list(runs), random.Random(0)
+    deadline = time.monotonic() + seconds
+    while len(times[ORIGINAL]) < MIN_ROUNDS or time.monotonic() < deadline:
+        rng.shuffle(order)
+        for key in order:
+            start = time.process_time()
+            runs[key]()
+            times[key].append(time.process_time() - start)
+    return times
+
+
+def summarize(times, original):
+    """The median ratio, and half the width of its 95% interval (the notch of a box plot)."""
+    ratios = [new / old for new, old in zip(times, original)]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    return {
+        "ms": 1000 * statistics.median(times),
+        "ratio": median,
+        "noise": 1.58 * (high - low) / math.sqrt(len(ratios)),
+        "rounds": len(ratios),
+    }
+
+
+def time_runtime(load, path, files, seconds):
+    feeds = running.feeds_for(path)
+    paths = {ORIGINAL: path, CONTROL: path, **{file: file for file in files.values()}}
+    runs, errors = {}, {}
+    for key, file in paths.items():
+        try:
+            run = load(file, feeds)
+            run()
+            runs[key] = run
+        except Exception as error:  # a model that a runtime refuses is a result
+            errors[key] = {"error": common.describe(error)}
+    if ORIGINAL in errors:
+        return {ORIGINAL: errors[ORIGINAL]}
+    times = interleave(runs, seconds)
+    figures = errors | {key: summarize(times[key], times[ORIGINAL]) for key in runs}
+    return {name: figures[files.get(name, name)] for name in (ORIGINAL, CONTROL, *files)}
+
+
+def time_model(path, args):
+    with tempfile.TemporaryDirectory() as scratch:
+        files, transposes = {}, {}
+        for name, file, report in write_variants(path, scratch, args):
+            files[name] = file
+            transposes |= {ORIGINAL: report.before.transposes, name: report.after.transposes}
+        runtimes = {
+            name: time_runtime(RUNTIMES[name], path, files, args.seconds) for name in args.runtimes
+        }
+    return {"transposes": transposes, "runtimes": runtimes}
+
+
+def cell(figures, variant):
+    """A ratio is bold where it is above 1 by more than its noise and the control's."""
+    entry = figures.get(variant)
+    if entry is None or "error" in entry:
+        return "failed" if entry else ""
+    if variant == ORIGINAL:
+        return f"{entry['ms']:.1f} ms"
+    noise = entry["noise"] + abs(figures[CONTROL]["ratio"] - 1)
+    text = f"{entry['ratio']:.2f} ± {noise:.2f}"
+    return f"**{text}**" if round(entry["ratio"] - 1, 2) > max(noise, 0.01) else text
+
+
+def markdown(results, runtimes):
+    rows = [
+        [f"{model}, {variant}", count, *(cell(row["runtimes"][r], variant) for r in runtimes)]
+        for model, row in results.items()
+        for variant, count in row["transposes"].items()
+    ]
+    return common.table(["model", "Transposes", *runtimes], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    common.add_model_arguments(parser)
+    modes = ["default", "rewrite"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
+    parser.add_argument(
+        "--skip-rewrite",
+        nargs="+",
+        choices=REWRITES,
+        default=[],
+        metavar="KIND",
+        help="kinds of rewrite to leave out: %(choices)s",
+    )
+    parser.add_argument(
+        "--each-kind",
+        action="store_true",
+        help="also time --rewrite-ops without each kind that it uses, to see what that kind costs",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=10,
+        help=f"for each model in each runtime, or {MIN_ROUNDS} rounds if those take longer",
+    )
+    common.add_output_argument(parser, "latency")
+    args = parser.parse_args()
+
+    results = {}
+    for path in common.find_models(args):
+        common.progress(path.stem)
+        results[path.stem] = time_model(path, args)
+        common.save_results(args.output, results, markdown(results, args.runtimes))
+    print(markdown(results, args.runtimes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Each optimizer as a function from file to file, and a way to measure one in its own process."""
+
+import json
+import logging
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import common
+
+# Each function imports its own tool, so that no other counts toward its memory.
+
+
+def run_layoutopt(source, target, **options):
+    import layoutopt
+
+    result = layoutopt.optimize(source, **options)
+    result.save(target)
+    return {"proven": result.report.proven}
+
+
+def run_layoutopt_rewrite(source, target):
+    return run_layoutopt(source, target, rewrite_ops=True)
+
+
+def run_onnxruntime(source, target):
+    """The basic level is the highest whose output is standard ONNX."""
+    import running
+
+    running.open_session(source, "ENABLE_BASIC", optimized_model_filepath=target)
+
+
+def run_onnxsim(source, target):
+    import onnx
+    import onnxsim
+
+    onnx.save(onnxsim.simplify(source)[0], target)
+
+
+def run_onnxslim(source, target):
+    import onnx
+    import onnxslim
+
+    onnx.save(onnxslim.slim(onnx.load(source)), target)
+
+
+def run_tf2onnx(source, target):
+    """As in its converter, a pass that fails is skipped."""
+    import onnx
+    from tf2onnx.graph import GraphUtil
+
+    model = GraphUtil.optimize_model_proto(onnx.load(source))
+    if model is None:
+        raise RuntimeError("tf2onnx could not optimize the model")
+    onnx.save(model, target)
+
+
+TOOLS = {
+    "layoutopt": run_layoutopt,
+    "layoutopt-rewrite": run_layoutopt_rewrite,
+    "onnxruntime": run_onnxruntime,
+    "onnxsim": run_onnxsim,
+    "onnxslim": run_onnxslim,
+    "tf2onnx": run_tf2onnx,
+}
+
+TINY_MODEL = """
+<ir_version: 8, opset_import: ["" : 17]>
+tiny (float[1,2,3,4] x) => (float[1,2,3,4] y) {
+    a = Transpose<perm = [0,2,3,1]>(x)
+    b = Relu(a)
+    y = Transpose<perm = [0,3,1,2]>(b)
+}
+"""
+
+
+def add_arguments(parser, default):
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=default)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each; the fastest counts")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for all runs of one")
+
+
+def write_tiny_model(folder):
+    import onnx
+
+    path = str(Path(folder, "tiny.onnx"))
+    onnx.save(onnx.parser.parse_model(TINY_MODEL), path)
+    return path
+
+
+def measure(tool, source, target, repeats, timeout):
+    """The time and memory that `tool` takes in a new process, or {"error": why}."""
+    command = [sys.executable, __file__, tool, source, target, str(repeats)]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return {"error": f"not done after {timeout:g} s"}
+    if child.returncode:
+        lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
+        return {"error": lines[-1][:200]}
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def peak_bytes():
+    # On Linux, ru_maxrss would start from the peak of the parent process.
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts in bytes
+
+
+def measure_here(tool, source, target, repeats):
+    """A tiny model goes first, so that imports and other one-off work are not timed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        TOOLS[tool](write_tiny_model(scratch), f"{scratch}/out.onnx")
+    figures = {"idle_bytes": peak_bytes()}
+    wall, cpu = [], []
+    for _ in range(repeats):
+        start, cpu_start = time.perf_counter(), time.process_time()
+        figures |= TOOLS[tool](source, target) or {}
+        wall.append(time.perf_counter() - start)
+        cpu.append(time.process_time() - cpu_start)
+        figures.setdefault("peak_bytes", peak_bytes())
+    return {"seconds": min(wall), "cpu_seconds": min(cpu), **figures}
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    tool, source, target, repeats = sys.argv[1:]
+    try:
+        print("\n" + json.dumps(measure_here(tool, source, target, int(repeats))))
+    except Exception as error:  # a tool's failure is its result for this model
+        sys.exit(common.describe(error))
