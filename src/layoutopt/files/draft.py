@@ -6,20 +6,45 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
-from layoutopt.files.weights import Weight
+from layoutopt.files import wire
+from layoutopt.files.folder import Folder, is_external, locate
+from layoutopt.files.payload import Payload, raw_size
+from layoutopt.files.walk import tensors
+from layoutopt.files.weights import Weight, payload_of, stored_source
+
+Detached = list[tuple[TensorProto, Payload]]
+"""Tensors that have no data, each with the data that it is to get."""
 
 
 @dataclass(frozen=True)
 class PendingTensor:
-    """An initializer that the pass made, computed when it is written."""
+    """A tensor that the pass made, computed when it is written."""
 
     name: str
     weight: Weight
 
-    def build(self) -> onnx.TensorProto:
-        return numpy_helper.from_array(self.weight.read(), self.name)
+    def build(self) -> TensorProto:
+        """The tensor, for a place within a draft. It is a stub if its source lies apart too."""
+        tensor, payload = self.detach()
+        if payload is None:
+            return tensor
+        source = stored_source(self.weight)
+        if source and isinstance(source.folder, Folder) and locate(source.tensor, source.folder):
+            source.folder.held.append(payload)
+            return wire.mark(tensor, len(source.folder.held) - 1)
+        wire.merge_into(tensor, payload)
+        return tensor
+
+    def detach(self) -> tuple[TensorProto, Payload | None]:
+        """The tensor and its data apart; or, for strings, the whole tensor and None."""
+        weight, payload = self.weight, payload_of(self.weight)
+        if payload is None:
+            return numpy_helper.from_array(weight.read(), self.name), None
+        return TensorProto(
+            name=self.name or None, data_type=weight.dtype, dims=weight.shape
+        ), payload
 
 
 @dataclass(frozen=True)
@@ -27,23 +52,81 @@ class Draft:
     """`shell` is the model less the nodes and dense initializers of its main graph.
 
     The protos in `nodes` and `initializers` may belong to the input model, and are never edited.
-    Tensors with external data still point at the input's data files, under `folder`.
+    External tensors and stubs still point at the input's data, by way of `folder`.
     """
 
     shell: onnx.ModelProto
     nodes: list[onnx.NodeProto]
-    initializers: list[onnx.TensorProto | PendingTensor]
+    initializers: list[TensorProto | PendingTensor]
     folder: Path | None
 
     def build(self) -> onnx.ModelProto:
-        """A new model that holds all its weights."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.shell)
-        for node in self.nodes:
-            model.graph.node.add().CopyFrom(node)
+        """A new model that holds all its weights, but for external ones that have no folder."""
+        model = self._without_initializers()
         for tensor in self.initializers:
             built = tensor.build() if isinstance(tensor, PendingTensor) else tensor
             model.graph.initializer.add().CopyFrom(built)
         if self.folder is not None:
-            onnx.load_external_data_for_model(model, str(self.folder))
+            for tensor in tensors(model):
+                if payload := self._unlink(tensor):
+                    wire.merge_into(tensor, payload)
         return model
+
+    def outline(self) -> tuple[onnx.ModelProto, Detached]:
+        """A new model whose large and external tensors are empty, and the data for those."""
+        model = self._without_initializers()
+        found = [(tensor, self._unlink(tensor) or _take_data(tensor)) for tensor in tensors(model)]
+        for source in self.initializers:
+            tensor = model.graph.initializer.add()
+            if isinstance(source, PendingTensor):
+                header, payload = source.detach()
+                tensor.CopyFrom(header)
+            elif payload := _large_raw_data(source):
+                _copy_header(source, tensor)
+            else:
+                tensor.CopyFrom(source)
+                payload = self._unlink(tensor)
+            found.append((tensor, payload))
+        return model, [(tensor, payload) for tensor, payload in found if payload]
+
+    def _without_initializers(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.shell)
+        for node in self.nodes:
+            model.graph.node.add().CopyFrom(node)
+        return model
+
+    def _unlink(self, tensor: TensorProto) -> Payload | None:
+        """The data that `tensor` points at, if it does. It then points there no more."""
+        payload = locate(tensor, self.folder)
+        if is_external(tensor):
+            tensor.data_location = TensorProto.DEFAULT
+            tensor.ClearField("external_data")
+            tensor.ClearField("raw_data")
+        elif payload:
+            del tensor.external_data[-1]
+        return payload
+
+
+def _large_raw_data(tensor: TensorProto) -> Payload | None:
+    if not tensor.HasField("raw_data") or is_external(tensor) or tensor.HasField("segment"):
+        return None
+    size = raw_size(tensor.data_type, tensor.dims[:]) or 0
+    return Payload(size, lambda: [tensor.raw_data]) if size >= wire.LARGE else None
+
+
+def _take_data(tensor: TensorProto) -> Payload | None:
+    if _large_raw_data(tensor) is None:
+        return None
+    payload = Payload.of(tensor.raw_data)
+    tensor.ClearField("raw_data")
+    return payload
+
+
+def _copy_header(source: TensorProto, out: TensorProto) -> None:
+    """Copies all but the data, which protobuf has no way to skip."""
+    out.dims.extend(source.dims)
+    out.metadata_props.extend(source.metadata_props)
+    for name in ("data_type", "name", "doc_string", "data_location"):
+        if source.HasField(name):
+            setattr(out, name, getattr(source, name))

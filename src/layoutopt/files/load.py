@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import os
+import stat
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
+
+from layoutopt.errors import ModelError
+from layoutopt.files import formats, wire
+from layoutopt.files.folder import Folder, is_external
+from layoutopt.files.validate import validate
+from layoutopt.files.walk import tensors
 
 ModelSource = onnx.ModelProto | str | os.PathLike[str]
+
+_IR_VERSION_TAG = b"\x08"  # the first byte of every model that protobuf wrote
 
 
 @dataclass(frozen=True)
@@ -19,8 +32,103 @@ class Loaded:
     folder: Path | None = None
 
 
-def load(source: ModelSource) -> Loaded:
-    """Reads `source` if it is a path. Raises ModelError if it is not a usable ONNX model."""
+def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
+    """Reads `source` if it is a path, or stdin for ``"-"``. Raises ModelError if it is unusable.
+
+    With `lazy`, the large tensors of a binary file are stubs in the proto, so that copying it is
+    cheap. Their data stays with the folder, where `StoredWeight` and `Draft` find it.
+    """
+    if isinstance(source, Loaded):
+        return source
     if isinstance(source, onnx.ModelProto):
+        validate(source, None)
         return Loaded(source)
-    return Loaded(onnx.load(source, load_external_data=False), Path(source).absolute().parent)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"expected an onnx.ModelProto or a path, got {type(source).__name__}")
+    name = "standard input" if source == "-" else os.fspath(source)
+    try:
+        return _load(source, lazy)
+    except OSError as error:
+        raise ModelError(f"cannot read {name}: {error.strerror or error}") from error
+    except ModelError as error:
+        raise ModelError(f"cannot use {name}: {error}") from error
+
+
+def _load(source: str | os.PathLike[str], lazy: bool) -> Loaded:
+    if source == "-":
+        if sys.stdin is None or sys.stdin.isatty():
+            raise ModelError("no model is piped in")
+        folder = Folder()
+        proto = _parse(memoryview(sys.stdin.buffer.read()), folder, lazy)
+        if any(map(is_external, tensors(proto))):
+            raise ModelError("the model has external data, which only its path can lead to")
+    else:
+        path = Path(source).absolute()
+        folder = Folder(path.parent)
+        folder.model_file = path
+        proto = _parse(_read(path), folder, lazy)
+    validate(proto, folder)
+    return Loaded(proto, folder)
+
+
+def _read(path: Path) -> memoryview:
+    if "\0" in str(path):
+        raise ModelError("the path holds a null character")
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISCHR(status.st_mode):
+            raise ModelError("it is a device, not a file")
+        head = file.peek(1)
+        if not head.startswith(_IR_VERSION_TAG):
+            _refuse_foreign(head)  # before reading what may be gigabytes
+        if not stat.S_ISREG(status.st_mode):
+            return memoryview(file.read())
+        buffer = np.empty(
+            status.st_size, np.uint8
+        ).data  # numpy asks for huge pages, which is faster
+        return buffer[: file.readinto(buffer)]
+
+
+def _parse(data: memoryview, folder: Folder, lazy: bool) -> onnx.ModelProto:
+    head = bytes(data[: formats.HEAD])
+    if not head:
+        raise ModelError("it is empty")
+    if not head.startswith(_IR_VERSION_TAG):
+        _refuse_foreign(head)
+    if form := formats.text_form(head):
+        return formats.parse_text(bytes(data), form)
+    try:
+        proto = _parse_binary(data, folder, lazy)
+    except (DecodeError, wire.WireError, UnicodeDecodeError) as error:
+        _refuse_foreign(head)
+        raise ModelError(_damage(data, error)) from error
+    if not proto.HasField("graph"):
+        _refuse_foreign(head)
+        raise ModelError("it holds no ONNX graph: it is truncated, or not an ONNX model")
+    if proto.ir_version >= 3 and not proto.opset_import:
+        raise ModelError("it names no opset, so it is probably truncated")
+    return proto
+
+
+def _parse_binary(data: memoryview, folder: Folder, lazy: bool) -> onnx.ModelProto:
+    serialized: Any = data
+    if lazy:
+        serialized, held = wire.cut_out(data)
+        folder.held.extend(held)
+    proto: onnx.ModelProto = onnx.ModelProto.FromString(serialized)
+    return proto
+
+
+def _refuse_foreign(head: bytes) -> None:
+    if kind := formats.foreign_kind(head):
+        raise ModelError(f"it is {kind}")
+
+
+def _damage(data: memoryview, error: Exception) -> str:
+    if data[:1] != _IR_VERSION_TAG:
+        return "it is not an ONNX model"
+    if wire.is_truncated(data):
+        return f"it is truncated, after {len(data):,} bytes"
+    if "depth" in str(error).lower():
+        return "its subgraphs nest too deep, past the limit of protobuf"
+    return "it is damaged, or not an ONNX model"

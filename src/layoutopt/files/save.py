@@ -1,13 +1,123 @@
-"""Writes a model whole or not at all."""
+"""Writes a model whole or not at all, streaming its weights from where they lie."""
 
 from __future__ import annotations
 
 import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 import onnx
+from google.protobuf.message import EncodeError
 
-from layoutopt.files.draft import Draft
+from layoutopt.errors import ModelError
+from layoutopt.files import atomic, formats, sidecar, wire
+from layoutopt.files.draft import Detached, Draft
+from layoutopt.files.folder import Folder, as_folder
+from layoutopt.files.payload import Payload
+
+MAX_MODEL_BYTES = (1 << 31) - 1
+"""What protobuf can parse. A larger model gets a data file."""
+
+_FRAMING = 128  # the most that one tensor's tags and lengths, or its location, can add
+_SPILLED = 1024  # smaller tensors stay in the model, where shape inference can read them
 
 
-def save(draft: Draft, path: str | os.PathLike[str]) -> None:
-    onnx.save(draft.build(), path)
+def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
+    """Writes to `path`, or to stdout for ``"-"``, in the form that the extension names.
+
+    Tensors that were external go to a data file beside it, and so do all large ones of a model
+    past 2 GB. Returns the path of that file, if any. Raises ModelError if it cannot write.
+    """
+    check_destination(path, draft.folder)
+    model, detached = draft.outline()
+    with atomic.writing("standard output" if path == "-" else path):
+        if path != "-" and not atomic.is_stream(Path(path)):
+            return _save_file(model, detached, Path(path), as_folder(draft.folder) or Folder())
+        if not _fits(model, detached):
+            raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
+        if path == "-":
+            _write(model, _marked(detached), None, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+        else:
+            with open(path, "wb") as stream:
+                _write(model, _marked(detached), None, stream)
+        return None
+
+
+def check_destination(path: str | os.PathLike[str], folder: Path | None = None) -> None:
+    """Raises ModelError if a model that was read from `folder` is not to be written to `path`."""
+    if path == "-":
+        if sys.stdout.isatty():
+            raise ModelError("standard output is a terminal; redirect it, or name a file with -o")
+        return
+    atomic.check_writable(path)
+    if isinstance(folder, Folder) and folder.data_file_at(Path(path)):
+        raise ModelError(f"cannot write {path}: it is a data file of the input")
+
+
+def _save_file(
+    model: onnx.ModelProto, detached: Detached, path: Path, source: Folder
+) -> Path | None:
+    external, inline = _divide(model, detached)
+    form = formats.form_for(path)
+    if form in (None, "protobuf"):
+        write_model = partial(_write, model, _marked(inline), None)
+    else:
+        for tensor, payload in inline:
+            wire.merge_into(tensor, payload)
+        write_model = partial(_write, model, [], form)
+
+    original = source.model_file
+    in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
+    # A link is followed, unless that would overwrite a cached input or part a model from its data.
+    target = path if in_place or external else Path(os.path.realpath(path))
+    atomic.remove_abandoned(target)
+    data_path = None
+    if external:
+        if not target.name.isprintable():
+            raise ModelError(f"cannot write {path}: a data file's name must be plain UTF-8 text")
+        data_path = sidecar.save_with_data(target, external, write_model, source, in_place)
+    else:
+        with atomic.Staged(target, in_place) as staged:
+            write_model(staged.file)
+            staged.publish()
+    sidecar.remove_unused_data(target, data_path, source, in_place)
+    return data_path
+
+
+def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detached]:
+    """The tensors that go to the data file, and those that stay in the model."""
+    for spill in (False, True):
+        external: Detached = []
+        inline: Detached = []
+        for tensor, payload in detached:
+            leaves = payload.external or (spill and payload.is_raw and payload.size >= _SPILLED)
+            (external if leaves else inline).append((tensor, payload))
+        if _fits(model, inline, len(external)):
+            return external, inline
+    raise ModelError("the model is past 2 GB even without the tensors that a data file can take")
+
+
+def _fits(model: onnx.ModelProto, inline: Detached, external_count: int = 0) -> bool:
+    try:
+        size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
+    except (EncodeError, ValueError):
+        return False
+    return bool(size + sum(payload.size for _, payload in inline) <= MAX_MODEL_BYTES)
+
+
+def _marked(inline: Detached) -> list[Payload]:
+    """Makes stubs of the tensors, and returns their data by index."""
+    for index, (tensor, _) in enumerate(inline):
+        wire.mark(tensor, index)
+    return [payload for _, payload in inline]
+
+
+def _write(model: onnx.ModelProto, held: list[Payload], form: str | None, file: BinaryIO) -> None:
+    if form:
+        file.write(formats.to_text(model, form))
+        return
+    for part in wire.splice_in(model.SerializeToString(), held):
+        file.writelines(part.chunks() if isinstance(part, Payload) else [part])

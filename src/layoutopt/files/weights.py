@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
-Array = NDArray[Any]
+from layoutopt.errors import ModelError
+from layoutopt.files.folder import describe, is_external, locate
+from layoutopt.files.payload import Array as Array
+from layoutopt.files.payload import Bytes, Payload, decode, encode, raw_size
+from layoutopt.files.wire import merge_into
+
+# A sparse tensor is made dense only if that is small, or not far larger than what the file holds.
+_SMALL_DENSE = 1 << 18
+_MAX_GROWTH = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +39,25 @@ class StoredWeight:
 
     @property
     def readable(self) -> bool:
-        """False for external data of a model that was handed over in memory."""
-        return self.folder is not None or self.tensor.data_location != onnx.TensorProto.EXTERNAL
+        """False for a segment, an unknown type, or external data that has no folder."""
+        return (
+            self.dtype in helper.get_all_tensor_dtypes()
+            and not self.tensor.HasField("segment")
+            and (self.folder is not None or not is_external(self.tensor))
+        )
 
     def read(self) -> Array:
-        return numpy_helper.to_array(self.tensor, str(self.folder or ""))
+        """The contents, which may be read-only. Raises ModelError if they cannot be had."""
+        tensor, payload = self.tensor, locate(self.tensor, self.folder)
+        try:
+            if payload is not None:
+                if payload.is_raw:
+                    return decode(payload, self.dtype, self.shape)
+                tensor = onnx.TensorProto(data_type=self.dtype, dims=self.shape)
+                merge_into(tensor, payload)
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ModelError(f"cannot read {describe(self.tensor)}: {error}") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,16 +78,27 @@ class SparseWeight:
     @property
     def readable(self) -> bool:
         parts = (self.tensor.values, self.tensor.indices)
-        return all(StoredWeight(part, self.folder).readable for part in parts)
+        limit = max(_SMALL_DENSE, _MAX_GROWTH * math.prod(self.tensor.values.dims))
+        return (
+            math.prod(dim or 1 for dim in self.shape) <= limit
+            and self.dtype != onnx.TensorProto.STRING
+            and all(StoredWeight(part, self.folder).readable for part in parts)
+        )
 
     def read(self) -> Array:
+        if not self.readable:
+            raise ModelError(f"{describe(self.tensor.values)} cannot be made dense")
         values = StoredWeight(self.tensor.values, self.folder).read()
         indices = StoredWeight(self.tensor.indices, self.folder).read()
-        dense = np.zeros(self.shape, values.dtype)
-        if indices.ndim == 1:
-            dense.reshape(-1)[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
+        try:
+            dense = np.zeros(self.shape, values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (IndexError, ValueError) as error:
+            name = describe(self.tensor.values)
+            raise ModelError(f"the sparse indices of {name} do not fit it: {error}") from error
         return dense
 
 
@@ -100,7 +133,36 @@ class PermutedWeight:
         return self.source.dtype
 
     def read(self) -> Array:
-        return self.source.read().reshape(self.split).transpose(self.perm).reshape(self.shape)
+        return self.view().reshape(self.shape)
+
+    def view(self) -> Array:
+        """The elements in their new order, but not yet copied into it or given `shape`."""
+        return self.source.read().reshape(self.split).transpose(self.perm)
 
 
 Weight = StoredWeight | SparseWeight | ArrayWeight | PermutedWeight
+
+
+def stored_source(weight: Weight) -> StoredWeight | None:
+    """The dense tensor of the input model that `weight` is, or is a view of."""
+    while isinstance(weight, PermutedWeight):
+        weight = weight.source
+    return weight if isinstance(weight, StoredWeight) else None
+
+
+def payload_of(weight: Weight) -> Payload | None:
+    """The raw bytes of `weight`, worked out as they are written. None for strings."""
+    size = raw_size(weight.dtype, weight.shape)
+    if size is None:
+        return None
+    source = stored_source(weight)
+    stored = source and locate(source.tensor, source.folder)
+    if weight is source and stored and stored.field == "raw_data":
+        return stored
+
+    def chunks() -> Iterator[Bytes]:
+        array = weight.view() if isinstance(weight, PermutedWeight) else weight.read()
+        numpy_type = helper.tensor_dtype_to_np_dtype(weight.dtype)
+        return encode(array.astype(numpy_type, copy=False), weight.dtype)
+
+    return Payload(size, chunks, external=bool(stored and stored.external))
