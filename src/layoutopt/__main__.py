@@ -1,5 +1,3 @@
-import sys
+from layoutopt.cli.main import console
 
-from layoutopt.cli.main import main
-
-sys.exit(main())
+console()

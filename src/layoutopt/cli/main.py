@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -53,6 +55,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         return _report(error)
     return code
+
+
+def console() -> NoReturn:
+    """The installed command: `main`, with the settings that only a whole process should change."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    gc.set_threshold(100_000)  # imports and graphs make many objects, and little garbage
+    code = main()
+    gc.freeze()  # spares Python a last collection
+    sys.exit(code)
 
 
 def _run(words: list[str]) -> int:

@@ -12,13 +12,14 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 from layoutopt.errors import LayoutoptError
 from layoutopt.text import printable
 
 _PROGRESS_DELAY = 0.5  # seconds; work that is done sooner shows no progress at all
 _PROGRESS_INTERVAL = 0.1
+_NARROWEST = 10  # a column of text folds down to this many characters
 _SPINNER = "|/-\\"
 
 
@@ -44,7 +45,8 @@ def print_table(
 ) -> None:
     """Prints a table. The columns whose headers are in `right` hold figures.
 
-    A terminal gets a rich table, in which text folds to fit. A pipe gets one whole line a row.
+    A terminal gets a rich table, in which text folds to fit, or a list if it is too narrow even
+    so. A pipe gets one whole line a row.
     """
     cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
     figures = [header in right for header in headers]
@@ -77,9 +79,17 @@ def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
     from rich.text import Text
 
     console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    least = [width if figure else min(width, _NARROWEST) for width, figure in zip(widths, figures)]
+    if sum(least) + 2 * (len(least) - 1) > console.width:
+        for first, *others in cells[1:]:
+            named = zip(cells[0][1:], others)
+            print_lines(first, *(f"  {header}: {cell}" for header, cell in named if cell))
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header, figure in zip(cells[0], figures):
-        table.add_column(Text(header), justify="right" if figure else "left", overflow="fold")
+        side: Literal["left", "right"] = "right" if figure else "left"
+        table.add_column(Text(header), justify=side, no_wrap=figure, overflow="fold")
     for row in cells[1:]:
         table.add_row(*map(Text, row))
     console.print(table)

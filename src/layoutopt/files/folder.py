@@ -96,6 +96,11 @@ class Folder(_Path):
         files = self.data_files.values()
         return next((file for file in files if os.path.samestat(file.status, status)), None)
 
+    def pin(self, path: Path) -> None:
+        """Keeps what the model reads at `path`, if anything, readable after `path` is removed."""
+        if file := self.data_file_at(path):
+            file.pin()
+
 
 def as_folder(path: Path | None) -> Folder | None:
     return path if path is None or isinstance(path, Folder) else Folder(path)

@@ -73,17 +73,18 @@ def _save_file(
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
     # A link is followed, unless that would overwrite a cached input or part a model from its data.
     target = path if in_place or external else Path(os.path.realpath(path))
+    output = sidecar.Output(target, source, in_place)
     atomic.remove_abandoned(target)
     data_path = None
     if external:
-        if not target.name.isprintable():
-            raise ModelError(f"cannot write {path}: a data file's name must be plain UTF-8 text")
-        data_path = sidecar.save_with_data(target, external, write_model, source, in_place)
+        if target.name.encode(errors="ignore").decode() != target.name:
+            raise ModelError(f"cannot write {path}: the name of its data file would not be UTF-8")
+        data_path = sidecar.save_with_data(output, external, write_model)
     else:
-        with atomic.Staged(target, in_place) as staged:
+        with output.stage() as staged:
             write_model(staged.file)
             staged.publish()
-    sidecar.remove_unused_data(target, data_path, source, in_place)
+    sidecar.remove_unused_data(output, data_path)
     return data_path
 
 

@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -30,68 +31,85 @@ _TAG_LENGTH = 12
 _LARGEST_MODEL = 1 << 31
 
 
+@dataclass(frozen=True)
+class Output:
+    """Where a model goes. `source` is the folder of the input, which `in_place` replaces."""
+
+    path: Path
+    source: Folder
+    in_place: bool
+
+    def stage(self) -> Staged:
+        return Staged(self.path, durable=self.in_place)
+
+    def data_path(self, tag: str = "") -> Path:
+        """``OUT.data``, or ``OUT.<tag>.data``."""
+        infix = f".{tag[:_TAG_LENGTH]}" if tag else ""
+        return self.path.with_name(f"{self.path.name}{infix}.data")
+
+
 def save_with_data(
-    target: Path,
-    external: Detached,
-    write_model: Callable[[BinaryIO], None],
-    source: Folder,
-    in_place: bool,
+    output: Output, external: Detached, write_model: Callable[[BinaryIO], None]
 ) -> Path:
-    """Writes the data of `external` beside `target`, then the model. Returns the data's path."""
-
-    def publish_model(data_path: Path, data: Staged | None = None) -> None:
-        for tensor, _ in external:
-            tensor.external_data[0].value = data_path.name
-        with Staged(target, in_place) as model:
-            write_model(model.file)
-            model.finish()
-            is_new = not data_path.exists()
-            try:
-                if data:
-                    data.publish(data_path)
-                model.publish()
-            except BaseException:
-                if is_new and model.path.exists():
-                    data_path.unlink(missing_ok=True)
-                raise
-
-    usual = target.with_name(f"{target.name}.data")
-    with Staged(target, in_place) as data:
+    """Writes the data of `external`, and then the model. Returns the path of the data."""
+    publish = partial(_publish, output, external, write_model)
+    usual = output.data_path()
+    with output.stage() as data:
         _write_data(data.file, external)
         data.finish()
         if not os.path.lexists(usual):
-            path = usual
-        elif _same_bytes(usual, data.path):
-            publish_model(usual)
-            return usual
-        elif in_place or source.data_file_at(usual) or _is_needed(usual, but_by=target):
-            path = _tagged(target, _digest(data.path))
-            if old := source.data_file_at(path):
-                old.pin()
-        else:
-            # The old output uses the usual name until the new model has replaced it.
-            path = _tagged(target, os.urandom(_TAG_LENGTH).hex())
-            publish_model(path, data)
-            with suppress(OSError):  # without hard links, the output stays as it is: whole
-                _link_over(path, usual, scratch_name(target))
-                publish_model(usual)
-                return usual
-            return path
-        publish_model(path, data)
-        return path
+            return publish(usual, data)
+        if not usual.is_symlink() and filecmp.cmp(usual, data.path, shallow=False):
+            return publish(usual)
+        if output.in_place or output.source.data_file_at(usual) or _is_needed(usual, output.path):
+            # Named by its contents, it can replace only a file of the very same bytes.
+            named = output.data_path(_digest(data.path))
+            output.source.pin(named)
+            return publish(named, data)
+        interim = publish(output.data_path(os.urandom(_TAG_LENGTH).hex()), data)
+    # The old output is gone now, which frees the usual name.
+    try:
+        _link_over(interim, usual, scratch_name(output.path))
+        return publish(usual)
+    except OSError:  # such as a file system with no hard links; the output is whole as it is
+        return interim
 
 
-def remove_unused_data(target: Path, current: Path | None, source: Folder, in_place: bool) -> None:
-    """Removes the tagged data files of earlier saves to `target` that no model beside it names."""
-    tagged = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{{_TAG_LENGTH}}}\.data")
+def remove_unused_data(output: Output, current: Path | None) -> None:
+    """Removes the tagged data files of earlier saves that no model in the folder names."""
+    tagged = re.compile(rf"{re.escape(output.path.name)}\.[0-9a-f]{{{_TAG_LENGTH}}}\.data")
     with suppress(OSError):  # the output is whole by now, and an old file does no harm
-        for path in map(target.with_name, filter(tagged.fullmatch, os.listdir(target.parent))):
-            read_from = source.data_file_at(path)
-            if path == current or (read_from and not in_place) or _is_needed(path, but_by=target):
-                continue
-            if read_from:
-                read_from.pin()
-            path.unlink()
+        for name in filter(tagged.fullmatch, os.listdir(output.path.parent)):
+            path = output.path.with_name(name)
+            inputs_own = not output.in_place and output.source.data_file_at(path)
+            if path != current and not inputs_own and not _is_needed(path, output.path):
+                output.source.pin(path)
+                path.unlink()
+
+
+def _publish(
+    output: Output,
+    external: Detached,
+    write_model: Callable[[BinaryIO], None],
+    data_path: Path,
+    data: Staged | None = None,
+) -> Path:
+    """Puts `data`, if any, at `data_path`, and then in its place a model that reads from there."""
+    for tensor, _ in external:
+        tensor.external_data[0].value = data_path.name
+    is_new = not data_path.exists()
+    with output.stage() as model:
+        write_model(model.file)
+        model.finish()
+        try:
+            if data:
+                data.publish(data_path)
+            model.publish()
+        except BaseException:
+            if is_new and model.path.exists():  # so the model was not renamed
+                data_path.unlink(missing_ok=True)
+            raise
+    return data_path
 
 
 def _write_data(file: BinaryIO, external: Detached) -> None:
@@ -112,20 +130,12 @@ def _write_data(file: BinaryIO, external: Detached) -> None:
             tensor.external_data.add(key=key, value=str(value))
 
 
-def _tagged(target: Path, tag: str) -> Path:
-    return target.with_name(f"{target.name}.{tag[:_TAG_LENGTH]}.data")
-
-
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         for chunk in iter(partial(file.read, CHUNK), b""):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _same_bytes(old: Path, new: Path) -> bool:
-    return not old.is_symlink() and filecmp.cmp(old, new, shallow=False)
 
 
 def _link_over(path: Path, name: Path, scratch: Path) -> None:
@@ -136,9 +146,9 @@ def _link_over(path: Path, name: Path, scratch: Path) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def _is_needed(data: Path, but_by: Path) -> bool:
-    """Whether another model in the folder may use `data`. When in doubt, it may."""
-    name, real = os.fsencode(data.name), os.path.realpath(but_by)
+def _is_needed(data: Path, replaced: Path) -> bool:
+    """Whether a model in the folder, other than `replaced`, may use `data`. In doubt, it may."""
+    name, real = os.fsencode(data.name), os.path.realpath(replaced)
     # The name ends a location: after its length in the binary form, or a quote or a slash.
     length = bytes([len(name)] if len(name) < 0x80 else [len(name) >> 7])
     spellings = [before + name for before in (length, b'"', b"/")]
