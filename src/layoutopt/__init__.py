@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from layoutopt.checking.checker import check as check
+    from layoutopt.checking.result import CheckResult as CheckResult
     from layoutopt.counting import count_transposes as count_transposes
     from layoutopt.errors import InternalError as InternalError
     from layoutopt.errors import LayoutoptError as LayoutoptError
@@ -18,15 +20,19 @@ if TYPE_CHECKING:
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.options import AxisRule as AxisRule
     from layoutopt.report import Report as Report
+    from layoutopt.running.errors import RunError as RunError
 
 _HOMES = {
     "AxisRule": "options",
+    "CheckResult": "checking.result",
     "InternalError": "errors",
     "LayoutoptError": "errors",
     "ModelError": "errors",
     "OptionError": "errors",
     "Report": "report",
     "Result": "optimizer",
+    "RunError": "running.errors",
+    "check": "checking.checker",
     "count_transposes": "counting",
     "optimize": "optimizer",
 }

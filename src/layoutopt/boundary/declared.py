@@ -1,0 +1,74 @@
+"""Reads and rewrites the declarations of graph inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+
+from layoutopt.errors import OptionError
+
+DeclaredShape = tuple[int | str | None, ...]
+"""For each axis a size, a name, or None where nothing is known."""
+
+_MOST_LISTED = 20
+_PLACEHOLDERS = frozenset(
+    {"", "?", "*", "_", "-1", "any", "dyn", "dynamic", "none", "unk", "unknown"}
+)
+
+
+def declared_shape(info: onnx.ValueInfoProto) -> DeclaredShape | None:
+    """The shape that `info` declares; None if it gives no rank, or is no tensor."""
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(map(_declared_dim, info.type.tensor_type.shape.dim))
+
+
+def with_shape(info: onnx.ValueInfoProto, shape: DeclaredShape) -> onnx.ValueInfoProto:
+    """A copy of `info` that declares `shape`. A dim of None stays as it was."""
+    copy = onnx.ValueInfoProto()
+    copy.CopyFrom(info)
+    declared = copy.type.tensor_type.shape
+    declared.SetInParent()
+    for axis, size in enumerate(shape):
+        dim = declared.dim[axis] if axis < len(declared.dim) else declared.dim.add()
+        if isinstance(size, int):
+            dim.dim_value = size
+        elif size is not None:
+            dim.dim_param = size
+    return copy
+
+
+def transposed(info: onnx.ValueInfoProto, perm: Sequence[int]) -> onnx.ValueInfoProto:
+    """A copy of `info` with its dims permuted, their names and denotations included."""
+    copy = onnx.ValueInfoProto()
+    copy.CopyFrom(info)
+    for dim, axis in zip(copy.type.tensor_type.shape.dim, perm):
+        dim.CopyFrom(info.type.tensor_type.shape.dim[axis])
+    return copy
+
+
+def shape_text(shape: Iterable[int | str | None]) -> str:
+    """A shape as messages show it.
+
+    >>> shape_text(("batch", 3, None))
+    '[batch,3,?]'
+    """
+    return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def require_names(wanted: Iterable[str], known: Iterable[str], kind: str) -> None:
+    """Raises OptionError, listing the real names, unless each of `wanted` is among `known`."""
+    real = dict.fromkeys(known)
+    for name in wanted:
+        if name not in real:
+            listed = ", ".join(map(repr, list(real)[:_MOST_LISTED])) or "none"
+            if len(real) > _MOST_LISTED:
+                listed += f" and {len(real) - _MOST_LISTED} more"
+            raise OptionError(f"the model has no {kind} {name!r}; it has {listed}")
+
+
+def _declared_dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param

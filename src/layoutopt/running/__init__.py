@@ -1,0 +1,1 @@
+"""Runs a model, and makes up inputs that it accepts."""
