@@ -21,7 +21,7 @@ def count_transposes(model: ModelSource) -> int:
 
     Raises ModelError if the file cannot be read. The argument is not changed.
     """
-    proto = load(model).proto
+    proto = load(model, lazy=True).proto
     pending = [proto.graph.node, *(function.node for function in proto.functions)]
     count = 0
     while pending:

@@ -59,7 +59,9 @@ class InterfaceChange:
             if self.role == "input"
             else f"new.transpose({undo}) gives the old output"
         )
-        return f"{self.role} {self.name!r} is now {dims(self.after)}, was {dims(self.before)}: {how}"
+        return (
+            f"{self.role} {self.name!r} is now {dims(self.after)}, was {dims(self.before)}: {how}"
+        )
 
 
 @dataclass(frozen=True)

@@ -28,13 +28,14 @@ _serials = itertools.count()
 class Atom:
     """An integer that is known only by identity."""
 
-    __slots__ = ("args", "interned", "kind", "name", "nominal", "serial", "signed")
+    __slots__ = ("args", "interned", "kind", "name", "never_zero", "nominal", "serial", "signed")
 
     def __init__(
         self, kind: str, args: Any, nominal: float, signed: bool, name: str | None = None
     ) -> None:
         self.kind, self.args, self.name = kind, args, name
         self.nominal, self.signed = nominal, signed
+        self.never_zero = False
         self.serial = next(_serials)
         # An expression is interned in its youngest atom, so it lives no longer than its model.
         self.interned: dict[Hashable, Any] = {}

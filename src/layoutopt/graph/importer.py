@@ -55,16 +55,17 @@ def _is_known(op: str, opset: int) -> bool:
 
 @dataclass
 class _Scope:
-    """The names visible in one graph. `captured` is shared by the bodies of one node."""
+    """The names visible in one graph."""
 
     parent: _Scope | None = None
-    captured: dict[Value, Value] = field(default_factory=dict)
+    captures: list[Capture] = field(default_factory=list)
     names: dict[str, Value] = field(default_factory=dict)
 
     def find(self, name: str) -> Value | None:
         value = self.names.get(name)
         if value is None and self.parent and (outer := self.parent.find(name)):
-            value = self.names[name] = self.captured.setdefault(outer, Value(name))
+            value = self.names[name] = Value(name)
+            self.captures.append(Capture(outer, value))
         return value
 
     def define(self, name: str) -> Value:
@@ -114,7 +115,7 @@ class _Importer:
         baked = {name for name, _ in weights} if self.proto.ir_version < 4 else ()
         fed = [info for info in proto.input if info.name not in baked]
         inputs = [scope.define(info.name) for info in fed]
-        graph = Graph(proto, opset, inputs, [], fed, list(proto.output))
+        graph = Graph(proto, opset, inputs, [], fed, list(proto.output), captures=scope.captures)
         overridable = set(inputs)
         for name, weight in weights:
             if any(dim < 0 for dim in weight.shape):
@@ -175,11 +176,9 @@ class _Importer:
             (known(name) or _need(scope, name, node)) if name else None for name in node.proto.input
         ]
         if bodies := graph_attributes(node.proto):
-            captured: dict[Value, Value] = {}
             node.bodies = tuple(
-                self._graph(body, _Scope(scope, captured), node.opset, depth + 1) for body in bodies
+                self._graph(body, _Scope(scope), node.opset, depth + 1) for body in bodies
             )
-            node.captures = tuple(Capture(*pair) for pair in captured.items())
         if node.op == "Transpose" and not node.opaque:
             _check_transpose(node)
 

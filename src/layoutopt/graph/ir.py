@@ -1,7 +1,7 @@
 """The layer graph: values, the nodes between them, and the scopes that hold them.
 
 Values are linked by identity; their names matter only to the importer and the exporter. Every
-scope is closed: a body reads an outer value through a `Capture` of the node that holds it.
+scope is closed: a body reads an outer value through one of its `captures`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Value:
 
 
 class Capture(NamedTuple):
-    """A value of the enclosing scope, and what stands for it in a node's bodies."""
+    """A value of the enclosing scope, and what stands for it in a body."""
 
     outer: Value
     inner: Value
@@ -70,7 +70,6 @@ class Node:
     """Attributes that override those of `proto`. A value of None removes one."""
     bodies: tuple[Graph, ...] = ()
     """Its graph attributes, in the order of `proto`."""
-    captures: tuple[Capture, ...] = ()
     callee: FunctionKey | None = None
     opaque: bool = False
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
@@ -103,9 +102,13 @@ class Node:
     def reads(self) -> list[Value]:
         """Its inputs, and the outer values that its bodies read."""
         values = [value for value in self.inputs if value is not None]
-        if self.captures:
+        if self.bodies:
             values += [capture.outer for capture in self.captures]
         return values
+
+    @property
+    def captures(self) -> list[Capture]:
+        return [capture for body in self.bodies for capture in body.captures]
 
     @property
     def label(self) -> str:
@@ -131,6 +134,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     initializers: dict[Value, Weight] = field(default_factory=dict)
     """Each initializer's contents, also of those that an input can override."""
+    captures: list[Capture] = field(default_factory=list)
 
     def layers(self) -> nx.DiGraph:
         """The nodes as a networkx graph, with an edge from each producer to each of its readers."""

@@ -21,7 +21,8 @@ from layoutopt.graph.ir import Value
 class Facts:
     """What one scope has proven. A branch may not run, so its facts never leave it."""
 
-    def __init__(self) -> None:
+    def __init__(self, always_runs: bool = False) -> None:
+        self.always_runs = always_runs
         self.bound: dict[Atom, Dim] = {}
 
     def resolve(self, dim: Dim) -> Dim:
@@ -57,6 +58,9 @@ class Facts:
         """The size that a -1 in a Reshape stands for."""
         if known == 0 or total == 0:
             return 0 if isinstance(known, int) and known else symbol()
+        if self.always_runs:  # a -1 beside a size of 0 is an error
+            for atom in atoms_of(known):
+                atom.never_zero = True
         rest, divisor = cancel(total, known)
         if divisor == 1:
             return rest

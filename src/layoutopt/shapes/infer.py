@@ -64,7 +64,7 @@ class _Inference:
     def scope(self, graph: Graph) -> None:
         """Infers a scope whose inputs and captures have their types."""
         self.visits_left -= len(graph.nodes)
-        facts = Facts()
+        facts = Facts(always_runs=graph is self.model.graph)
         ranks = {
             node.inputs[0]: len(perm)
             for node in graph.nodes
@@ -72,8 +72,8 @@ class _Inference:
         }
         for value in graph.initializers:
             if value.weight:
-                _set_stored(value)
-        for value in graph.inputs:
+                values.set_stored(value)
+        for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
             if value.shape is None and value in ranks:
                 value.shape = ops.unknown_dims(ranks[value])
         for node in graph.nodes:
@@ -90,7 +90,7 @@ class _Inference:
                         output.shape = ops.unknown_dims(ranks[output])
                     output.data = values.unknown_data(output)
         if facts.bound:
-            for value in graph.values():
+            for value in (*graph.values(), *(inner for _, inner in graph.captures)):
                 facts.apply(value)
 
     def enter(self, body: Graph, types: Sequence[Type], node: Node | None = None) -> list[Type]:
@@ -98,24 +98,18 @@ class _Inference:
         for index, value in enumerate(body.inputs):
             value.dtype, value.shape = types[index] if index < len(types) else _UNKNOWN
             value.data = values.unknown_data(value)
-        if node is None:
-            self.scope(body)
-            return list(map(_type, body.outputs))
-        for outer, inner in node.captures:
+        for outer, inner in body.captures:
             _pass(outer, inner)
-        if node.op == "Loop" and not node.opaque:
+        if node and node.op == "Loop" and not node.opaque:
             for initial, state, result in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:]):
                 if initial and _behind_identities(result) is state:
                     _pass(initial, state)
         self.scope(body)
-        types = list(map(_type, body.outputs))
-        for outer, inner in node.captures:  # what one branch proved is not true in the other
-            _pass(outer, inner)
-        return types
+        return list(map(_type, body.outputs))
 
     def _node(self, node: Node, facts: Facts) -> None:
         if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
-            _set_stored(constant)
+            values.set_stored(constant)
             return
         for value in node.outputs:
             if value:
@@ -300,13 +294,6 @@ def _assign(node: Node, types: list[Type]) -> None:
 
 def _type(value: Value | None) -> Type:
     return (value.dtype, value.shape) if value else _UNKNOWN
-
-
-def _set_stored(value: Value) -> None:
-    assert value.weight is not None
-    if value.shape is None:  # a constant's type never changes, so this is done once
-        value.dtype, value.shape = value.weight.dtype, value.weight.shape
-        value.data = values.stored_data(value)
 
 
 def _pass(outer: Value, inner: Value) -> None:

@@ -52,12 +52,14 @@ _MAX_SYMBOLIC = 64
 _MAX_VECTOR = 16
 
 
-def stored_data(value: Value) -> Array | None:
+def set_stored(value: Value) -> None:
+    """Gives a stored constant its type and, if small, its data. Neither ever changes."""
     weight = value.weight
-    assert weight is not None
-    if value.dtype in NUMPY_TYPES and weight.readable and nominal_bytes(value) <= MAX_STORED_BYTES:
-        return weight.read()
-    return None
+    if weight is not None and value.shape is None:
+        value.dtype, value.shape = weight.dtype, weight.shape
+        small = nominal_bytes(value) <= MAX_STORED_BYTES
+        if small and value.dtype in NUMPY_TYPES and weight.readable:
+            value.data = weight.read()
 
 
 def unknown_data(value: Value) -> Array | None:

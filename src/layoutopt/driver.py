@@ -1,0 +1,101 @@
+"""Runs strip, plan and rewrite until no region improves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from layoutopt.counting import measure
+from layoutopt.graph.ir import Model, Node
+from layoutopt.graph.names import Namer, compose
+from layoutopt.options import Options
+from layoutopt.plan.planner import make_plan
+from layoutopt.report import Counts, Renamed, Rewritten
+from layoutopt.rewrite.cleanup import link, separate_names
+from layoutopt.rewrite.scope import Rewrite, rewrite
+from layoutopt.rewrite.sharing import reshare, unshare
+from layoutopt.shapes import infer_shapes
+from layoutopt.strip import Stripped
+
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Outcome:
+    model: Model
+    changed: bool = False
+    proven: bool = True
+    renamed: dict[str, Renamed] = field(default_factory=dict)
+    rewritten: list[Rewritten] = field(default_factory=list)
+
+
+def remove_transposes(model: Model, options: Options, progress: Progress) -> Outcome:
+    """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up.
+
+    A rewrite can open new candidates, so rounds repeat. Each that is kept lowers the count or the
+    bytes and raises neither, so they end, and a second run changes nothing.
+    """
+    outcome, counts = Outcome(model), measure(model)
+    if not counts.transposes:
+        return outcome
+    names = {value.name for graph in model.scopes() for value in graph.values()}
+    namer = Namer([*names, *(node.name for node in model.nodes())])
+    copied = unshare(model, options.keep)
+    while counts.transposes:
+        progress(f"choosing layouts: {counts.transposes:,} Transposes left")
+        step, outcome.proven = _round(outcome.model, options, namer)
+        if step is None:
+            break
+        _settle(step.model, options)
+        if not _improves(after := measure(step.model), counts):
+            _settle(outcome.model, options)
+            break
+        outcome.model, outcome.changed, counts = step.model, True, after
+        outcome.renamed = _followed(outcome.renamed, step.renamed)
+        outcome.rewritten += step.rewritten
+    reshare(outcome.model, copied, namer)
+    if outcome.changed:
+        link(outcome.model)
+        separate_names(outcome.model, namer)
+        left = {value.name for graph in outcome.model.scopes() for value in graph.values()}
+        outcome.renamed = {
+            old: new
+            for old, new in outcome.renamed.items()
+            if old in names and old not in left and new.name in left
+        }
+    return outcome
+
+
+def _round(model: Model, options: Options, namer: Namer) -> tuple[Rewrite | None, bool]:
+    """One plan, carried out, and whether it is proven. None if nothing can improve."""
+    frozen: set[Node] = set()
+    while True:
+        stripped = Stripped(model, options, frozen)
+        plan = make_plan(stripped)
+        if not plan.changes:
+            return None, plan.proven
+        step = rewrite(stripped, plan, namer)
+        if not step.stuck:
+            return step, plan.proven
+        if step.stuck <= frozen:
+            return None, False
+        frozen = frozen | step.stuck
+
+
+def _settle(model: Model, options: Options) -> None:
+    link(model)
+    infer_shapes(model, options)
+
+
+def _improves(new: Counts, old: Counts) -> bool:
+    gains = (old.transposes - new.transposes, old.bytes_transposed - new.bytes_transposed)
+    return min(gains) >= 0 and max(gains) > 0
+
+
+def _followed(earlier: dict[str, Renamed], later: dict[str, Renamed]) -> dict[str, Renamed]:
+    """Two rounds' renamings as one."""
+    followed = dict(later)
+    for old, first in earlier.items():
+        second = later.get(first.name)
+        followed[old] = Renamed(second.name, compose(first.perm, second.perm)) if second else first
+    return followed

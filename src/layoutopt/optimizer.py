@@ -1,0 +1,170 @@
+"""`optimize`: the whole pipeline, from a model or a path to a result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import onnx
+
+from layoutopt import boundary
+from layoutopt.boundary.shapes import pin_input_shapes
+from layoutopt.counting import measure, rests_on_nominal_sizes
+from layoutopt.driver import Progress, remove_transposes
+from layoutopt.errors import InternalError, LayoutoptError
+from layoutopt.files.draft import Draft
+from layoutopt.files.load import Loaded, ModelSource, load
+from layoutopt.files.save import save
+from layoutopt.graph.exporter import draft_unchanged, export_model
+from layoutopt.graph.importer import OLDEST_OPSET, import_model
+from layoutopt.graph.ir import Model
+from layoutopt.options import AxisRule
+from layoutopt.report import InterfaceChange, Report
+from layoutopt.settings import Names, listed, settle, unmatched
+from layoutopt.shapes import infer_shapes
+
+
+class Result:
+    """An optimized model, and the report on it. Made by `optimize`."""
+
+    def __init__(self, draft: Draft, report: Report) -> None:
+        self._draft = draft
+        self.report = report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The optimized model, with all its weights in memory. `save` needs far less."""
+        return self._draft.build()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model whole or not at all. Raises ModelError if it cannot be written."""
+        save(self._draft, path)
+
+
+def optimize(
+    model: ModelSource | Loaded,
+    *,
+    rewrite_ops: bool = False,
+    skip_rewrite: Names = (),
+    max_rank: int | None = None,
+    channels_first: bool | Names | None = None,
+    channels_last: bool | Names | None = None,
+    permute: Mapping[str, Sequence[int]] | None = None,
+    freeze_initializers: bool = False,
+    input_shape: Mapping[str, Sequence[int]] | None = None,
+    include: Names = (),
+    exclude: Names = (),
+    exclude_op: Names = (),
+    keep: Names = (),
+    elementwise: Names = (),
+    rules: Mapping[str, AxisRule] | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Removes Transposes from a model, given as a ModelProto or a path.
+
+    By default the result is a drop-in replacement, with no more Transposes and no more bytes
+    transposed than the argument, which is never changed. The same model and keywords always give
+    the same bytes, and optimizing the result changes nothing.
+
+    Args:
+        rewrite_ops: May swap an op for an equal form in another layout.
+        skip_rewrite: The kinds of rewrite to do without.
+        max_rank: Creates no tensor of a higher rank.
+        channels_first, channels_last: The inputs and outputs to turn to that layout, or True for
+            every image-like one.
+        permute: For an input or output, the perm that leads from its old layout to its new one.
+        freeze_initializers: Makes constants of the initializers that are also inputs.
+        input_shape: For an input, the dims to fix it at.
+        include, exclude: The nodes that may change, by scope prefix or glob.
+        exclude_op: The op types that keep their layout.
+        keep: The inner tensors that keep their name and layout.
+        elementwise: The custom ops, as ``DOMAIN.OP``, that work element by element.
+        rules: For any other custom op, which of its axes correspond.
+        progress: Is called with a line of text at each stage.
+
+    Raises:
+        ModelError: The model cannot be read, or is malformed.
+        OptionError: A keyword is malformed, or does not fit the model.
+        InternalError: A bug in layoutopt.
+    """
+    options = settle(
+        rewrite_ops=rewrite_ops,
+        skip_rewrite=skip_rewrite,
+        max_rank=max_rank,
+        include=include,
+        exclude=exclude,
+        exclude_op=exclude_op,
+        keep=keep,
+        elementwise=elementwise,
+        rules=rules,
+    )
+    say = progress or (lambda line: None)
+    say("reading the model")
+    loaded = load(model, lazy=True)
+    try:
+        graph = import_model(loaded)
+        if reason := _reason_to_leave(graph):
+            infer_shapes(graph)
+            counts = measure(graph)
+            report = Report(counts, counts, proven=False, warnings=(reason,))
+            return _result(draft_unchanged(loaded), report, model)
+        warnings = unmatched(options, graph)
+        edited = freeze_initializers and boundary.freeze_initializers(graph)
+        if input_shape:
+            pin_input_shapes(graph, input_shape)
+        say("inferring shapes")
+        infer_shapes(graph, options)
+        before, nominal = measure(graph), rests_on_nominal_sizes(graph)
+        changes: list[InterfaceChange] = []
+        if channels_first or channels_last or permute:
+            first, last = _tensors(channels_first), _tensors(channels_last)
+            changes, notes = boundary.change_layouts(graph, first, last, permute)
+            warnings += notes
+            infer_shapes(graph, options)
+        outcome = remove_transposes(graph, options, say)
+        report = Report(
+            before,
+            measure(outcome.model),
+            proven=outcome.proven,
+            nominal_sizes=nominal,
+            renamed=outcome.renamed,
+            rewritten=tuple(outcome.rewritten),
+            interface=tuple(changes),
+            hints=tuple(boundary.layout_hints(outcome.model)),
+            warnings=tuple(warnings),
+        )
+        changed = outcome.changed or edited or input_shape or changes
+        draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
+        return _result(draft, report, model)
+    except (LayoutoptError, MemoryError):
+        raise
+    except Exception as error:
+        raise InternalError("the graph", f"{type(error).__name__}: {error}") from error
+
+
+def _tensors(given: bool | Names | None) -> bool | tuple[str, ...]:
+    return bool(given) if given is None or isinstance(given, bool) else listed(given)
+
+
+def _result(draft: Draft, report: Report, argument: object) -> Result:
+    result = Result(draft, report)
+    if isinstance(argument, onnx.ModelProto):  # the caller may edit it later, so copy it now
+        result._draft = draft_unchanged(Loaded(result.model))
+    return result
+
+
+def _reason_to_leave(model: Model) -> str | None:
+    """Why the model as a whole must come back as it is."""
+    newest = onnx.defs.onnx_opset_version()
+    opsets = [graph.opset for graph in (model.graph, *model.functions.values())]
+    if max(opsets) > newest:
+        return (
+            f"opset {max(opsets)} is newer than onnx {onnx.__version__} knows ({newest}), "
+            "so the model is unchanged; upgrade onnx"
+        )
+    if 0 < opsets[0] < OLDEST_OPSET:
+        return f"opset {opsets[0]} is older than {OLDEST_OPSET}, so the model is unchanged"
+    if model.proto.training_info:
+        return "the model holds training steps that refer to its tensors, so it is unchanged"
+    return None

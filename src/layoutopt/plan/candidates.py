@@ -1,0 +1,217 @@
+"""Spreads candidate layouts from the Transposes outward, through the rules."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from layoutopt.graph.blame import blame
+from layoutopt.graph.ir import Node, Value
+from layoutopt.graph.operands import Unknown
+from layoutopt.orders import UNCHANGED, Layout, Order, between, compose, natural
+from layoutopt.plan.junctions import junction_rule, junctions
+from layoutopt.rules.model import Choice, Context, Proposer, Recipe
+from layoutopt.rules.table import rule_for
+from layoutopt.strip import Slot, Source, Stripped, is_known
+
+MAX_CHOICES = 32
+"""The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
+
+_MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
+_MAX_LAYOUTS = 48  # per source
+
+
+class Port(NamedTuple):
+    """One operand of a layer. `slot` is None if the layer writes it."""
+
+    value: Value
+    slot: Slot | None
+    source: Source | None
+    """None if the contents are known, so that every layout is free."""
+    view: Order
+
+
+@dataclass(eq=False)
+class Layer:
+    """A node, a junction or a weight whose layout can be chosen. Choice 0 is the input's own."""
+
+    node: Node | None
+    """The node that a choice's recipe replaces, if there is one."""
+    ports: list[Port]
+    proposers: tuple[Proposer, ...]
+    choices: list[Choice] = field(default_factory=list)
+    layouts: list[tuple[Layout, ...]] = field(default_factory=list)
+    """For each choice, the layout of each port relative to its source."""
+    index: dict[tuple[Layout, ...], int] = field(default_factory=dict)
+    shapes: Counter[tuple[Order, ...]] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe))
+
+    def add(self, choice: Choice) -> bool:
+        """Holds a choice, unless it is known or cannot be reached. True if it is new."""
+        if (known := self.index.get(choice.layouts)) is not None:
+            if choice.penalty < self.choices[known].penalty:
+                self.choices[known] = choice
+            return False
+        orders = tuple([layout.order for layout in choice.layouts])
+        if len(self.choices) >= MAX_CHOICES or self.shapes[orders] >= _MAX_SHAPES:
+            return False
+        layouts = []
+        for port, layout in zip(self.ports, choice.layouts):
+            if port.view:
+                if (order := compose(port.view, layout.order)) is None:
+                    return False
+                layout = Layout(order, layout.shape)
+            layouts.append(layout)
+        self.index[choice.layouts] = len(self.choices)
+        self.shapes[orders] += 1
+        self.choices.append(choice)
+        self.layouts.append(tuple(layouts))
+        return True
+
+
+End = tuple[Layer, int]
+"""A layer and one of its ports."""
+
+
+class Candidates:
+    """The layers that candidates reach, each with its choices."""
+
+    def __init__(self, stripped: Stripped) -> None:
+        self.stripped = stripped
+        self.context = Context(stripped.options.rewrites, stripped.max_rank)
+        self.readers: dict[Slot, End] = {}
+        self.writers: dict[Value, End] = {}
+        self.layers: list[Layer] = []
+        self.reasons: dict[Node, str | None] = {}
+        """For each node that was asked, why its layout is fixed; None if it has a rule."""
+        self._ends: dict[Source, list[End]] = {}
+        if stripped.transposed:
+            self._add_junctions()
+            self._spread()
+
+    def ends(self, source: Source) -> list[End]:
+        """The layers with a rule that write or read a source."""
+        if source not in self._ends:
+            value = source.value
+            if value.weight and value.weight.readable:
+                self._add(None, [], [value], (_stored_any_way,))
+            elif value.producer:
+                self._ask(value.producer)
+            for use in source.uses:
+                if isinstance(use.slot[0], Node):
+                    self._ask(use.slot[0])
+            ends = [self.writers.get(value), *(self.readers.get(use.slot) for use in source.uses)]
+            self._ends[source] = list(filter(None, ends))
+        return self._ends[source]
+
+    def _ask(self, node: Node) -> None:
+        if node in self.reasons or node.bodies or node.callee:
+            return
+        self.reasons[node] = None
+        try:
+            if not self.stripped.may_change(node):
+                raise Unknown("it is excluded")
+            rule = rule_for(node, self.context, self.stripped.options)
+            writes = [value for index in rule.outputs if (value := node.outputs[index])]
+            if not all(map(self._writes_source, writes)):
+                raise Unknown("its result is a constant")
+        except Unknown as reason:
+            self.reasons[node] = str(reason)
+            return
+        except Exception as error:
+            raise blame(node, error) from error
+        reads = [((node, i), value) for i in rule.inputs if (value := node.inputs[i])]
+        self._add(node, reads, writes, rule.proposers)
+
+    def _writes_source(self, value: Value) -> bool:
+        alias = self.stripped.aliases.get(value)
+        return alias is not None and alias.source.value is value and not is_known(value)
+
+    def _add_junctions(self) -> None:
+        for junction in junctions(self.stripped.model):
+            writes = list(filter(None, junction.writes))
+            if all(map(self.stripped.may_change, junction.nodes)):
+                try:
+                    rule = junction_rule(junction, self.context)
+                except Unknown:
+                    continue
+                if all(map(self._writes_source, writes)):
+                    reads = [(slot, value) for slot, value in junction.reads if value]
+                    self._add(None, reads, writes, rule.proposers)
+
+    def _add(
+        self,
+        node: Node | None,
+        reads: list[tuple[Slot, Value]],
+        writes: list[Value],
+        proposers: tuple[Proposer, ...],
+    ) -> None:
+        ports, aliases = [], self.stripped.aliases
+        for slot, value in reads:
+            alias = aliases.get(value)
+            source, view = (alias.source, alias.order) if alias else (None, UNCHANGED)
+            ports.append(Port(value, slot, source, view))
+        ports += [Port(value, None, aliases[value].source, UNCHANGED) for value in writes]
+        layer = Layer(node, ports, proposers)
+        self.layers.append(layer)
+        for index, port in enumerate(ports):
+            if port.slot:
+                self.readers[port.slot] = layer, index
+            else:
+                self.writers[port.value] = layer, index
+
+    def _spread(self) -> None:
+        """Each layout that one end of a source can have is proposed to its other ends.
+
+        A layer holds a bounded number of choices, and a source of layouts, so this ends.
+        """
+        queue: list[tuple[int, int, Source, Layout]] = []
+        seen: dict[Source, set[Layout]] = defaultdict(set)
+        arrival = count()
+
+        def offer(source: Source, layout: Layout) -> None:
+            known = seen[source]
+            if layout not in known and len(known) < _MAX_LAYOUTS:
+                known.add(layout)
+                heapq.heappush(queue, (max(len(layout.order), 4), next(arrival), source, layout))
+
+        for source in self.stripped.transposed:
+            offer(source, natural(source.value))
+            for use in source.uses:
+                offer(source, use.layout)
+        while queue:
+            *_, source, layout = heapq.heappop(queue)
+            for layer, index in self.ends(source):
+                for added in self._propose(layer, index, layout):
+                    for port, each, own in zip(layer.ports, added, layer.layouts[0]):
+                        if port.source and each != own:
+                            offer(port.source, each)
+
+    def _propose(self, layer: Layer, index: int, layout: Layout) -> Iterator[tuple[Layout, ...]]:
+        if layout == layer.layouts[0][index] or len(layer.choices) >= MAX_CHOICES:
+            return
+        order = between(layer.ports[index].view, layout.order)
+        if order is None:
+            return
+        limit, naturals = self.context.max_rank, layer.choices[0].layouts
+        try:
+            for proposer in layer.proposers:
+                for choice in proposer(index, Layout(order, layout.shape)):
+                    too_high = any(
+                        len(new.shape) > limit and len(new.shape) > len(old.shape)
+                        for new, old in zip(choice.layouts, naturals)
+                    )
+                    if not too_high and layer.add(choice):
+                        yield layer.layouts[-1]
+        except Exception as error:
+            raise blame(layer.node, error) if layer.node else error from error
+
+
+def _stored_any_way(port: int, layout: Layout) -> list[Choice]:
+    return [Choice((layout,), Recipe)]

@@ -1,0 +1,88 @@
+"""What it takes to get a source from the layout that it is written in to one that is read."""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from layoutopt.graph import families
+from layoutopt.graph.dims import Product, Shape
+from layoutopt.graph.dtypes import MOVABLE_TYPES
+from layoutopt.graph.ir import Node
+from layoutopt.orders import Layout, move
+from layoutopt.rules.blocks import block_move
+from layoutopt.strip import Crossed, Source, Stripped, Use
+
+RESHAPE_EDITS = 2
+_COMPUTED_SHAPE_EDITS = 4
+
+
+class Way(Enum):
+    SAME_ORDER = "at most a Reshape"
+    TRANSPOSE = "one Transpose, and perhaps Reshapes"
+    BLOCKS = "one DepthToSpace or SpaceToDepth, and perhaps Reshapes"
+    NONE = "no one node does it"
+
+
+class Limits(NamedTuple):
+    """What may be placed on the edges of one source."""
+
+    rank: int
+    block_opset: int
+    """The opset for DepthToSpace and SpaceToDepth; 0 if they are not to be used."""
+
+
+def limits_of(source: Source, stripped: Stripped) -> Limits:
+    ranks = [len(node.outputs[0].shape or ()) for node in source.nodes if node.outputs[0]]
+    rank = max(stripped.max_rank, len(source.value.shape or ()), *ranks)
+    blocks = "depth-to-space" in stripped.options.rewrites and rank >= 4
+    usable = blocks and source.value.dtype == TensorProto.FLOAT
+    return Limits(rank, source.graph.opset if usable else 0)
+
+
+@lru_cache(maxsize=1 << 15)
+def route(written: Layout, read: Layout, limits: Limits) -> tuple[Way, int]:
+    """The way from one layout to another, and the edits that its Reshapes count as."""
+    if written.order == read.order:
+        return Way.SAME_ORDER, _reshape_edits(written.shape, read.shape)
+    blocks = block_move(written, read, limits.block_opset) if limits.block_opset else None
+    step = blocks or move(written, read)
+    if step is None or len(step.shape) > limits.rank:
+        return Way.NONE, 0
+    edits = _reshape_edits(written.shape, step.shape) + _reshape_edits(step.result, read.shape)
+    return Way.BLOCKS if blocks else Way.TRANSPOSE, edits
+
+
+def _reshape_edits(before: Shape, after: Shape) -> int:
+    if before == after:
+        return 0
+    unknown = sum(
+        isinstance(dim, Product) and before[axis : axis + 1] != (dim,)
+        for axis, dim in enumerate(after)
+    )
+    return RESHAPE_EDITS + _COMPUTED_SHAPE_EDITS * (unknown > 1)
+
+
+def allowance(use: Use) -> Crossed:
+    """The most that may lie on an edge.
+
+    Runtimes find an integer kernel by the pattern DequantizeLinear, op, QuantizeLinear, so nothing
+    new may come between those. Nor may it on a type that runtimes cannot move.
+    """
+    value, (reader, index) = use.alias.source.value, use.slot
+    writer = value.producer
+    if value.dtype not in MOVABLE_TYPES:
+        return use.alias.crossed
+    if writer is None or not isinstance(reader, Node):
+        return Crossed.TRANSPOSE
+    dequantized = writer.op in families.DEQUANTIZE
+    quantized = reader.op in families.QUANTIZE and index == 0 and not value.weight
+    between_groups = dequantized and quantized and use.alias.stage is value
+    return (
+        use.alias.crossed
+        if (dequantized or quantized) and not between_groups
+        else Crossed.TRANSPOSE
+    )

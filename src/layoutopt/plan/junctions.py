@@ -1,0 +1,111 @@
+"""Where tensors cross between scopes. Every tensor of one crossing shares a layout."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from layoutopt.graph.importer import OLDEST_OPSET, standard_opset
+from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
+from layoutopt.graph.operands import Unknown, shape_of
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, only_if, whole
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.model import Context, Rule
+from layoutopt.strip import Slot
+
+Read = tuple[Slot, Value | None]
+
+
+class Junction(NamedTuple):
+    """Tensors that are read on one side of a boundary and written on the other."""
+
+    nodes: list[Node]
+    """The If, Loop or Scan, or every call of the function."""
+    reads: list[Read]
+    writes: list[Value | None]
+
+
+def junctions(model: Model) -> Iterator[Junction]:
+    calls: dict[FunctionKey, list[Node]] = defaultdict(list)
+    for node in model.nodes():
+        if node.callee:
+            calls[node.callee].append(node)
+        elif node.bodies and not node.opaque and node.op in ("If", "Loop", "Scan"):
+            yield from _captures(node)
+            yield from _branches(node) if node.op == "If" else _loop(node)
+    owners = [model.proto, *model.proto.functions]
+    if all(standard_opset(owner) >= OLDEST_OPSET for owner in owners):  # all can hold a Transpose
+        for key, callers in calls.items():
+            if not key[0].startswith(("ai.onnx", "com.microsoft")) and key[0]:  # no own kernel
+                yield from _function(model.functions[key], callers)
+
+
+def _input(node: Node, index: int) -> Read:
+    return (node, index), node.input(index)
+
+
+def _output(graph: Graph, index: int) -> Read:
+    return (graph, index), graph.outputs[index] if index < len(graph.outputs) else None
+
+
+def _captures(node: Node) -> Iterator[Junction]:
+    inners: dict[Value, list[Value]] = defaultdict(list)
+    for outer, inner in node.captures:
+        inners[outer].append(inner)
+    for outer, group in inners.items():
+        yield Junction([node], [((inner, 0), outer) for inner in group], [*group])
+
+
+def _branches(node: Node) -> Iterator[Junction]:
+    for index, value in enumerate(node.outputs):
+        yield Junction([node], [_output(body, index) for body in node.bodies], [value])
+
+
+def _loop(node: Node) -> Iterator[Junction]:
+    if len(node.bodies) != 1 or len(node.bodies[0].inputs) != len(node.inputs):
+        return
+    if node.op == "Scan" and node.opset < 9:
+        return
+    body = node.bodies[0]
+    first, skipped = (2, 1) if node.op == "Loop" else (0, 0)
+    states = len(node.inputs) - first - node.attribute("num_scan_inputs", 0)
+    for index in range(states):
+        reads = [_input(node, first + index), _output(body, skipped + index)]
+        yield Junction([node], reads, [body.inputs[first + index], node.output(index)])
+    if not any(node.attribute("scan_input_axes", [])):
+        for index in range(first + states, len(node.inputs)):
+            yield Junction([node], [_input(node, index)], [body.inputs[index]])
+    if not any(node.attribute("scan_output_axes", [])):
+        for index in range(states, len(node.outputs)):
+            yield Junction([node], [_output(body, skipped + index)], [node.outputs[index]])
+
+
+def _function(function: Graph, callers: list[Node]) -> Iterator[Junction]:
+    for index, formal in enumerate(function.inputs):
+        yield Junction(callers, [_input(node, index) for node in callers], [formal])
+    for index in range(len(function.outputs)):
+        yield Junction(callers, [_output(function, index)], [n.output(index) for n in callers])
+
+
+def junction_rule(junction: Junction, context: Context) -> Rule:
+    """``a b c -> a b c``. A scanned tensor has one more letter outside, which stays first."""
+    values = [*(value for _, value in junction.reads), *filter(None, junction.writes)]
+    ranks = [len(shape_of(value)) for value in values]
+    rank = max(ranks)
+    scanned = junction.nodes[0].op != "If" and len(values) == 2 and junction.nodes[0].bodies
+    if rank - min(ranks) > bool(scanned):
+        raise Unknown("the ranks on its two sides differ")
+    operands = [whole(value, range(rank - own, rank)) for value, own in zip(values, ranks)]
+    sizes = [{dict(zip(*each[:2])).get(letter) for each in operands} for letter in range(rank)]
+    kinds = {
+        letter: Kind.WHOLE
+        for letter, seen in enumerate(sizes)
+        if len(seen) > 1 or not isinstance(next(iter(seen)), int)
+    }
+
+    def fits(arrangement: Arrangement) -> bool:
+        return rank == min(ranks) or arrangement.perm[0] == 0
+
+    form = Form(lambda arrangement: [], only_if(fits))
+    return axiswise(context, dict(enumerate(operands)), {}, form, kinds=kinds, same_rank=True)

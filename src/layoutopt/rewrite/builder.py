@@ -1,0 +1,74 @@
+"""Collects the nodes and constants of one scope as it is built anew."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from layoutopt.files.weights import Array, ArrayWeight, Weight
+from layoutopt.graph.dims import Shape
+from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.graph.names import Namer
+from layoutopt.shapes.values import set_stored
+
+
+class Builder:
+    def __init__(self, graph: Graph, namer: Namer, takes_initializers: bool) -> None:
+        """A function, and a body in IR 3, hold their constants in Constant nodes."""
+        self.opset, self.namer, self.takes_initializers = graph.opset, namer, takes_initializers
+        self.nodes: list[Node] = []
+        self.initializers = dict(graph.initializers)
+        self.defined: set[Value] = set(graph.initializers)
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.defined.update(filter(None, node.outputs))
+
+    def value(self, hint: str, dtype: int = 0, shape: Shape | None = None) -> Value:
+        return Value(self.namer.fresh(hint), dtype=dtype, shape=shape, described=True)
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        output: Value,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> Value:
+        name = self.namer.fresh(f"{output.name}/{op}")
+        self.append(Node(op, name, [*inputs], [output], self.opset, edits=dict(attributes or {})))
+        return output
+
+    def store(self, name: str, weight: Weight) -> Value:
+        """A constant under a name that is free."""
+        value = Value(name, weight)
+        set_stored(value)
+        if self.takes_initializers:
+            self.initializers[value] = weight
+            self.defined.add(value)
+        else:
+            self.add("Constant", [], value, {"value": weight})
+        return value
+
+    def constant(self, array: Array, hint: str) -> Value:
+        """A small constant. Equal ones are stored once."""
+        key = array.dtype.str, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.store(self.namer.fresh(hint), array_weight(array))
+        return self._constants[key]
+
+    def integers(self, numbers: Sequence[int] | int, hint: str) -> Value:
+        return self.constant(np.array(numbers, np.int64), hint)
+
+    def with_axes(self, op: str, data: Value, axes: list[int], output: Value) -> Value:
+        """A Squeeze or Unsqueeze, as this opset spells it."""
+        if self.opset < 13:
+            return self.add(op, [data], output, {"axes": axes})
+        return self.add(op, [data, self.integers(axes, "axes")], output)
+
+
+def array_weight(array: Array) -> ArrayWeight:
+    return ArrayWeight(np.array(array), helper.np_dtype_to_tensor_dtype(array.dtype))

@@ -1,0 +1,63 @@
+"""Drops what a rewrite made dead, and keeps names apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from layoutopt.graph.ir import Graph, Model, Value
+from layoutopt.graph.names import Namer
+
+
+def sweep(graph: Graph, old: Graph, kept: Iterable[Value]) -> None:
+    """Removes from `graph` what nothing reads, unless nothing read it in `old` either."""
+    was_read = {*old.outputs, *(value for node in old.nodes for value in node.reads())}
+    idle = {value for value in old.values() if value not in was_read}
+    live = {*graph.outputs, *graph.inputs, *kept}
+    nodes = []
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.outputs) or idle.issuperset(filter(None, node.outputs)):
+            nodes.append(node)
+            live.update(node.reads())
+    graph.nodes = nodes[::-1]
+    graph.initializers = {v: w for v, w in graph.initializers.items() if v in live or v in idle}
+    graph.captures = [capture for capture in graph.captures if capture.inner in live]
+
+
+def link(model: Model) -> None:
+    """Points each value at the node that writes it in `model`."""
+    for graph in model.scopes():
+        for value in (*graph.inputs, *(capture.inner for capture in graph.captures)):
+            value.producer = None
+        for node in graph.nodes:
+            for output in node.outputs:
+                if output:
+                    output.producer = node
+
+
+def separate_names(model: Model, namer: Namer) -> None:
+    """Renames each tensor whose name is already visible where it is defined.
+
+    That happens to copies of one node, and in a body when a tensor of the same name has moved
+    ahead of it.
+    """
+    for top in (model.graph, *model.functions.values()):
+        _separate(top, set(), {value.name: value for value in top.outputs}, namer)
+
+
+def _separate(graph: Graph, visible: set[str], claimed: dict[str, Value], namer: Namer) -> None:
+    added: list[str] = []
+
+    def define(value: Value) -> None:
+        if value.name in visible or claimed.get(value.name, value) is not value:
+            value.name = namer.fresh(value.name)
+        visible.add(value.name)
+        added.append(value.name)
+
+    for value in dict.fromkeys([*graph.inputs, *graph.initializers]):
+        define(value)
+    for node in graph.nodes:
+        for body in node.bodies:
+            _separate(body, visible, {}, namer)
+        for value in filter(None, node.outputs):
+            define(value)
+    visible.difference_update(added)

@@ -1,0 +1,146 @@
+"""The rule that most ops share: every operand follows one arrangement of the letters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from layoutopt.graph.dims import Dim
+from layoutopt.graph.ir import Node, Value
+from layoutopt.graph.operands import Unknown, shape_of
+from layoutopt.orders import Layout, dims_of
+from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
+from layoutopt.rules.model import Choice, Context, Proposer, Recipe, Rule, Step, itself
+
+_T = TypeVar("_T")
+
+
+class Arrangement(NamedTuple):
+    """A candidate, as a form's functions see it."""
+
+    signature: Signature
+    axes: Axes
+    layouts: tuple[Layout, ...]
+
+    def positions(self, letters: Collection[int]) -> list[int]:
+        """The stored axes that hold any of `letters`."""
+        return [index for index, axis in enumerate(self.axes) if holds(axis, letters)]
+
+    def position(self, letter: int, port: int | None = None) -> int:
+        """The stored axis with the outermost piece of `letter`, among all axes or one port's."""
+        axes = self.axes if port is None else self.signature.axes_of(port, self.axes)
+        return next(
+            index
+            for index, axis in enumerate(axes)
+            if any(piece.letter == letter and piece.size is None for piece in axis)
+        )
+
+    def step(self, letter: int) -> Dim:
+        """How many of a letter's indexes one index of its outermost piece covers."""
+        return self.axes[self.position(letter)][0].stride
+
+    def spread(self, entries: Mapping[int, _T], neutral: _T) -> list[_T]:
+        """An entry for each stored axis: that of its letter, if it has one."""
+        return [entries.get(axis[0].letter, neutral) if axis else neutral for axis in self.axes]
+
+    def trails(self, letters: Collection[int]) -> bool:
+        """Whether `letters` hold the last stored axes, apart from axes of size 1."""
+        tail = self.axes[self.positions(letters)[0] :]
+        present = self.signature.presence
+        return all(holds(a, letters) or not a or not any(present[a[0].letter]) for a in tail)
+
+    @property
+    def perm(self) -> list[int]:
+        """The letter of each stored axis, where each letter has one axis."""
+        return [axis[0].letter for axis in self.axes]
+
+
+def _always(arrangement: Arrangement) -> int:
+    return 0
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to spell a layer, for the arrangements that it can run in."""
+
+    recipe: Callable[[Arrangement], Recipe]
+    penalty: Callable[[Arrangement], int | None] = _always
+    """None if it cannot run in that arrangement."""
+    rewrite: str | None = None
+
+
+def only_if(test: Callable[[Arrangement], bool]) -> Callable[[Arrangement], int | None]:
+    return lambda arrangement: 0 if test(arrangement) else None
+
+
+def with_attributes(node: Node, **settings: Callable[[Arrangement], Any]) -> Callable[..., Recipe]:
+    """The recipe that is the node itself, with attributes that depend on the arrangement."""
+    return lambda a: [itself(node, attributes={name: f(a) for name, f in settings.items()})]
+
+
+def whole(value: Value | None, letters: Sequence[int] | None = None) -> Operand:
+    """An operand whose axes are `letters`: by default 0, 1, 2 and so on."""
+    rank = len(shape_of(value))
+    assert value is not None
+    letters = range(rank) if letters is None else letters
+    if len(letters) != rank:
+        raise Unknown("the ranks of its operands do not fit")
+    return Operand(tuple(letters), dims_of(value))
+
+
+def aligned(value: Value | None, rank: int) -> Operand:
+    """An operand that broadcasts against the last axes of a tensor of `rank`."""
+    own = len(shape_of(value))
+    if own > rank:
+        raise Unknown("the ranks of its operands do not fit")
+    operand = whole(value, range(rank - own, rank))
+    return operand if own == rank else operand._replace(fit=Fit.BROADCAST)
+
+
+def vector(value: Value | None, letter: int) -> Operand:
+    """A rank-1 operand with an entry for each index of `letter`."""
+    return whole(value, [letter])._replace(fit=Fit.VECTOR)
+
+
+def outputs_like(node: Node, letters: Sequence[int] | None = None) -> dict[int, Operand]:
+    return {index: whole(value, letters) for index, value in enumerate(node.outputs) if value}
+
+
+def axiswise(
+    context: Context,
+    inputs: Mapping[int, Operand],
+    outputs: Mapping[int, Operand],
+    *forms: Form,
+    kinds: Mapping[int, Kind] | None = None,
+    marked: Collection[int] = (),
+    same_rank: bool = False,
+) -> Rule:
+    """The rule for a layer with these operands. Each arrangement gets the first form that fits."""
+    operands = (*inputs.values(), *outputs.values())
+    shared = signature(operands, tuple((kinds or {}).items()), frozenset(marked), same_rank)
+    return Rule(tuple(inputs), tuple(outputs), (proposer(context, shared, forms),))
+
+
+def proposer(context: Context, shared: Signature, forms: Sequence[Form]) -> Proposer:
+    usable = [form for form in forms if form.rewrite is None or form.rewrite in context.rewrites]
+
+    def propose(port: int, layout: Layout) -> Iterator[Choice]:
+        found = shared.arrange(port, layout)
+        if found is not None:
+            arrangement = Arrangement(shared, *found)
+            for form in usable:
+                if (penalty := form.penalty(arrangement)) is not None:
+                    rewrites = (form.rewrite,) if form.rewrite else ()
+                    yield Choice(found[1], partial(form.recipe, arrangement), rewrites, penalty)
+                    return
+
+    return propose
+
+
+def picked(source: Any, indexes: Sequence[int], name: str) -> Step:
+    """A step that reorders a vector which is known only at run time."""
+    return Step("Gather", [source, np.array(indexes, np.int64)], [name])

@@ -1,0 +1,77 @@
+"""DepthToSpace and SpaceToDepth, seen as the Reshape, Transpose and Reshape that they stand for."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from layoutopt.graph.dims import Dim, Shape, divide
+from layoutopt.graph.ir import Node
+from layoutopt.orders import Layout, Order, between, finest_move, permuted
+
+BLOCK_OPS = ("DepthToSpace", "SpaceToDepth")
+
+
+class BlockMove(NamedTuple):
+    """Reshape to `shape`, then run `op`, which gives `result`."""
+
+    op: str
+    attributes: dict[str, Any]
+    shape: Shape
+    result: Shape
+
+
+def _order(op: str, mode: str, shape: Shape, block: int) -> Order | None:
+    n, c, h, w = shape
+    if op == "DepthToSpace":
+        if (depth := divide(c, block * block)) is None:
+            return None
+        if mode == "DCR":
+            return permuted((n, block, block, depth, h, w), (0, 3, 4, 1, 5, 2))
+        return permuted((n, depth, block, block, h, w), (0, 1, 4, 2, 5, 3))
+    rows, columns = divide(h, block), divide(w, block)
+    if rows is None or columns is None:
+        return None
+    perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return permuted((n, c, rows, block, columns, block), perm)
+
+
+def block_order(node: Node, shape: Shape) -> Order | None:
+    """The order in which a DepthToSpace or SpaceToDepth writes the elements of its input."""
+    return _order(node.op, node.attribute("mode", "DCR"), shape, node.attribute("blocksize"))
+
+
+@lru_cache(maxsize=1 << 12)
+def block_move(source: Layout, target: Layout, opset: int) -> BlockMove | None:
+    """The DepthToSpace or SpaceToDepth that goes from one layout to the other, if there is one.
+
+    Only a real image counts: with a height or width of 1, it would be a Transpose in disguise.
+    """
+    order = between(source.order, target.order)
+    if not order or len(order) not in (4, 5):
+        return None
+    sizes, perm = finest_move(order)
+    if len(order) == 4:
+        sizes, perm = (1, *sizes), (0, *(axis + 1 for axis in perm))
+    if perm == (0, 3, 1, 4, 2):
+        op, (outer, block, again, rows, columns) = "DepthToSpace", sizes
+    elif perm == (0, 2, 4, 1, 3):
+        op, (outer, rows, block, columns, again) = "SpaceToDepth", sizes
+    else:
+        return None
+    if block != again or not isinstance(block, int):
+        return None
+    area = block * block
+
+    def moves(mode: str, n: Dim, c: Dim, h: Dim) -> BlockMove:
+        deep, wide = (n, c * area, h, columns), (n, c, h * block, columns * block)
+        attributes = {"blocksize": block} | ({"mode": mode} if mode != "DCR" else {})
+        return BlockMove(op, attributes, *((deep, wide) if op == "DepthToSpace" else (wide, deep)))
+
+    for shape in (source.shape, target.shape):  # prefer the axes that a neighbour already has
+        for c in (shape[1], divide(shape[1], area)) if len(shape) == 4 else ():
+            if c is not None and shape[0] == outer and (h := divide(rows, c)) not in (None, 1):
+                return moves("DCR", outer, c, h)
+            if op == "DepthToSpace" and opset >= 11 and c is not None and shape[0] * c == outer:
+                return moves("CRD", shape[0], c, rows)
+    return moves("DCR", outer, 1, rows)

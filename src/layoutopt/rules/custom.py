@@ -1,0 +1,43 @@
+"""The rule for a custom op that the caller described with an `AxisRule`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layoutopt.graph.ir import Node
+from layoutopt.graph.operands import Unknown, wrap_axis
+from layoutopt.options import AxisRule
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.model import Context, Recipe, Rule, itself
+
+
+def declared(node: Node, context: Context, rule: AxisRule) -> Rule:
+    letters = whole(node.input(rule.inputs[0])).letters
+    inputs = {i: whole(node.input(i), letters) for i in rule.inputs if node.input(i)}
+    outputs = {i: whole(node.output(i), letters) for i in rule.outputs if node.output(i)}
+    named: dict[str, Any] = {}
+    for name in rule.axis_attributes:
+        given = node.attribute(name)
+        if isinstance(given, int):
+            named[name] = wrap_axis(given, len(letters))
+        elif isinstance(given, list) and all(isinstance(axis, int) for axis in given):
+            named[name] = [wrap_axis(axis, len(letters)) for axis in given]
+        else:
+            raise Unknown(f"its attribute {name!r} does not name axes")
+    listed = {name: node.attribute(name) for name in rule.per_axis_attributes}
+    for name, entries in listed.items():
+        if not isinstance(entries, list) or len(entries) != len(letters):
+            raise Unknown(f"its attribute {name!r} does not have an entry for each axis")
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        perm = arrangement.perm
+        attributes = {name: [entries[axis] for axis in perm] for name, entries in listed.items()}
+        for name, axes in named.items():
+            attributes[name] = (
+                perm.index(axes) if isinstance(axes, int) else [*map(perm.index, axes)]
+            )
+        return [itself(node, attributes=attributes)]
+
+    kinds = dict.fromkeys(letters, Kind.WHOLE)
+    return axiswise(context, inputs, outputs, Form(recipe), kinds=kinds, same_rank=True)

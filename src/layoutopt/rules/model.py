@@ -1,0 +1,112 @@
+"""What a rule is. Rules only return data; the rewrite stage is the one place that edits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from layoutopt.files.weights import Array
+from layoutopt.graph.dims import Shape
+from layoutopt.graph.ir import Node, Value
+from layoutopt.orders import Layout
+
+
+class In(NamedTuple):
+    """The node's input `position`, in the layout that the choice gives it."""
+
+    position: int
+
+
+class Out(NamedTuple):
+    """The node's output `position`, in the layout that the choice gives it."""
+
+    position: int
+
+
+class Sizes(NamedTuple):
+    """An int64 vector of dims, which is a constant unless some are symbolic."""
+
+    dims: Shape
+
+
+Argument = In | Out | Sizes | Array | str | None
+"""A string names a tensor that an earlier step of the same recipe wrote."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of a recipe. An `op` of None is the node itself, with its other attributes."""
+
+    op: str | None
+    inputs: Sequence[Argument]
+    outputs: Sequence[Out | str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+Recipe = list[Step]
+
+
+class Choice(NamedTuple):
+    """One way to run a layer."""
+
+    layouts: tuple[Layout, ...]
+    """For each port: the rule's inputs, then its outputs."""
+    recipe: Callable[[], Recipe]
+    rewrites: tuple[str, ...] = ()
+    """The kinds of ``--rewrite-ops`` that it uses."""
+    penalty: int = 0
+    """How much slower it may run. A choice with a penalty is taken only to remove a Transpose."""
+
+
+Proposer = Callable[[int, Layout], Iterable[Choice]]
+"""Given a port and a layout that a neighbour has for it, the choices that would suit."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The operands of a node whose layout can change, and the ways in which it can."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    proposers: tuple[Proposer, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the caller allows."""
+
+    rewrites: frozenset[str]
+    max_rank: int
+
+
+RuleMaker = Callable[[Node, Context], Rule]
+"""Gives a node's rule, or raises `Unknown` with the reason why its layout is fixed."""
+
+
+def itself(
+    node: Node,
+    inputs: Mapping[int, Argument] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+) -> Step:
+    """The node as it is, but for the given inputs and attributes."""
+    inputs = inputs or {}
+    count = max(len(node.inputs), max(inputs, default=-1) + 1)
+    arguments = [inputs.get(i, In(i) if node.input(i) else None) for i in range(count)]
+    return Step(None, arguments, list(map(Out, range(len(node.outputs)))), attributes or {})
+
+
+def is_constant(value: Value | None) -> bool:
+    """Whether `value` is a weight, perhaps behind ops that only convert or rearrange it."""
+    while value and not value.weight and value.data is None:
+        node = value.producer
+        if node is None or node.op.rpartition(".")[2] not in _WRAPPERS:
+            return False
+        value = node.input(0)
+    return value is not None
+
+
+_WRAPPERS = frozenset(
+    "Cast ConstantOfShape DequantizeLinear Flatten Identity QuantizeLinear Reshape Split Squeeze "
+    "Transpose Unsqueeze".split()
+)

@@ -1,0 +1,163 @@
+"""Rules for reductions, softmaxes and normalizations."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from layoutopt.graph.dims import static
+from layoutopt.graph.ir import Node
+from layoutopt.graph.operands import (
+    Unknown,
+    axis_of,
+    input_shape,
+    operand,
+    reduced_axes,
+    wrap_axes,
+)
+from layoutopt.rules import spelled
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    aligned,
+    axiswise,
+    only_if,
+    outputs_like,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.indexing import runtime_axes
+from layoutopt.rules.letters import Kind, Operand
+from layoutopt.rules.model import Context, Recipe, Rule, itself
+
+
+def _collapsed(node: Node, rank: int, axes: list[int]) -> dict[int, Operand]:
+    keeps = node.attribute("keepdims", 1)
+    return outputs_like(node, [letter for letter in range(rank) if keeps or letter not in axes])
+
+
+def reduction(node: Node, context: Context) -> Rule:
+    """``n h w c -> n c``"""
+    data, given = whole(node.input(0)), node.input(1)
+    if given and (given.data is None or static(given.data.flat) is None):
+        return runtime_axes(node, context, 1)
+    axes = reduced_axes(node, len(data.letters))
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        positions = arrangement.positions(axes)
+        if not axes:
+            return [itself(node)]
+        if spelled.takes_axes_input(node.op, node.opset):
+            return [itself(node, {1: np.array(positions, np.int64)})]
+        return [itself(node, attributes={"axes": positions})]
+
+    outputs = _collapsed(node, len(data.letters), axes)
+    return axiswise(context, {0: data}, outputs, Form(recipe), marked=axes)
+
+
+def arg_reduction(node: Node, context: Context) -> Rule:
+    """``n h w c -> n h w``"""
+    data = whole(node.input(0))
+    axis = axis_of(node, 0, len(data.letters))
+    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+    outputs = _collapsed(node, len(data.letters), [axis])
+    return axiswise(context, {0: data}, outputs, form, kinds={axis: Kind.WHOLE})
+
+
+def softmax(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c``, along one letter; before opset 13, along all from one letter on."""
+    data = whole(node.input(0))
+    rank, picks_first = len(data.letters), node.op == "Hardmax"
+    if node.opset >= 13:
+        axis = axis_of(node, -1, rank)
+
+        def penalty(arrangement: Arrangement) -> int:  # onnxruntime would transpose inside
+            return int(axis == rank - 1 and not arrangement.trails([axis]))
+
+        form = Form(with_attributes(node, axis=lambda a: a.position(axis)), penalty)
+        kinds = {axis: Kind.WHOLE if picks_first else Kind.ONE_AXIS}
+        return axiswise(context, {0: data}, outputs_like(node), form, kinds=kinds)
+
+    tail = list(range(axis_of(node, 1, rank), rank))
+
+    def fits(arrangement: Arrangement) -> bool:
+        in_order = picks_first and sorted(tail, key=arrangement.position) == tail
+        return arrangement.trails(tail) and (in_order or not picks_first)
+
+    forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), only_if(fits))]
+    if not picks_first:
+        forms.append(_spelled(node, "softmax", spelled.softmax, tail, 3))
+    kinds = dict.fromkeys(tail, Kind.WHOLE) if picks_first else {}
+    return axiswise(context, {0: data}, outputs_like(node), *forms, kinds=kinds, marked=tail)
+
+
+def _spelled(node: Node, kind: str, recipe: spelled.Speller, over: list[int], cost: int) -> Form:
+    """The form that spells `node` out in simpler ops, which run in any layout."""
+    usable = spelled.can_spell(node)
+    return Form(partial(recipe, node, over), lambda _: cost if usable else None, kind)
+
+
+def layer_norm(node: Node, context: Context) -> Rule:
+    """``a b c, c, c -> a b c``, with the normalized letters last."""
+    data = whole(node.input(0))
+    rank = len(data.letters)
+    tail = list(range(axis_of(node, -1, rank), rank))
+    inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
+    recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
+    native = Form(recipe, only_if(lambda a: a.trails(tail)))
+    other = _spelled(node, "layer-norm", spelled.layer_norm, tail, 4)
+    return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
+
+
+def _from_end(arrangement: Arrangement, letters: list[int]) -> int:
+    """The first axis of `letters`, counted from the end as fusions in runtimes expect."""
+    return arrangement.positions(letters)[0] - len(arrangement.axes)
+
+
+def mean_variance_norm(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c h w``, over the named letters."""
+    data = whole(node.input(0))
+    axes = wrap_axes(node.attribute("axes", [0, 2, 3]), len(data.letters)) or list(data.letters)
+    form = Form(with_attributes(node, axes=lambda a: a.positions(axes)))
+    return axiswise(context, {0: data}, outputs_like(node), form, marked=axes, same_rank=True)
+
+
+def _channels_second(arrangement: Arrangement) -> bool:
+    """``n c ...``, at the rank that it had, where runtimes are tuned for it."""
+    rank = len(arrangement.signature.letters)
+    leading = arrangement.positions([0]), arrangement.positions([1])
+    return leading == ([0], [1]) and len(arrangement.axes) == rank
+
+
+def channel_norm(node: Node, context: Context) -> Rule:
+    """``n c h w, c, ... -> n c h w``: BatchNormalization, InstanceNormalization and their like."""
+    data = whole(node.input(0))
+    if len(data.letters) < 2 or any(node.outputs[1:]) or node.attribute("training_mode", 0):
+        raise Unknown("it updates its running statistics")
+    if not node.attribute("spatial", 1):
+        raise Unknown("its statistics are per position")
+    spatial = list(data.letters[2:])
+    forms = [Form(with_attributes(node), only_if(_channels_second))]
+    if node.op == "BatchNormalization":
+        if all(operand(node, index).data is not None for index in range(1, 5)):
+            forms.append(_spelled(node, "batch-norm", spelled.batch_norm, spatial, 1))
+    elif node.op == "InstanceNormalization":
+        forms.append(_spelled(node, "instance-norm", spelled.instance_norm, spatial, 4))
+    inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
+    return axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
+
+
+def global_pool(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c 1 1``"""
+    spatial = list(range(2, len(input_shape(node))))
+
+    def fits(arrangement: Arrangement) -> bool:
+        return (
+            arrangement.positions(spatial) == spatial and len(arrangement.axes) == spatial[-1] + 1
+        )
+
+    forms = [Form(with_attributes(node), only_if(fits))]
+    if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):
+        forms.append(_spelled(node, "global-pool", spelled.global_pool, spatial, 1))
+    return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), *forms, marked=spatial)
