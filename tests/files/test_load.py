@@ -176,6 +176,12 @@ def test_a_tensor_must_have_the_data_that_it_declares(tmp_path, route, fields, c
     assert cause in refusal(source, lazy=route == "lazy")
 
 
+def test_a_weight_in_an_attribute_of_another_type_is_refused(tmp_path):
+    model = sandwich("constant")
+    model.graph.node[0].attribute[0].type = onnx.AttributeProto.INT
+    assert "its type says otherwise" in refusal(store(model, tmp_path / "m.onnx"), lazy=True)
+
+
 def test_names_must_be_text_but_a_nodes_doc_string_need_not_be(tmp_path):
     model = sandwich()
     model.graph.node[0].doc_string = "a_note"

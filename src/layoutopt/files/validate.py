@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from layoutopt.errors import ModelError
-from layoutopt.files.folder import describe, is_external, locate
+from layoutopt.files.folder import Folder, describe, is_external, locate
 from layoutopt.files.payload import Payload, element_bits, raw_size
 from layoutopt.files.walk import Scope, contents
 
@@ -25,11 +25,14 @@ def validate(model: onnx.ModelProto, folder: Path | None) -> None:
         raise ModelError("the model has no graph")
     for message in (model, *model.opset_import):
         _check_fields(message)
+    unclaimed = set(folder.held if isinstance(folder, Folder) else ())
     for item in contents(model):
         if isinstance(item, TensorProto):
-            _check_tensor(item, folder)
+            unclaimed -= {_check_tensor(item, folder)}
         else:
             _check_names(item)
+    if unclaimed:
+        raise ModelError("an attribute holds a tensor or a graph, but its type says otherwise")
 
 
 def _check_names(scope: Scope) -> None:
@@ -56,7 +59,8 @@ def _check_text(texts: list[Any]) -> None:
         raise ModelError(f"the model holds text that is not valid UTF-8: {repr(bad[:60])[1:]}")
 
 
-def _check_tensor(tensor: TensorProto, folder: Path | None) -> None:
+def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
+    """Returns the tensor's data, if that lies apart."""
     dims, dtype = tensor.dims[:], tensor.data_type
     _check_text([tensor.name])
     if dims and min(dims) < 0:
@@ -64,10 +68,15 @@ def _check_tensor(tensor: TensorProto, folder: Path | None) -> None:
     if dtype == TensorProto.UNDEFINED:
         raise ModelError(f"{describe(tensor)} has no element type")
     if is_external(tensor) and folder is None:
-        return
+        return None
     payload = locate(tensor, folder)
-    if dtype not in helper.get_all_tensor_dtypes() or tensor.HasField("segment"):
-        return  # such a tensor is never read, only passed on
+    if dtype in helper.get_all_tensor_dtypes() and not tensor.HasField("segment"):
+        _check_size(tensor, dims, payload)  # any other is never read, only passed on
+    return payload
+
+
+def _check_size(tensor: TensorProto, dims: list[int], payload: Payload | None) -> None:
+    dtype = tensor.data_type
     field = "raw_data" if tensor.HasField("raw_data") else helper.tensor_dtype_to_field(dtype)
     if payload is None:
         found = len(getattr(tensor, field))
