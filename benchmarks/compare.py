@@ -32,7 +32,7 @@ def compare_model(path, args):
     for tool in args.tools:
         with tempfile.TemporaryDirectory() as scratch:
             target = Path(scratch, path.name)
-            figures = tools.measure(tool, path, target, args.repeats, args.timeout)
+            figures = tools.measure(tool, path, target, args)
             if "error" not in figures:
                 figures |= judge(original, target, feeds)
         yield tool, figures
@@ -93,7 +93,10 @@ def markdown(results):
         if "error" in figures
     ]
     if failures:
-        note = "A failure counts in the totals with the original's Transposes and bytes."
+        note = (
+            "In the last rows, a failure counts with the original's Transposes and bytes, and one "
+            "that wrote no model adds no time or memory."
+        )
         parts += ["## Failures", note, "\n".join(failures)]
     return "\n\n".join(parts)
 

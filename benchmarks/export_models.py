@@ -21,7 +21,7 @@ MODELS = {
     "pt": ("convnext", "mobilevit", "segformer", "swin", "gpt2"),
     "dyn": ("convnext", "vit", "bert"),
     # The tfraw model, quantized to int8 by onnxruntime
-    "qdq": ("mobilenetv2",),
+    "qdq": ("unet",),
     # Files that others published on Hugging Face
     "pub": ("minilm", "piper"),
 }

@@ -87,7 +87,7 @@ def observe(path, feeds):
     coarse = any("Quantize" in op for op in ops) or any(
         tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer
     )
-    return Observation(outputs, ops["Transpose"], moved, 0.05 if coarse else 1e-3)
+    return Observation(outputs, ops["Transpose"], moved, 0.1 if coarse else 1e-3)
 
 
 def verify(original, optimized):

@@ -130,7 +130,7 @@ def measure(name, size, args):
         source, target = Path(scratch, "in.onnx"), Path(scratch, "out.onnx")
         onnx.save(model, source)
         for tool in args.tools:
-            figures = tools.measure(tool, source, target, args.repeats, args.timeout)
+            figures = tools.measure(tool, source, target, args)
             if "error" not in figures:
                 left = running.count_ops(onnx.load(target))["Transpose"]
                 figures["transposes"] = [before["Transpose"], left]

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -81,6 +83,13 @@ def add_arguments(parser, default):
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=default)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each; the fastest counts")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for all runs of one")
+    parser.add_argument(
+        "--max-memory",
+        type=float,
+        default=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2e9,
+        metavar="GB",
+        help="a tool that takes more is stopped (default: half of this machine's)",
+    )
 
 
 def write_tiny_model(folder):
@@ -91,13 +100,23 @@ def write_tiny_model(folder):
     return path
 
 
-def measure(tool, source, target, repeats, timeout):
+def measure(tool, source, target, args):
     """The time and memory that `tool` takes in a new process, or {"error": why}."""
-    command = [sys.executable, __file__, tool, source, target, str(repeats)]
+    command = [
+        sys.executable,
+        __file__,
+        tool,
+        source,
+        target,
+        str(args.repeats),
+        str(args.max_memory),
+    ]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=args.timeout)
     except subprocess.TimeoutExpired:
-        return {"error": f"not done after {timeout:g} s"}
+        return {"error": f"not done after {args.timeout:g} s"}
+    if child.returncode < 0:
+        return {"error": f"ended by signal {-child.returncode}"}
     if child.returncode:
         lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
         return {"error": lines[-1][:200]}
@@ -109,6 +128,14 @@ def peak_bytes():
     if (status := Path("/proc/self/status")).exists():
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts in bytes
+
+
+def watch_memory(gigabytes):
+    """End this process before it starves the machine; tf2onnx can take 50 times a file's size."""
+    while peak_bytes() < gigabytes * 1e9:
+        time.sleep(0.25)
+    common.progress(f"stopped at {gigabytes:g} GB of memory")
+    os._exit(1)
 
 
 def measure_here(tool, source, target, repeats):
@@ -128,7 +155,8 @@ def measure_here(tool, source, target, repeats):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    tool, source, target, repeats = sys.argv[1:]
+    tool, source, target, repeats, gigabytes = sys.argv[1:]
+    threading.Thread(target=watch_memory, args=[float(gigabytes)], daemon=True).start()
     try:
         print("\n" + json.dumps(measure_here(tool, source, target, int(repeats))))
     except Exception as error:  # a tool's failure is its result for this model
