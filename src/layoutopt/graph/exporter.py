@@ -104,7 +104,8 @@ class _Exporter:
         for capture in node.captures:
             capture.inner.name = capture.outer.name
         for body, out in zip(node.bodies, graph_attributes(proto) if node.bodies else ()):
-            out.initializer.extend(map(_built, self.declare(body, out)))
+            initializers = self.declare(body, out)
+            out.initializer.extend(map(_built, initializers))
             out.node.extend(map(self.node, body.nodes))
         return proto
 
