@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+from layoutopt.graph import families
 from layoutopt.graph.blame import blame
 from layoutopt.graph.ir import Node, Value
 from layoutopt.graph.operands import Unknown
@@ -48,8 +49,14 @@ class Layer:
     """For each choice, the layout of each port relative to its source."""
     index: dict[tuple[Layout, ...], int] = field(default_factory=dict)
     shapes: Counter[tuple[Order, ...]] = field(default_factory=Counter)
+    sees_all: list[bool] = field(default_factory=list)
+    """For each port, whether it has as many axes of real size as any other."""
 
     def __post_init__(self) -> None:
+        shapes = [port.value.shape or () for port in self.ports]
+        ranks = [len(shape) - shape.count(1) for shape in shapes]
+        most = max(ranks)
+        self.sees_all = [rank == most for rank in ranks]
         self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe))
 
     def add(self, choice: Choice) -> bool:
@@ -117,7 +124,7 @@ class Candidates:
         try:
             if not self.stripped.may_change(node):
                 raise Unknown("it is excluded")
-            rule = rule_for(node, self.context, self.stripped.options)
+            rule = rule_for(node, self._context_of(node), self.stripped.options)
             writes = [value for index in rule.outputs if (value := node.outputs[index])]
             if not all(map(self._writes_source, writes)):
                 raise Unknown("its result is a constant")
@@ -128,6 +135,12 @@ class Candidates:
             raise blame(node, error) from error
         reads = [((node, i), value) for i in rule.inputs if (value := node.inputs[i])]
         self._add(node, reads, writes, rule.proposers)
+
+    def _context_of(self, node: Node) -> Context:
+        alias = self.stripped.aliases.get(data) if (data := node.input(0)) else None
+        writer = alias.source.value.producer if alias else None
+        quantized = writer is not None and writer.op in families.DEQUANTIZE
+        return self.context.quantized() if quantized else self.context
 
     def _writes_source(self, value: Value) -> bool:
         alias = self.stripped.aliases.get(value)
@@ -169,10 +182,14 @@ class Candidates:
     def _spread(self) -> None:
         """Each layout that one end of a source can have is proposed to its other ends.
 
+        An operand that lacks some of a layer's axes can only guess where those go, and a wrong
+        guess would spread too. So it speaks last, and only if no choice suits it by then.
+
         A layer holds a bounded number of choices, and a source of layouts, so this ends.
         """
         queue: list[tuple[int, int, Source, Layout]] = []
         seen: dict[Source, set[Layout]] = defaultdict(set)
+        postponed: deque[tuple[Layer, int, Layout]] = deque()
         arrival = count()
 
         def offer(source: Source, layout: Layout) -> None:
@@ -181,17 +198,28 @@ class Candidates:
                 known.add(layout)
                 heapq.heappush(queue, (max(len(layout.order), 4), next(arrival), source, layout))
 
+        def propose(layer: Layer, index: int, layout: Layout) -> None:
+            for added in self._propose(layer, index, layout):
+                for port, each, own in zip(layer.ports, added, layer.layouts[0]):
+                    if port.source and each != own:
+                        offer(port.source, each)
+
         for source in self.stripped.transposed:
             offer(source, natural(source.value))
             for use in source.uses:
                 offer(source, use.layout)
-        while queue:
-            *_, source, layout = heapq.heappop(queue)
-            for layer, index in self.ends(source):
-                for added in self._propose(layer, index, layout):
-                    for port, each, own in zip(layer.ports, added, layer.layouts[0]):
-                        if port.source and each != own:
-                            offer(port.source, each)
+        while queue or postponed:
+            if queue:
+                *_, source, layout = heapq.heappop(queue)
+                for layer, index in self.ends(source):
+                    if layer.sees_all[index]:
+                        propose(layer, index, layout)
+                    else:
+                        postponed.append((layer, index, layout))
+            else:
+                layer, index, layout = postponed.popleft()
+                if all(each[index].order != layout.order for each in layer.layouts):
+                    propose(layer, index, layout)
 
     def _propose(self, layer: Layer, index: int, layout: Layout) -> Iterator[tuple[Layout, ...]]:
         if layout == layer.layouts[0][index] or len(layer.choices) >= MAX_CHOICES:

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 MAX_TABLE = 1 << 18
 """The most cells that an exact elimination step may need."""
 
-_FALLBACK_TABLE = 1 << 10
+_FALLBACK_TABLE = 1 << 15
 _MAX_SWEEPS = 8
 
 

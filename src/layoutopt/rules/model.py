@@ -78,6 +78,17 @@ class Context:
 
     rewrites: frozenset[str]
     max_rank: int
+    one_node: bool = False
+    """The layer must remain a single node."""
+
+    def quantized(self) -> Context:
+        """What is allowed behind a DequantizeLinear.
+
+        Several nodes would lose the integer kernel. A sum in another order can flip a rounding
+        step, which the quantized layers after it amplify. So only products change their form.
+        """
+        products = {"conv-to-matmul", "fold-heads", "matmul-to-conv", "swap-matmul"}
+        return Context(self.rewrites & products, self.max_rank, one_node=True)
 
 
 RuleMaker = Callable[[Node, Context], Rule]

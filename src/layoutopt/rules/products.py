@@ -138,9 +138,8 @@ class Product:
         inner = [axis for axis in own if axis[0].letter == matrix] or [()]
         outer = [axis for axis in own if axis[0].letter != matrix]
         self.results[(*outer, *before, *inner, *after)] = None
-        if not any(before[-1:]) or not any(after):  # Gemm can also write the other way round
-            self.results[(*outer, *inner, *before, *after)] = None
-        self.results[(*outer, *before, *after, *inner)] = None
+        if not any(before):  # Gemm reads it transposed
+            self.results[(*outer, *after, *inner)] = None
         return True
 
     def _role(self, axis: Axis) -> str:
@@ -278,6 +277,8 @@ class Product:
         if "Conv" in (op, was) and op != was:
             rewrites = [*rewrites, "matmul-to-conv" if op == "Conv" else "conv-to-matmul"]
         splits_addend = self.adds and op != "Gemm" and not takes_addend
+        if splits_addend and self.context.one_node:
+            return None
         penalty += (op != was) + splits_addend
         recipe = partial(self._recipe, op, was, swap, attributes, splits_addend)
         return Choice(layouts, recipe, tuple(rewrites), penalty)
