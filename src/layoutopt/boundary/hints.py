@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from layoutopt.boundary.channels import IMAGE_RANKS, POINTWISE, ChannelFinder, transpose_perm
 from layoutopt.boundary.record import inverse
-from layoutopt.graph.families import SOFTMAXES
+from layoutopt.graph.families import REDUCTIONS, SOFTMAXES
 from layoutopt.graph.ir import Graph, Model, Node, Value
 from layoutopt.graph.names import Perm
 
-_TAKES_AXES = frozenset({"Concat", "Slice", "Split"})
+_TAKES_AXES = REDUCTIONS | {"Concat", "Slice", "Split"}
 _NO_LAYOUT = frozenset({"Shape", "Size"})
 
 

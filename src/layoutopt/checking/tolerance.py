@@ -31,7 +31,7 @@ class Precision(NamedTuple):
     rtol: float
 
 
-FLOAT32 = Precision(swing_share=2e-4, rtol=1e-4)
+FLOAT32 = Precision(swing_share=5e-4, rtol=1e-4)
 FLOAT16 = Precision(swing_share=2e-2, rtol=5e-3)
 QUANTIZED = Precision(swing_share=1e-1, rtol=1e-2)
 

@@ -103,6 +103,8 @@ class RandomTrials:
 
     def _telling_pair(self, runner: Runner, shapes: Shapes, integers: range) -> list[Trial]:
         """Two trials, each the other's contrast, from the first span that moves the outputs."""
+        # Outputs that move, if too little for the tolerance, are for the check to report.
+        unbounded = Tolerance(self.tolerance.precision, atol=0)
         pairs = []
         for span in _SPANS:
             seeds = (2 * self.seed, 2 * self.seed + 1)
@@ -110,7 +112,7 @@ class RandomTrials:
             one, other = (self.first.run(runner, fed) for fed in feeds)
             pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
             to_itself = (
-                compare(name, one[name], one[name], other[name], self.tolerance) for name in one
+                compare(name, one[name], one[name], other[name], unbounded) for name in one
             )
             if overall(to_itself) == "equal":
                 return pairs[-1]

@@ -12,10 +12,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import EncodeError
 
+from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
+from layoutopt.files.walk import contents
 from layoutopt.graph.exporter import draft_unchanged
-from layoutopt.graph.importer import graph_attributes
 from layoutopt.running.errors import RunError
 
 ONNXRUNTIME = "onnxruntime"
@@ -71,17 +72,14 @@ class Runner:
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """The nodes of the main graph, the functions, and every body within them."""
-    pending = [model.graph.node, *(function.node for function in model.functions)]
-    while pending:
-        for node in pending.pop():
-            yield node
-            pending += [body.node for body in graph_attributes(node)]
+    scopes = (item for item in contents(model) if not isinstance(item, onnx.TensorProto))
+    return (node for scope in scopes for node in scope.node)
 
 
 def _onnxruntime_session(loaded: Loaded, extra: list[str]) -> _Session:
     import onnxruntime
 
-    serialized = _serialized(loaded.proto)
+    serialized = _serialized(loaded)
     if serialized is None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
@@ -105,10 +103,19 @@ def _onnxruntime_session(loaded: Loaded, extra: list[str]) -> _Session:
     return run
 
 
-def _serialized(model: onnx.ModelProto) -> bytes | None:
-    """None if the model is past protobuf's limit of 2 GB."""
+def _serialized(loaded: Loaded) -> bytes | None:
+    """None if onnxruntime needs the model written anew.
+
+    That is so past protobuf's limit of 2 GB, for the stubs of a lazy load, and for data files
+    that are links, as in a download cache, which it may refuse to follow.
+    """
+    folder = loaded.folder
+    if isinstance(folder, Folder) and (
+        folder.held or any(file.path.is_symlink() for file in folder.data_files.values())
+    ):
+        return None
     try:
-        serialized: bytes = model.SerializeToString()
+        serialized: bytes = loaded.proto.SerializeToString()
     except (EncodeError, ValueError):
         return None
     return serialized if len(serialized) <= onnx.checker.MAXIMUM_PROTOBUF else None
