@@ -12,7 +12,6 @@ import pytest
 from files.samples import PLACES, sandwich, store
 
 import layoutopt
-from layoutopt.files.load import load
 
 CASES = int(os.environ.get("LAYOUTOPT_DAMAGE_CASES", "20"))
 EXPORTS = sorted((Path(__file__).parents[2] / "fixtures" / "exports").glob("*.onnx"))
@@ -75,9 +74,8 @@ def survives(path, damage, seed):
         except layoutopt.ModelError as error:
             assert len(str(error).splitlines()) == 1
             continue
-        assert layoutopt.count_transposes(load(path.with_name("out.onnx")).proto) == (
-            result.report.after.transposes
-        )
+        written = layoutopt.count_transposes(path.with_name("out.onnx"))
+        assert written == result.report.after.transposes
         models += 1
     return models
 

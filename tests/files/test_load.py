@@ -182,6 +182,12 @@ def test_a_weight_in_an_attribute_of_another_type_is_refused(tmp_path):
     assert "its type says otherwise" in refusal(store(model, tmp_path / "m.onnx"), lazy=True)
 
 
+def test_a_function_may_be_defined_only_once():
+    model = sandwich("function")
+    model.functions.append(model.functions[0])
+    assert "'F' is defined twice" in refusal(model)
+
+
 def test_names_must_be_text_but_a_nodes_doc_string_need_not_be(tmp_path):
     model = sandwich()
     model.graph.node[0].doc_string = "a_note"

@@ -45,9 +45,10 @@ def test_optimizing_a_file_gives_what_optimizing_the_proto_does(tmp_path, place,
     result.save(out)
     assert layoutopt.count_transposes(out) == 0
     assert_array_equal(run(out), run(sandwich(place)))
-    assert onnx.load(out) == result.model
+    assert_array_equal(run(result.model), run(out))
     if location:
-        assert out.stat().st_size < 1000 < (tmp_path / "out.onnx.data").stat().st_size
+        weights_moved = 2 if place == "initializer" else 1  # a small nested one is made anew
+        assert (tmp_path / "out.onnx.data").stat().st_size >= weights_moved * 1560 * 4
     else:
         assert out.read_bytes() == layoutopt.optimize(sandwich(place)).model.SerializeToString()
 

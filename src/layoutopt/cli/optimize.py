@@ -65,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
     with terminal.progress(not args.quiet) as say:
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
-        output = None if args.dry_run else args.output or _default_output(path)
-        if output:
+        output = _output(args, path)
+        if output is not None:
             check_destination(output, original.folder)
         if args.report:
             _check_distinct(args.report, path, output)
@@ -103,9 +103,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _default_output(path: str) -> str:
+def _output(args: argparse.Namespace, path: str) -> str | None:
     from layoutopt.files.formats import form_for
 
+    if args.dry_run:
+        return None
+    if args.output is not None:
+        return str(args.output)
     if path == "-":
         return path
     model = Path(path)

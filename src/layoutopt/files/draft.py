@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -13,6 +13,9 @@ from layoutopt.files.folder import Folder, is_external, locate
 from layoutopt.files.payload import Payload, raw_size
 from layoutopt.files.walk import tensors
 from layoutopt.files.weights import Weight, payload_of, stored_source
+
+SMALLEST_EXTERNAL = 1024
+"""A smaller tensor is not moved to a data file, since shape inference may need to read it."""
 
 Detached = list[tuple[TensorProto, Payload]]
 """Tensors that have no data, each with the data that it is to get."""
@@ -81,6 +84,8 @@ class Draft:
             if isinstance(source, PendingTensor):
                 header, payload = source.detach()
                 tensor.CopyFrom(header)
+                if payload and payload.size >= SMALLEST_EXTERNAL and self._has_data_files():
+                    payload = replace(payload, external=True)
             elif payload := _large_raw_data(source):
                 _copy_header(source, tensor)
             else:
@@ -88,6 +93,9 @@ class Draft:
                 payload = self._unlink(tensor)
             found.append((tensor, payload))
         return model, [(tensor, payload) for tensor, payload in found if payload]
+
+    def _has_data_files(self) -> bool:
+        return isinstance(self.folder, Folder) and bool(self.folder.data_files)
 
     def _without_initializers(self) -> onnx.ModelProto:
         model = onnx.ModelProto()

@@ -13,7 +13,7 @@ from google.protobuf.message import EncodeError
 
 from layoutopt.errors import ModelError
 from layoutopt.files import atomic, formats, sidecar, wire
-from layoutopt.files.draft import Detached, Draft
+from layoutopt.files.draft import SMALLEST_EXTERNAL, Detached, Draft
 from layoutopt.files.folder import Folder, as_folder
 from layoutopt.files.payload import Payload
 
@@ -21,7 +21,6 @@ MAX_MODEL_BYTES = (1 << 31) - 1
 """What protobuf can parse. A larger model gets a data file."""
 
 _FRAMING = 128  # the most that one tensor's tags and lengths, or its location, can add
-_SPILLED = 1024  # smaller tensors stay in the model, where shape inference can read them
 
 
 def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
@@ -94,8 +93,8 @@ def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detac
         external: Detached = []
         inline: Detached = []
         for tensor, payload in detached:
-            leaves = payload.external or (spill and payload.is_raw and payload.size >= _SPILLED)
-            (external if leaves else inline).append((tensor, payload))
+            spills = spill and payload.is_raw and payload.size >= SMALLEST_EXTERNAL
+            (external if payload.external or spills else inline).append((tensor, payload))
         if _fits(model, inline, len(external)):
             return external, inline
     raise ModelError("the model is past 2 GB even without the tensors that a data file can take")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ def validate(model: onnx.ModelProto, folder: Path | None) -> None:
         raise ModelError("the model has no graph")
     for message in (model, *model.opset_import):
         _check_fields(message)
+    definitions = Counter((f.domain, f.name, f.overload) for f in model.functions)
+    for (_, name, _), count in definitions.items():
+        if count > 1:
+            raise ModelError(f"the function {name!r} is defined twice")
     unclaimed = set(folder.held if isinstance(folder, Folder) else ())
     for item in contents(model):
         if isinstance(item, TensorProto):
