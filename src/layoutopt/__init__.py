@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from layoutopt.errors import LayoutoptError as LayoutoptError
     from layoutopt.errors import ModelError as ModelError
     from layoutopt.errors import OptionError as OptionError
+    from layoutopt.explaining.explainer import explain as explain
+    from layoutopt.explaining.result import Explanation as Explanation
     from layoutopt.optimizer import Result as Result
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.options import AxisRule as AxisRule
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "AxisRule": "options",
     "CheckResult": "checking.result",
+    "Explanation": "explaining.result",
     "InternalError": "errors",
     "LayoutoptError": "errors",
     "ModelError": "errors",
@@ -34,6 +37,7 @@ _HOMES = {
     "RunError": "running.errors",
     "check": "checking.checker",
     "count_transposes": "counting",
+    "explain": "explaining.explainer",
     "optimize": "optimizer",
 }
 

@@ -1,0 +1,39 @@
+"""``layoutopt explain``: why each Transpose is left, and what would remove it."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+
+from layoutopt.cli import arguments, terminal
+
+_EPILOG = """\
+The model is optimized in memory, with the flags given here, and nothing is written.
+
+examples:
+  layoutopt explain model.onnx
+  layoutopt explain model.onnx --rewrite-ops --json"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    parser.epilog = _EPILOG
+    arguments.add_json(parser)
+    arguments.add_pass_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    path, keywords = arguments.pass_arguments(args)
+
+    from layoutopt.explaining.explainer import explain
+
+    with terminal.progress() as say:
+        explanation = explain(path, progress=say, **keywords)
+    if args.json:
+        terminal.print_json(explanation.to_dict())
+    else:
+        terminal.print_lines(*str(replace(explanation, warnings=())).splitlines())
+    terminal.flush()
+    for warning in explanation.warnings:
+        terminal.print_warning(warning)
+    return 0

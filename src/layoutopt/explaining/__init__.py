@@ -1,0 +1,1 @@
+"""Says why each Transpose is left, and what would remove it."""

@@ -1,0 +1,132 @@
+"""The changes of flags that are worth trying on a model."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder, transpose_perm
+from layoutopt.boundary.record import inverse
+from layoutopt.explaining.pins import Conflict
+from layoutopt.explaining.sizes import fixed_shapes
+from layoutopt.files.load import Loaded
+from layoutopt.graph.ir import Model, Node
+from layoutopt.graph.names import Perm
+from layoutopt.rules.table import FAMILIES, FIXED_DOMAINS
+from layoutopt.settings import listed
+from layoutopt.strip import DEFAULT_MAX_RANK
+
+Keywords = Mapping[str, Any]
+
+_LIMITS = (
+    *("include", "exclude", "exclude_op", "keep", "max_rank", "skip_rewrite"),
+    *("channels_first", "channels_last", "permute"),
+)
+"""The caller's own keywords that can cost a Transpose."""
+_HIGHER_RANK = DEFAULT_MAX_RANK + 2
+
+
+@dataclass(frozen=True, eq=False)
+class Lever:
+    """A change to one keyword of `optimize`. A `setting` of None takes the keyword away."""
+
+    keyword: str
+    setting: bool | int | tuple[str, ...] | dict[str, tuple[int, ...]] | None
+
+    def apply(self, keywords: Keywords) -> dict[str, Any]:
+        """`keywords` with this change. Names and shapes add to those that are there."""
+        changed, setting = dict(keywords), self.setting
+        present = changed.pop(self.keyword, None)
+        if isinstance(setting, tuple):
+            changed[self.keyword] = present is True or (*listed(present or ()), *setting)
+        elif isinstance(setting, dict):
+            changed[self.keyword] = {**(present or {}), **setting}
+        elif setting is not None:
+            changed[self.keyword] = setting
+        return changed
+
+    def __str__(self) -> str:
+        flag, setting = f"--{self.keyword.replace('_', '-')}", self.setting
+        if setting is None:
+            return f"without {flag}"
+        if isinstance(setting, int):
+            return flag if setting is True else f"{flag} {setting}"
+        if isinstance(setting, dict):
+            words = [f"{name}:{','.join(map(str, numbers))}" for name, numbers in setting.items()]
+            return " ".join(f"{flag} {shlex.quote(word)}" for word in words)
+        return shlex.join([flag, *setting])
+
+    def parts(self) -> list[Lever]:
+        """A lever for each tensor, if this one turns several."""
+        setting = self.setting
+        if isinstance(setting, tuple) and len(setting) > 1:
+            return [Lever(self.keyword, (name,)) for name in setting]
+        if isinstance(setting, dict) and len(setting) > 1 and self.keyword == "permute":
+            return [Lever(self.keyword, {name: perm}) for name, perm in setting.items()]
+        return []
+
+
+def flags_of(levers: Sequence[Lever]) -> str:
+    """The flags to add, and then those to leave out."""
+    added = " ".join(str(lever) for lever in levers if lever.setting is not None)
+    return ", ".join(filter(None, [added, *(str(x) for x in levers if x.setting is None)]))
+
+
+def levers_for(
+    original: Loaded,
+    keywords: Keywords,
+    optimized: Model,
+    conflicts: Mapping[Node, Conflict],
+    turned: Collection[str],
+) -> Iterator[Lever]:
+    """Every lever that bears on the model. `turned` names what the caller's flags have turned."""
+    graph = optimized.graph
+    yield from (Lever(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
+    if any(value in graph.initializers for value in graph.inputs):
+        yield Lever("freeze_initializers", True)
+    yield from _turns(optimized, conflicts, turned)
+    if not keywords.get("rewrite_ops"):
+        yield Lever("rewrite_ops", True)
+    if shapes := fixed_shapes(original, keywords.get("input_shape") or {}):
+        yield Lever("input_shape", shapes)
+    ranks = (len(transpose_perm(node)) for node in conflicts if not node.opaque)
+    if not keywords.get("max_rank") and max(ranks, default=0) >= DEFAULT_MAX_RANK - 1:
+        yield Lever("max_rank", _HIGHER_RANK)
+    ruled = {*FAMILIES, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
+    for op in dict.fromkeys(node.op for node in optimized.nodes() if not node.callee):
+        if op not in ruled and op.rpartition(".")[0] not in ("", *FIXED_DOMAINS):
+            yield Lever("elementwise", (op,))
+
+
+def _turns(
+    model: Model, conflicts: Mapping[Node, Conflict], turned: Collection[str]
+) -> Iterator[Lever]:
+    """Levers that turn the inputs and outputs which pin a Transpose."""
+    graph = model.graph
+    wishes: dict[str, Perm] = {}
+    for node, (before, after, _) in conflicts.items():
+        perm = () if node.opaque else transpose_perm(node)
+        for pin, wish in ((before, perm), (after, inverse(perm))):
+            if pin.kind in ("input", "output") and pin.name not in turned:
+                wishes.setdefault(pin.name, wish)
+    finder = ChannelFinder(graph)
+    names: dict[str, list[str]] = {"channels_first": [], "channels_last": []}
+    perms: dict[str, Perm] = {}
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        if value.name not in wishes or value in graph.initializers:
+            continue
+        rank = len(value.shape or ())
+        layout = finder.layout(value) if rank in IMAGE_RANKS else None
+        if layout and layout.perm_to(channels_first=True):
+            names["channels_first"].append(value.name)
+        elif layout and layout.perm_to(channels_first=False):
+            names["channels_last"].append(value.name)
+        if rank == len(wishes[value.name]) > 1 and not (
+            layout and wishes[value.name] in (layout.perm_to(True), layout.perm_to(False))
+        ):
+            perms[value.name] = wishes[value.name]
+    yield from (Lever(keyword, tuple(each)) for keyword, each in names.items() if each)
+    if perms:
+        yield Lever("permute", perms)

@@ -1,0 +1,156 @@
+"""Puts into words why a layer, an input, an output or a weight keeps its layout."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from layoutopt.explaining.graphs import scope_titles
+from layoutopt.explaining.result import Pin
+from layoutopt.graph import families
+from layoutopt.graph.dims import numel
+from layoutopt.graph.ir import Node, Value
+from layoutopt.orders import Layout, between
+from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
+from layoutopt.rules.table import FAMILIES
+from layoutopt.strip import KEPT, Source, Use
+
+_INTERFACE = "its layout is part of the model's interface"
+_EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"
+_BOUNDARY = "no other layout can pass in or out"
+
+_NEEDS = {
+    "Conv": "needs batch and channels first",
+    **dict.fromkeys(families.POOLS, "needs batch and channels first"),
+    "Gemm": "needs plain matrices, and writes rows first",
+    **dict.fromkeys(("Resize", "Upsample"), "runtimes cannot run it in the other layout"),
+    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), "needs its matrix axes last"),
+}
+"""What binds an op, where its family's own words tell also what it is free to do."""
+
+
+class Reasons:
+    def __init__(self, candidates: Candidates) -> None:
+        self.candidates, self.stripped = candidates, candidates.stripped
+        self.model = self.stripped.model
+        self.titles = scope_titles(self.model)
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.model.nodes():
+            for value in node.reads():
+                self.readers[value].append(node)
+
+    def pin(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Pin:
+        """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
+        value = source.value
+        owner = use.slot[0] if use else value.producer
+        if value.weight and use is None:
+            return Pin("weight", value.name, None, "is stored in a form that cannot be permuted")
+        if value.weight and len(source.uses) > 1:
+            tied = "is also needed as it is, and is too large to store twice"
+            return Pin("weight", value.name, None, tied)
+        if isinstance(owner, Node):
+            reason = self._limit(owner, end, layout) if end else self._fixed(owner)
+        elif use and use.slot[1] == KEPT:
+            reason = "--keep or a quantization annotation holds it to its name and layout"
+        elif source.graph is not self.model.graph:
+            reason = f"belongs to {self.titles[source.graph]}, where {_BOUNDARY}"
+        elif isinstance(owner, Value):
+            reason = f"is read inside a body, where {_BOUNDARY}"
+        elif use is None and value in source.graph.initializers:
+            reason = "is an initializer that a caller can override, so it is no constant"
+        else:
+            reason = _INTERFACE
+        return self.end(source, use, reason)
+
+    def end(self, source: Source, use: Use | None, reason: str) -> Pin:
+        """The writer of `source`, or the reader at `use`, with a reason."""
+        if use is None:
+            return self._writer(source.value, reason)
+        owner = use.slot[0]
+        if isinstance(owner, Node):
+            return _layer(owner, reason)
+        return Pin(
+            "output" if owner is self.model.graph else "tensor", use.value.name, None, reason
+        )
+
+    def _writer(self, value: Value, reason: str) -> Pin:
+        if value.weight:
+            return Pin("weight", value.name, None, reason)
+        if value.producer:
+            return _layer(value.producer, reason)
+        return Pin(
+            "input" if value in self.model.graph.inputs else "tensor", value.name, None, reason
+        )
+
+    def _fixed(self, node: Node) -> str:
+        """Why a node has no rule."""
+        if not self.stripped.may_change(node):
+            return _EXCLUDED
+        if node.callee or node.bodies:
+            return _BOUNDARY
+        if node.op in families.RESHAPES and not node.opaque:
+            read, written = (value and value.shape for value in (node.input(0), node.output(0)))
+            if read is None or written is None or numel(read) != numel(written):
+                return "its sizes are not known well enough to tell which axes it splits or merges"
+            return "regroups the elements across the axes that move"
+        if node.op == "Transpose" and not node.opaque:
+            return "cannot be merged with it"
+        return (self.candidates.reasons.get(node) or _BOUNDARY).removeprefix("it ")
+
+    def _limit(self, node: Node, end: End, layout: Layout) -> str:
+        """Why a node that has a rule has no candidate with `layout` at this end."""
+        layer, index = end
+        if node.callee or node.bodies:
+            return _BOUNDARY
+        family = FAMILIES.get(node.op)
+        if node.op in families.SOFTMAXES and node.opset < 13:
+            return "needs its axes last before opset 13"
+        if node.op in _NEEDS or (family and family.freedom.startswith("needs")):
+            return _NEEDS.get(node.op) or FAMILIES[node.op].freedom
+        if len(layer.choices) >= MAX_CHOICES:
+            return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+        order = between(layer.ports[index].view, layout.order)
+        proposals = [] if order is None else layer.proposers[0](index, Layout(order, layout.shape))
+        ranks = [max(len(each.shape) for each in choice.layouts) for choice in proposals]
+        if ranks and min(ranks) > self.stripped.max_rank:
+            return f"would need rank {min(ranks)}, and the limit is {self.stripped.max_rank}"
+        return "needs its axes whole, and the other layout breaks one up"
+
+    def neighbours(self, transpose: Node) -> tuple[Pin, Pin]:
+        """What lies on either side of a Transpose that takes no part in planning."""
+        read, written = transpose.reads()[0], transpose.output(0)
+        before, reads = self._writer(read, "gives its input"), "takes its result"
+        if written and self.readers[written]:
+            return before, _layer(self.readers[written][0], reads)
+        name = written.name if written else ""
+        if written in self.model.graph.outputs:
+            return before, Pin("output", name, None, _INTERFACE)
+        return before, Pin("tensor", name, None, "is its result")
+
+    def unmoved(self, transpose: Node) -> str:
+        """Why a Transpose takes no part in planning."""
+        written = transpose.output(0)
+        if not self.stripped.may_change(transpose):
+            return _EXCLUDED
+        if transpose.opaque:
+            return "no rule covers this version of it, or a caller sets its perm"
+        if written is None or written.shape is None:
+            return "the rank of its input is not known"
+        alias = self.stripped.aliases.get(written)
+        if alias and alias.source.value is not written:
+            return "nothing reads its result"
+        if alias is None:
+            return "its result is known, but cannot be written down as a constant"
+        return (
+            f"it cannot be merged with the Transpose before it within rank {self.stripped.max_rank}"
+        )
+
+    @staticmethod
+    def stalemate(quantized: bool) -> str:
+        """Why a Transpose stays although one side of it is free."""
+        if quantized:
+            return "moving it would put a node inside a quantized group, or save nothing"
+        return "moving it would take as many Transposes, or move more bytes"
+
+
+def _layer(node: Node, reason: str) -> Pin:
+    return Pin("layer", node.label, node.op, reason)

@@ -1,0 +1,99 @@
+"""Runs the pass again with other flags, and notes which Transposes each run is rid of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from layoutopt.driver import Progress
+from layoutopt.errors import LayoutoptError, OptionError
+from layoutopt.explaining.graphs import import_draft
+from layoutopt.explaining.levers import Keywords, Lever, flags_of
+from layoutopt.explaining.places import Places, Survey
+from layoutopt.explaining.result import Trial
+from layoutopt.files.load import Loaded
+from layoutopt.graph.ir import Node
+from layoutopt.optimizer import optimize
+
+MAX_TRIALS = 40
+
+Levers = tuple[Lever, ...]
+
+
+class Trials:
+    """`base` surveys the model that `keywords` alone give."""
+
+    def __init__(
+        self, original: Loaded, keywords: Keywords, places: Places, base: Survey, say: Progress
+    ) -> None:
+        self.original, self.keywords, self.say = original, keywords, say
+        self.places, self.base = places, base
+        self.fixes: dict[Node, list[str]] = defaultdict(list)
+        self.made: list[Trial] = []
+        self.warnings: list[str] = []
+        self._removed: dict[Levers, set[Node]] = {}
+        self._harmless: set[Levers] = set()
+
+    def search(self, levers: Sequence[Lever], pinning_ops: Collection[str | None]) -> None:
+        """Tries each lever, and then combinations for the Transposes that no single one removes."""
+        usable = []
+        for lever in levers:
+            if lever.keyword == "elementwise" and not any(
+                lever.setting == (op,) for op in pinning_ops
+            ):
+                usable.append(lever)  # it can matter only once a pin has given way
+                continue
+            self._credit((lever,))
+            if (lever,) in self._harmless:
+                usable.append(lever)
+            for part in lever.parts() if self._open() and not self._removed.get((lever,)) else ():
+                self._credit((part,))
+        # --permute and --channels-first refuse to name one tensor together.
+        for clash in ("permute", "channels"):
+            self._combine(tuple(lever for lever in usable if not lever.keyword.startswith(clash)))
+
+    def _open(self) -> list[Node]:
+        return [node for node in self.base.transposes if node not in self.fixes]
+
+    def _combine(self, levers: Levers) -> None:
+        """Pulls all the levers, and for each Transpose that goes, finds which are needed."""
+        if len(levers) < 2 or not self._open():
+            return
+        for node in self._open():
+            if node in self._run(levers) and node not in self.fixes:
+                needed = levers
+                for spared in reversed(levers):
+                    rest = tuple(lever for lever in needed if lever is not spared)
+                    if len(rest) > 1 and node in self._run(rest):
+                        needed = rest
+                for each in self._run(needed).intersection(self._open()):
+                    self.fixes[each].append(flags_of(needed))
+
+    def _credit(self, levers: Levers) -> None:
+        for node in self._run(levers):
+            self.fixes[node].append(flags_of(levers))
+
+    def _run(self, levers: Levers) -> set[Node]:
+        """The Transposes that these levers remove. None count as removed unless fewer are left."""
+        if levers in self._removed or len(self._removed) >= MAX_TRIALS:
+            return self._removed.get(levers, set())
+        removed = self._removed[levers] = set()
+        flags, keywords = flags_of(levers), self.keywords
+        for lever in levers:
+            keywords = lever.apply(keywords)
+        self.say(f"trying {flags}")
+        try:
+            result = optimize(self.original, **keywords)
+        except OptionError:  # these flags do not fit the model
+            return removed
+        except LayoutoptError as error:
+            self.warnings.append(f"could not try {flags}: {error}")
+            return removed
+        left, count = result.report.after.transposes, len(self.base.transposes)
+        self.made.append(Trial(flags, left))
+        if left <= count:
+            self._harmless.add(levers)
+        if left < count:
+            survey = self.places.survey(import_draft(result._draft))
+            removed.update(self.base.transposes.keys() - self.places.successors(self.base, survey))
+        return removed
