@@ -20,6 +20,7 @@ from layoutopt.graph.exporter import draft_unchanged, export_model
 from layoutopt.graph.importer import OLDEST_OPSET, import_model
 from layoutopt.graph.ir import Model
 from layoutopt.options import AxisRule
+from layoutopt.pausing import collection_paused
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.settings import Names, listed, settle, unmatched
 from layoutopt.shapes import infer_shapes
@@ -42,6 +43,7 @@ class Result:
         save(self._draft, path)
 
 
+@collection_paused()
 def optimize(
     model: ModelSource | Loaded,
     *,

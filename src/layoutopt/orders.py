@@ -94,7 +94,8 @@ def permuted(shape: Shape, perm: Perm) -> Order:
     return simplify((shape[axis], steps[axis]) for axis in perm)
 
 
-def cut(factor: Factor, shape: Shape) -> list[tuple[int, Dim, Dim]] | None:
+@_cached
+def cut(factor: Factor, shape: Shape) -> tuple[tuple[int, Dim, Dim], ...] | None:
     """A loop split at the axes of `shape`, as (axis, size, stride within that axis), outermost
     first. None if it does not split cleanly."""
     size, low = factor
@@ -109,7 +110,7 @@ def cut(factor: Factor, shape: Shape) -> list[tuple[int, Dim, Dim]] | None:
             return None
         pieces.append((axis, length, stride))
         if last:
-            return pieces[::-1]
+            return tuple(reversed(pieces))
         low = top
     return None
 
@@ -158,7 +159,7 @@ def loops_by_axis(layout: Layout) -> tuple[Order, ...] | None:
         return tuple(() if size == 1 else ((size, stride),) for size, stride in pairs)
     sizes, axes = tuple(size for size, _ in layout.order), []
     for factor in zip(layout.shape, strides(layout.shape)):
-        pieces = [] if factor[0] == 1 else cut(factor, sizes)
+        pieces = () if factor[0] == 1 else cut(factor, sizes)
         if pieces is None:
             return None
         axes.append(tuple((size, stride * layout.order[i][1]) for i, size, stride in pieces))

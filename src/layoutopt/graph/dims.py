@@ -59,7 +59,7 @@ class Product:
         if isinstance(other, Product):
             atoms = tuple(sorted(self.atoms + other.atoms))
             return product(self.coefficient * other.coefficient, atoms)
-        return product(self.coefficient * other, self.atoms)
+        return self if other == 1 else product(self.coefficient * other, self.atoms)
 
     def __add__(self, other: Dim) -> Dim:
         if other == 0:
@@ -181,8 +181,16 @@ def divide(dim: Dim, divisor: Dim) -> Dim | None:
         return None
     if isinstance(dim, int):
         return dim // divisor if isinstance(divisor, int) and dim % divisor == 0 else None
-    quotient, rest = cancel(dim, divisor)
-    return quotient if rest == 1 else None
+    if isinstance(divisor, int):
+        quotient, rest = divmod(dim.coefficient, divisor)
+        return None if rest else product(quotient, dim.atoms)
+    quotient, rest = divmod(dim.coefficient, divisor.coefficient)
+    atoms = list(dim.atoms)
+    for atom in divisor.atoms:
+        if rest or atom not in atoms:
+            return None
+        atoms.remove(atom)
+    return product(quotient, tuple(atoms))
 
 
 def floordiv(dim: Dim, divisor: int) -> Dim:

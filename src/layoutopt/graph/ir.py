@@ -16,7 +16,7 @@ import onnx
 from onnx import helper
 
 from layoutopt.files.weights import Array, Weight
-from layoutopt.graph.dims import Shape
+from layoutopt.graph.dims import Dim, Shape
 
 FunctionKey = tuple[str, str, str]
 """A model-local function's domain, name and overload."""
@@ -168,6 +168,9 @@ class Model:
     """Callers come before the functions that they call."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
+    symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
+    """The inputs' dynamic dims, by name or by input and axis. They outlast a shape inference, so
+    that what was worked out for them in one round is found again in the next."""
 
     def scopes(self) -> Iterator[Graph]:
         """The main graph, every function, and every body within them."""

@@ -8,7 +8,7 @@ from layoutopt.graph.dims import Dim, Shape, static
 from layoutopt.graph.ir import Node, Value
 
 
-class Unknown(Exception):  # noqa: N818
+class Unknown(Exception):
     """Something about a node is not known, or does not add up. The message says what.
 
     This is a normal result, and never the model's fault: an If branch that is not taken may hold

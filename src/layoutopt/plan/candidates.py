@@ -205,9 +205,9 @@ class Candidates:
                         offer(port.source, each)
 
         for source in self.stripped.transposed:
-            offer(source, natural(source.value))
-            for use in source.uses:
-                offer(source, use.layout)
+            layouts = dict.fromkeys([natural(source.value), *(use.layout for use in source.uses)])
+            for layout in layouts if len(layouts) > 1 else ():
+                offer(source, layout)
         while queue or postponed:
             if queue:
                 *_, source, layout = heapq.heappop(queue)

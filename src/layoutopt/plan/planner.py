@@ -94,6 +94,8 @@ def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:
     """
     now = price(nets, [net.source.transposes for net in nets])
     best, proven = None, True
+    if not layers:
+        return _as_laid(layers, nets, now), proven
     low, weight, high = _BYTES_FIRST, _COUNT_FIRST, _COUNT_FIRST
     for _ in range(_BISECTIONS + 1):
         problem = Problem(layers, nets, weight)
@@ -111,10 +113,13 @@ def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:
         else:
             high = weight
         weight = (low * high) ** 0.5
-    if best is None and weight != _COUNT_FIRST:  # merging and cancelling alone may still gain
-        outcome = _outcome(nets, dict.fromkeys(layers, 0))
-        best = outcome if outcome and outcome.price < now else None
-    return best, proven
+    return best or _as_laid(layers, nets, now), proven
+
+
+def _as_laid(layers: list[Layer], nets: list[Net], now: Price) -> _Outcome | None:
+    """Every layer as it is, if merging and cancelling Transposes gains something even so."""
+    outcome = _outcome(nets, dict.fromkeys(layers, 0))
+    return outcome if outcome and outcome.price < now else None
 
 
 def _outcome(nets: list[Net], picks: dict[Layer, int]) -> _Outcome | None:

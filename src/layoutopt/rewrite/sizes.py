@@ -17,7 +17,7 @@ from layoutopt.rewrite.builder import Builder
 _FUSION_BOUNDARIES = frozenset({"Conv", "MatMul", "Reshape", "Transpose", *families.POOLS})
 
 
-class Unbuildable(Exception):  # noqa: N818
+class Unbuildable(Exception):
     """A size that the plan needs cannot be computed at that point of the graph."""
 
 

@@ -19,7 +19,7 @@ from layoutopt.orders import EMPTY, Layout, natural, permuted
 from layoutopt.rules.axiswise import vector, whole
 from layoutopt.rules.letters import Axis, Kind, Operand, Piece, signature
 from layoutopt.rules.model import Choice, Context, Proposer, Rule, is_constant, itself
-from layoutopt.rules.products import Product
+from layoutopt.rules.products import Suggestions
 from layoutopt.shapes.windows import Window
 
 _BATCH, _FILTERS, _CHANNELS = 0, 1, 2
@@ -86,7 +86,9 @@ def conv(node: Node, context: Context) -> Rule:
         window = Window(node, weights[2:])
         if numel(weights[2:]) == 1 and set(window.strides) == {1} and not any(window.pads):
             if "conv-to-matmul" in context.rewrites:
-                proposers.append(Product(node, context, operands, 3, _CHANNELS, _FILTERS).propose)
+                proposers.append(
+                    Suggestions(node, context, operands, 3, _CHANNELS, _FILTERS).propose
+                )
         if "first-conv" in context.rewrites and _comes_first(node):
             proposers.append(_channels_last(node, window))
     return Rule(tuple(range(len(operands) - 1)), (0,), tuple(proposers))

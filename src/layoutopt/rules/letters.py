@@ -80,21 +80,30 @@ class Signature:
                 kind = {Kind.FREE: Kind.ONE_AXIS, Kind.OUTER: Kind.WHOLE}.get(kind, kind)
             self.kinds[letter] = kind
             self.presence[letter] = tuple(size != 1 for size in sizes)
+        self._distinct = {operand: index for index, operand in enumerate(operands)}
+        self._pieces: dict[tuple[int, Layout], list[Axis] | None] = {}
         self._arranged: dict[tuple[int, Layout], tuple[Axes, tuple[Layout, ...]] | None] = {}
 
     def arrange(self, port: int, layout: Layout) -> tuple[Axes, tuple[Layout, ...]] | None:
         """The arrangement nearest to `layout` at `port`, with the layout of every operand."""
+        port = self._distinct[self.operands[port]]  # operands that are alike answer alike
         if (port, layout) not in self._arranged:
             found = None
             if (axes := self.deal(port, layout)) is not None:
-                layouts = [self.layout(index, axes) for index in range(len(self.operands))]
-                if None not in layouts:
-                    found = axes, tuple(filter(None, layouts))
+                layouts = {each: self.layout(index, axes) for each, index in self._distinct.items()}
+                if None not in layouts.values():
+                    found = axes, tuple(filter(None, map(layouts.get, self.operands)))
             self._arranged[port, layout] = found
         return self._arranged[port, layout]
 
     def pieces(self, port: int, layout: Layout) -> list[Axis] | None:
         """The letters of one operand, as `layout` deals them out and as their kinds allow."""
+        if (port, layout) not in self._pieces:
+            self._pieces[port, layout] = self._cut_up(port, layout)
+        axes = self._pieces[port, layout]
+        return None if axes is None else list(axes)
+
+    def _cut_up(self, port: int, layout: Layout) -> list[Axis] | None:
         letters, shape, _ = self.operands[port]
         loops = loops_by_axis(layout)
         if loops is None:
@@ -117,8 +126,10 @@ class Signature:
 
     def _append(self, axes: list[Axis], piece: Piece, starts_axis: bool) -> None:
         kind = self.kinds[piece.letter]
-        end = max((index for index, axis in enumerate(axes) if axis), default=None)
-        if end is not None:
+        end = len(axes) - 1
+        while end >= 0 and not axes[end]:
+            end -= 1
+        if end >= 0:
             last = axes[end][-1]
             if last.letter == piece.letter and (kind is not Kind.FREE or not starts_axis):
                 if piece.size is not None and last.stride == piece.size * piece.stride:

@@ -118,6 +118,17 @@ def is_constant(value: Value | None) -> bool:
 
 
 _WRAPPERS = frozenset(
-    "Cast ConstantOfShape DequantizeLinear Flatten Identity QuantizeLinear Reshape Split Squeeze "
-    "Transpose Unsqueeze".split()
+    [
+        "Cast",
+        "ConstantOfShape",
+        "DequantizeLinear",
+        "Flatten",
+        "Identity",
+        "QuantizeLinear",
+        "Reshape",
+        "Split",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    ]
 )

@@ -9,21 +9,21 @@ from onnx import helper, numpy_helper
 
 from layoutopt.graph.dims import NOMINAL_SIZE, Dim, symbol
 from layoutopt.graph.exporter import export_node
-from layoutopt.graph.ir import Graph, Node
+from layoutopt.graph.ir import Model, Node
 
 _REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\W\d].*", re.I)
 _MAX_ARGUMENT = 64
 
 
-def read_inputs(graph: Graph) -> None:
+def read_inputs(model: Model) -> None:
     """Takes the inputs' types from their declarations.
 
     Dims that share a name are equal, unless the name is a placeholder such as ``?`` or ``None``,
     or stands twice in one tensor, as it does where an exporter calls every dynamic axis alike.
     """
+    graph, symbols = model.graph, model.symbols
     listed = [[dim.dim_param for dim in i.type.tensor_type.shape.dim] for i in graph.input_types]
     doubtful = {name for names in listed for name in names if names.count(name) > 1}
-    named: dict[str, Dim] = {}
     for value, info in zip(graph.inputs, graph.input_types):
         tensor = info.type.tensor_type
         value.dtype, value.shape, value.data = tensor.elem_type, None, None
@@ -35,9 +35,9 @@ def read_inputs(graph: Graph) -> None:
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 dims.append(dim.dim_value)
             elif isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name):
-                dims.append(named.setdefault(name, symbol(name, size)))
+                dims.append(symbols.setdefault(name, symbol(name, size)))
             else:
-                dims.append(symbol(nominal=size))
+                dims.append(symbols.setdefault((info.name, axis), symbol(nominal=size)))
         value.shape = tuple(dims)
 
 

@@ -34,7 +34,7 @@ def infer_shapes(model: Model, options: Options | None = None) -> None:
     Only the graph inputs' declared types are believed: `value_info` is often stale.
     """
     inference = _Inference(model, options or Options())
-    read_inputs(model.graph)
+    read_inputs(model)
     for value in model.graph.inputs:
         value.data = values.unknown_data(value)
     inference.scope(model.graph)

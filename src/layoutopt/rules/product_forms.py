@@ -1,0 +1,216 @@
+"""The ways to spell one matrix product, ``b m k, b k n -> b m n``, and the layouts of each.
+
+    MatMul    ... m k,  ... k n  ->  ... m n      or, with its operands swapped,  ... n m
+    Gemm      m k or k m,  k n or n k  ->  m n    or, swapped,  n m
+    Conv      m k m...,  n k 1...  ->  m n m...
+
+A letter is *left* if only the first factor has it, *right* if only the second, else *shared*.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from onnx import TensorProto
+
+from layoutopt.orders import Layout
+from layoutopt.rules.letters import Axes, Axis, Piece, Signature
+from layoutopt.rules.model import Context
+
+A, B, ADDEND, RESULT = 0, 1, 2, -1
+"""The ports of a product. It may have no addend."""
+
+_CONV_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
+_GEMM_TYPES = (*_CONV_TYPES, TensorProto.DOUBLE)
+
+
+class Role(Enum):
+    """Whether the first and the second factor have a letter."""
+
+    LEFT = True, False
+    RIGHT = False, True
+    SHARED = True, True
+    UNIT = False, False
+
+
+LEFT, RIGHT, SHARED, UNIT = Role
+_ROLES: dict[tuple[bool, ...], Role] = {role.value: role for role in Role}
+
+
+class Parts(NamedTuple):
+    """What a candidate asks for."""
+
+    result: Axes
+    inner: Axis
+    a_inner_first: bool
+    b_inner_first: bool
+
+
+class Spelling(NamedTuple):
+    op: str
+    layouts: tuple[Layout, ...]
+    swapped: bool
+    attributes: dict[str, Any]
+    adds_after: bool
+    """The addend needs an Add of its own."""
+    rewrites: tuple[str, ...]
+    penalty: int
+
+
+class Product(NamedTuple):
+    """All that the spellings of a product depend on."""
+
+    signature: Signature
+    op: str
+    m: int
+    n: int
+    dtype: int
+    weighted: bool
+    """The second factor is a constant."""
+    scaled: bool
+    """It has an alpha or a beta, which only Gemm can apply."""
+    context: Context
+
+    @property
+    def adds(self) -> bool:
+        return len(self.signature.operands) == 4
+
+    @property
+    def is_float(self) -> bool:
+        """It is not one of the integer MatMuls, which have only their own form."""
+        return self.op in ("Conv", "Gemm", "MatMul")
+
+    def role(self, axis: Axis) -> Role:
+        return _ROLES[self.signature.presence[axis[0].letter][:2]] if axis else UNIT
+
+    def take(self, axes: list[Axis], role: Role, most: int | None = None) -> Axis:
+        """Removes the trailing axes that have `role`, and merges them into one."""
+        taken: list[Axis] = []
+        while axes and len(taken) != most and (last := self.role(axes[-1])) in (role, UNIT):
+            if last is UNIT and role not in map(self.role, axes):
+                break
+            axis = axes.pop()
+            taken += [axis] * (last is role)
+        if not taken and axes and self.role(axes[-1]) is UNIT:
+            axes.pop()
+        return _merged(taken[::-1])
+
+    def is_blank(self, axes: list[Axis]) -> bool:
+        return all(self.role(axis) is UNIT for axis in axes)
+
+    def spelling(
+        self,
+        op: str,
+        axes: tuple[list[Axis], list[Axis], list[Axis]],
+        attributes: dict[str, Any],
+        penalty: int,
+        rewrites: tuple[str, ...] = (),
+        swapped: bool = False,
+        bias: Axis | None = None,
+    ) -> Spelling | None:
+        """`axes` are those of the two factors and the result. A `bias` is the addend's axis."""
+        was = self.op if self.is_float else "MatMul"
+        if "Conv" in (op, was) and op != was:
+            rewrites += ("matmul-to-conv" if op == "Conv" else "conv-to-matmul",)
+        adds_after = self.adds and op != "Gemm" and bias is None
+        if not self.context.rewrites.issuperset(rewrites) or (adds_after and self.context.one_node):
+            return None
+        (a, b, result), layout = axes, self.signature.layout
+        layouts = [layout(A, a, len(a)), layout(B, b, len(b) if op == "Conv" else 2)]
+        if self.adds:
+            layouts.append(layout(ADDEND, result if bias is None else [bias], 1))
+        layouts.append(layout(RESULT, result, len(result)))
+        if None in layouts:
+            return None
+        penalty += (op != was) + adds_after
+        known = tuple(filter(None, layouts))
+        return Spelling(op, known, swapped, attributes, adds_after, rewrites, penalty)
+
+
+@lru_cache(maxsize=1 << 12)
+def spellings(product: Product, parts: Parts) -> tuple[Spelling, ...]:
+    """Every allowed way to spell `product` that gives `parts`."""
+    found = [_gemm(product, parts, swapped) for swapped in (False, True)]
+    if not product.scaled:
+        found.append(_matmul(product, parts, swapped=False))
+        if product.is_float and product.context.rewrites:
+            found += [_matmul(product, parts, swapped=True), _conv(product, parts)]
+    return tuple(filter(None, found))
+
+
+def _merged(axes: list[Axis]) -> Axis:
+    return tuple(piece for axis in axes for piece in axis)
+
+
+def _matmul(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
+    lead, inner = list(parts.result), parts.inner
+    shares = SHARED in map(product.role, lead)
+    if swapped:
+        left, right = product.take(lead, LEFT), product.take(lead, RIGHT)
+    else:
+        right = product.take(lead, RIGHT)
+        stacked = shares or RIGHT in map(product.role, lead)
+        left = product.take(lead, LEFT, None if stacked else 1)
+    for letter, axis in ((product.m, left), (product.n, right)):
+        if not axis and product.role((Piece(letter),)) is not UNIT:
+            return None  # a stack of vector products, which is no way to multiply matrices
+    spilled = {piece.letter for axis in lead if product.role(axis) is not UNIT for piece in axis}
+    if shares and not spilled.isdisjoint((product.m, product.n)):
+        return None
+    rewrites = ("swap-matmul",) * swapped
+    if product.n in spilled:
+        if not (product.weighted and product.is_float):
+            return None
+        rewrites += ("fold-heads",)
+    if swapped:
+        axes = [*lead, inner, left], [*lead, right, inner], [*lead, right, left]
+    else:
+        axes = [*lead, left, inner], [*lead, inner, right], [*lead, left, right]
+    return product.spelling("MatMul", axes, {}, 2 * swapped + len(rewrites), rewrites, swapped)
+
+
+def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
+    result, inner, a_first, b_first = parts
+    if product.op != "Gemm":
+        like_matmul = (a_first, b_first) == (swapped, not swapped)
+        if like_matmul or not product.is_float or product.dtype not in _GEMM_TYPES:
+            return None
+    lead = list(result)
+    columns = product.take(lead, LEFT if swapped else RIGHT)
+    rows = product.take(lead, RIGHT if swapped else LEFT)
+    if not product.is_blank(lead):
+        return None
+    left, right = (columns, rows) if swapped else (rows, columns)
+    a = [inner, left] if a_first else [left, inner]
+    b = [inner, right] if b_first else [right, inner]
+    first, second = (b_first, a_first) if swapped else (a_first, b_first)
+    attributes = {"transA": int(first), "transB": int(not second)}
+    # Runtimes pack a constant second factor once, and lose that if it comes first.
+    rewrites = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
+    axes = a, b, [rows, columns]
+    return product.spelling("Gemm", axes, attributes, 3 * len(rewrites), rewrites, swapped)
+
+
+def _conv(product: Product, parts: Parts) -> Spelling | None:
+    if product.op != "Conv" and not (product.weighted and product.dtype in _CONV_TYPES):
+        return None
+    lead, spatial = list(parts.result), list[Axis]()
+    while lead and product.role(lead[-1]) in (LEFT, UNIT):
+        spatial.insert(0, lead.pop())
+    filters, batch = product.take(lead, RIGHT), product.take(lead, LEFT)
+    if not filters or product.is_blank(spatial) or not product.is_blank(lead):
+        return None
+    if len(spatial) > 3:
+        spatial = [_merged(spatial)]
+    axes = (
+        [batch, parts.inner, *spatial],
+        [filters, parts.inner, *[()] * len(spatial)],
+        [batch, filters, *spatial],
+    )
+    presence = product.signature.presence
+    is_bias = product.adds and [k for k in presence if presence[k][ADDEND]] == [product.n]
+    penalty = 0 if product.op == "Conv" else 1 + (len(spatial) != 2)
+    attributes = {"kernel_shape": [1] * len(spatial)}
+    return product.spelling("Conv", axes, attributes, penalty, bias=filters if is_bias else None)
