@@ -49,7 +49,7 @@ def runs_of_scopes(model: Model) -> dict[Graph, int]:
 
 
 def transposes(model: Model) -> Iterator[tuple[Node, int]]:
-    """Each Transpose of a model whose shapes are inferred, with the bytes that it moves in a run."""
+    """Each Transpose of a model whose shapes are inferred, and the bytes it moves in a run."""
     for graph, runs in runs_of_scopes(model).items():
         for node in graph.nodes:
             if node.op == "Transpose":
@@ -65,9 +65,7 @@ def measure(model: Model) -> Counts:
 
 def rests_on_nominal_sizes(model: Model) -> bool:
     """Whether some Transpose has a dim that is not known, or runs in a loop."""
-    looped = (
-        body for node in model.nodes() if node.op in LOOPS for body in node.bodies
-    )  # fmt: skip
+    looped = (body for node in model.nodes() if node.op in LOOPS for body in node.bodies)
     return any(node.op == "Transpose" for body in looped for node in body.nodes) or any(
         static(value.shape) is None for node, _ in transposes(model) for value in node.reads()
     )

@@ -172,7 +172,7 @@ def as_perm(shape: Shape, layout: Layout) -> Perm | None:
     axes = loops_by_axis(layout)
     if axes is None or len(shape) != len(axes):
         return None
-    known = {
+    known: dict[Order, int] = {
         ((size, stride),): axis for axis, (size, stride) in enumerate(zip(shape, strides(shape)))
     }
     units = (axis for axis, size in enumerate(shape) if size == 1)

@@ -143,7 +143,7 @@ class Stripped:
             if node in self.measurers or self._dissolve(node, readers):
                 continue
             for index, read in enumerate(node.inputs):
-                if read:
+                if read and not (index and node.op == "CastLike" and self.may_change(node)):
                     self._use((node, index), read)
             for outer, inner in node.captures if node.bodies else ():
                 self._use((inner, 0), outer)

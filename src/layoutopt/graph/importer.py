@@ -90,8 +90,9 @@ class _Importer:
         opset = standard_opset(self.proto)
         graph = self._graph(self.proto.graph, _Scope(), opset, 0)
         functions = {}
-        for self.caller, proto in self.function_protos.items():
-            functions[self.caller] = self._function(proto, standard_opset(proto) or opset)
+        for key, proto in self.function_protos.items():
+            self.caller = key
+            functions[key] = self._function(proto, standard_opset(proto) or opset)
         if not nx.is_directed_acyclic_graph(self.calls):
             raise ModelError(f"the function {nx.find_cycle(self.calls)[0][0][1]!r} calls itself")
         if nx.dag_longest_path_length(self.calls) >= MAX_DEPTH:

@@ -31,7 +31,7 @@ class Value:
 
     name: str
     weight: Weight | None = None
-    """The stored contents of a constant: an initializer that cannot be overridden, or a Constant."""
+    """The contents of a Constant, or of an initializer that cannot be overridden."""
     dtype: int = 0
     """An ``onnx.TensorProto`` element type; 0 if unknown."""
     shape: Shape | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -161,7 +161,7 @@ class Candidates:
     def _add(
         self,
         node: Node | None,
-        reads: list[tuple[Slot, Value]],
+        reads: Sequence[tuple[Slot, Value]],
         writes: list[Value],
         proposers: tuple[Proposer, ...],
     ) -> None:

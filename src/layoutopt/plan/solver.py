@@ -120,7 +120,7 @@ def _eliminate(
     picked = [0] * len(order)
     for index in reversed(range(len(order))):
         rows = [
-            table[(slice(None), *(picked[v] for v in scope[1:]))]
+            table.T[tuple([picked[v] for v in scope[:0:-1]])]
             for scope, table in buckets[index].items()
         ]
         if rows:

@@ -149,6 +149,8 @@ class _Scope:
     def _read(self, slot: Slot, value: Value) -> Value:
         layout = self.plan.wanted.get(slot)
         if edges := self._edges(value):
+            if slot not in self.stripped.uses:  # only its type is read
+                return value if value in self.builder.defined else edges.held[edges.written]
             return edges.fetch(layout) if layout else edges.fetch(edges.layout_of(value), value)
         if layout is None:
             return self.replaced.get(value, value)
@@ -275,7 +277,7 @@ class _Scope:
         return picks and self.sizes.is_at_hand(data.item())
 
     def _constant_target(self, reshape: Node) -> Value | None:
-        before, after = (value and value.shape for value in (reshape.input(0), reshape.output(0)))
+        before, after = (v.shape if v else None for v in (reshape.input(0), reshape.output(0)))
         if before is None or after is None or not self.stripped.may_change(reshape):
             return None
         target = constant_target(before, after)

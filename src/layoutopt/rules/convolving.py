@@ -84,11 +84,10 @@ def conv(node: Node, context: Context) -> Rule:
     proposers = [_reindexing(node, operands, kinds)]
     if context.rewrites and groups == 1 and not any(EMPTY in each.shape for each in operands):
         window = Window(node, weights[2:])
-        if numel(weights[2:]) == 1 and set(window.strides) == {1} and not any(window.pads):
-            if "conv-to-matmul" in context.rewrites:
-                proposers.append(
-                    Suggestions(node, context, operands, 3, _CHANNELS, _FILTERS).propose
-                )
+        pointwise = numel(weights[2:]) == 1 and set(window.strides) == {1} and not any(window.pads)
+        if pointwise and "conv-to-matmul" in context.rewrites:
+            as_product = Suggestions(node, context, operands, spatial[0], _CHANNELS, _FILTERS)
+            proposers.append(as_product.propose)
         if "first-conv" in context.rewrites and _comes_first(node):
             proposers.append(_channels_last(node, window))
     return Rule(tuple(range(len(operands) - 1)), (0,), tuple(proposers))

@@ -32,7 +32,9 @@ def declared(node: Node, context: Context, rule: AxisRule) -> Rule:
 
     def recipe(arrangement: Arrangement) -> Recipe:
         perm = arrangement.perm
-        attributes = {name: [entries[axis] for axis in perm] for name, entries in listed.items()}
+        attributes: dict[str, Any] = {
+            name: [entries[axis] for axis in perm] for name, entries in listed.items()
+        }
         for name, axes in named.items():
             attributes[name] = (
                 perm.index(axes) if isinstance(axes, int) else [*map(perm.index, axes)]

@@ -7,9 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layoutopt.files.weights import Array
+from layoutopt.graph import families
 from layoutopt.graph.dims import Shape
 from layoutopt.graph.ir import Node, Value
 from layoutopt.orders import Layout
+
+_WRAPPERS = (
+    families.RESHAPES
+    | families.QUANTIZE
+    | families.DEQUANTIZE
+    | {"Cast", "ConstantOfShape", "Split", "Transpose"}
+)
 
 
 class In(NamedTuple):
@@ -111,24 +119,7 @@ def is_constant(value: Value | None) -> bool:
     """Whether `value` is a weight, perhaps behind ops that only convert or rearrange it."""
     while value and not value.weight and value.data is None:
         node = value.producer
-        if node is None or node.op.rpartition(".")[2] not in _WRAPPERS:
+        if node is None or node.op not in _WRAPPERS:
             return False
         value = node.input(0)
     return value is not None
-
-
-_WRAPPERS = frozenset(
-    [
-        "Cast",
-        "ConstantOfShape",
-        "DequantizeLinear",
-        "Flatten",
-        "Identity",
-        "QuantizeLinear",
-        "Reshape",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    ]
-)

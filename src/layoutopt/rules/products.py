@@ -14,7 +14,7 @@ from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import Unknown, input_shape, matrix_operands, operand
 from layoutopt.orders import EMPTY, Layout
 from layoutopt.rules.axiswise import aligned, whole
-from layoutopt.rules.letters import Axis, Fit, Kind, Operand, Piece, signature
+from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
 from layoutopt.rules.model import (
     Argument,
     Choice,
@@ -103,7 +103,7 @@ class Suggestions:
         )
         a, b, result = (operands[port].letters for port in (A, B, RESULT))
         # Ordered sets, one for each field of Parts.
-        self.results = {tuple((Piece(letter),) for letter in result): None}
+        self.results: dict[Axes, None] = {tuple((Piece(letter),) for letter in result): None}
         self.inners: dict[Axis, None] = {(Piece(k),): None}
         self.inner_first = {a.index(k) < a.index(m): None}, {b.index(k) < b.index(n): None}
         self.done: set[Parts] = set()
@@ -141,7 +141,7 @@ class Suggestions:
                 self.results[(*rows, *filter(None, before + after))] = None
             return
         role, matrix = (RIGHT, product.n) if port == A else (LEFT, product.m)
-        own = [(Piece(letter),) for letter in product.signature.letters]
+        own: list[Axis] = [(Piece(letter),) for letter in product.signature.letters]
         own = [axis for axis in own if product.role(axis) is role]
         inner = [axis for axis in own if axis[0].letter == matrix] or [()]
         outer = [axis for axis in own if axis[0].letter != matrix]

@@ -48,11 +48,12 @@ def ask_onnx(node: Node) -> None:
     for value in filter(None, node.inputs):
         if not value.dtype:
             return
-        dims = value.shape and [
+        dims = [
             dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
-            for dim in value.shape
+            for dim in value.shape or ()
         ]
-        types[value.name] = helper.make_tensor_type_proto(value.dtype, dims)
+        shape = None if value.shape is None else dims
+        types[value.name] = helper.make_tensor_type_proto(value.dtype, shape)
         known = value.data
         if known is not None and known.dtype != object and known.size <= _MAX_ARGUMENT:
             data[value.name] = numpy_helper.from_array(known, value.name)
