@@ -9,7 +9,7 @@ from layoutopt.boundary.channels import transpose_perm
 from layoutopt.counting import rests_on_nominal_sizes, transposes
 from layoutopt.driver import Progress
 from layoutopt.explaining.graphs import import_draft, shown_shape
-from layoutopt.explaining.levers import Keywords, levers_for
+from layoutopt.explaining.levers import Keywords, levers_for, turns
 from layoutopt.explaining.pins import PinFinder
 from layoutopt.explaining.places import Places
 from layoutopt.explaining.result import Explanation, Remaining
@@ -67,10 +67,14 @@ class Inquiry:
         conflicts = {node: finder.conflict(node) for node in sizes}
         left_alone = _reason_to_leave(model)
         if not left_alone:
-            turned = {change.name for change in result.report.interface}
-            levers = levers_for(trials.original, trials.keywords, model, conflicts, turned)
             pins = [pin for each in conflicts.values() for pin in (each.before, each.after)]
-            trials.search(list(levers), {pin.op for pin in pins})
+            pinned = {pin.name for pin in pins if pin.kind in ("input", "output")}
+            pinned -= {change.name for change in result.report.interface}
+            levers = [
+                *turns(model.graph, pinned, finder.wishes),
+                *levers_for(trials.original, trials.keywords, model),
+            ]
+            trials.search(levers, {pin.op for pin in pins})
         titles = finder.reasons.titles
         scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}
         return {

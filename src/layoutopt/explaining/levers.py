@@ -7,12 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder, transpose_perm
-from layoutopt.boundary.record import inverse
-from layoutopt.explaining.pins import Conflict
+from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.explaining.sizes import fixed_shapes
 from layoutopt.files.load import Loaded
-from layoutopt.graph.ir import Model, Node
+from layoutopt.graph.ir import Graph, Model
 from layoutopt.graph.names import Perm
 from layoutopt.rules.table import FAMILIES, FIXED_DOMAINS
 from layoutopt.settings import listed
@@ -74,25 +72,19 @@ def flags_of(levers: Sequence[Lever]) -> str:
     return ", ".join(filter(None, [added, *(str(x) for x in levers if x.setting is None)]))
 
 
-def levers_for(
-    original: Loaded,
-    keywords: Keywords,
-    optimized: Model,
-    conflicts: Mapping[Node, Conflict],
-    turned: Collection[str],
-) -> Iterator[Lever]:
-    """Every lever that bears on the model. `turned` names what the caller's flags have turned."""
+def levers_for(original: Loaded, keywords: Keywords, optimized: Model) -> Iterator[Lever]:
+    """Every lever that bears on the model, but for those that turn its inputs and outputs."""
     graph = optimized.graph
     yield from (Lever(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
     if any(value in graph.initializers for value in graph.inputs):
         yield Lever("freeze_initializers", True)
-    yield from _turns(optimized, conflicts, turned)
     if not keywords.get("rewrite_ops"):
         yield Lever("rewrite_ops", True)
     if shapes := fixed_shapes(original, keywords.get("input_shape") or {}):
         yield Lever("input_shape", shapes)
-    ranks = (len(transpose_perm(node)) for node in conflicts if not node.opaque)
-    if not keywords.get("max_rank") and max(ranks, default=0) >= DEFAULT_MAX_RANK - 1:
+    moved = (value for n in optimized.nodes() if n.op == "Transpose" for value in n.reads())
+    rank = max((len(value.shape or ()) for value in moved), default=0)
+    if not keywords.get("max_rank") and DEFAULT_MAX_RANK - 1 <= rank < _HIGHER_RANK:
         yield Lever("max_rank", _HIGHER_RANK)
     ruled = {*FAMILIES, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
     for op in dict.fromkeys(node.op for node in optimized.nodes() if not node.callee):
@@ -100,22 +92,13 @@ def levers_for(
             yield Lever("elementwise", (op,))
 
 
-def _turns(
-    model: Model, conflicts: Mapping[Node, Conflict], turned: Collection[str]
-) -> Iterator[Lever]:
-    """Levers that turn the inputs and outputs which pin a Transpose."""
-    graph = model.graph
-    wishes: dict[str, Perm] = {}
-    for node, (before, after, _) in conflicts.items():
-        perm = () if node.opaque else transpose_perm(node)
-        for pin, wish in ((before, perm), (after, inverse(perm))):
-            if pin.kind in ("input", "output") and pin.name not in turned:
-                wishes.setdefault(pin.name, wish)
+def turns(graph: Graph, pinned: Collection[str], wishes: Mapping[str, Perm]) -> Iterator[Lever]:
+    """Levers that turn the `pinned` inputs and outputs: by their channels, or else as wished."""
     finder = ChannelFinder(graph)
     names: dict[str, list[str]] = {"channels_first": [], "channels_last": []}
     perms: dict[str, Perm] = {}
     for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
-        if value.name not in wishes or value in graph.initializers:
+        if value.name not in pinned or value in graph.initializers:
             continue
         rank = len(value.shape or ())
         layout = finder.layout(value) if rank in IMAGE_RANKS else None
@@ -123,10 +106,9 @@ def _turns(
             names["channels_first"].append(value.name)
         elif layout and layout.perm_to(channels_first=False):
             names["channels_last"].append(value.name)
-        if rank == len(wishes[value.name]) > 1 and not (
-            layout and wishes[value.name] in (layout.perm_to(True), layout.perm_to(False))
-        ):
-            perms[value.name] = wishes[value.name]
+        wish = wishes.get(value.name)
+        if wish and not (layout and wish in (layout.perm_to(True), layout.perm_to(False))):
+            perms[value.name] = wish
     yield from (Lever(keyword, tuple(each)) for keyword, each in names.items() if each)
     if perms:
         yield Lever("permute", perms)

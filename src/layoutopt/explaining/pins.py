@@ -15,8 +15,9 @@ from typing import NamedTuple
 from layoutopt.explaining.reasons import Reasons
 from layoutopt.explaining.result import Pin
 from layoutopt.graph.ir import Model, Node, Value
+from layoutopt.graph.names import Perm
 from layoutopt.options import Options
-from layoutopt.orders import UNCHANGED, Layout, Order, natural
+from layoutopt.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
 from layoutopt.plan.candidates import Candidates, End
 from layoutopt.plan.edges import allowance
 from layoutopt.rules.model import is_constant
@@ -48,6 +49,8 @@ class PinFinder:
         self.stripped = Stripped(model, options)
         self.candidates = Candidates(self.stripped)
         self.reasons = Reasons(self.candidates)
+        self.wishes: dict[str, Perm] = {}
+        """For inputs and outputs that were found as pins, a perm that would set them free."""
         self._behind: dict[Node, list[Use]] = defaultdict(list)
         for source in self.stripped.transposed:
             for use in source.uses:
@@ -85,9 +88,12 @@ class PinFinder:
             end = self._end(demand)
             if end and end[0] in seen:
                 continue
+            if use and source.value.weight and not (forward and source is home):
+                return self.reasons.tied(source.value)
             further = self._consequences(end, layout) if end else None
             if further is None:
                 pin = self.reasons.pin(source, use, end, layout)
+                self._note_wish(pin, demand)
                 if pin != besides:
                     return pin
                 fallback = fallback or pin
@@ -100,9 +106,18 @@ class PinFinder:
                     fallback = fallback or self.reasons.end(source, use, both)
                     continue
                 in_line = (each.use is not None) == forward == (use is not None)
-                step = 1 if in_line and not is_constant(each.source.value) else _AGAINST
+                step = _MAX_STEPS if is_constant(each.source.value) else 1 if in_line else _AGAINST
                 heapq.heappush(queue, (distance + step, next(arrival), each))
         return fallback
+
+    def _note_wish(self, pin: Pin, demand: _Demand) -> None:
+        if pin.kind in ("input", "output"):
+            source, use, layout = demand
+            held = use.layout if use else natural(source.value)
+            order = between(held.order, layout.order)
+            shape = order and shape_after(held.shape, order)
+            if order and shape and (perm := as_perm(held.shape, Layout(order, shape))):
+                self.wishes.setdefault(pin.name, perm)
 
     def _end(self, demand: _Demand) -> End | None:
         """The layer at that end, if it has a rule."""

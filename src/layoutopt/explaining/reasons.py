@@ -11,7 +11,7 @@ from layoutopt.graph.dims import numel
 from layoutopt.graph.ir import Node, Value
 from layoutopt.orders import Layout, between
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
-from layoutopt.rules.table import FAMILIES
+from layoutopt.rules.table import FAMILIES, rule_for
 from layoutopt.strip import KEPT, Source, Use
 
 _INTERFACE = "its layout is part of the model's interface"
@@ -44,9 +44,6 @@ class Reasons:
         owner = use.slot[0] if use else value.producer
         if value.weight and use is None:
             return Pin("weight", value.name, None, "is stored in a form that cannot be permuted")
-        if value.weight and len(source.uses) > 1:
-            tied = "is also needed as it is, and is too large to store twice"
-            return Pin("weight", value.name, None, tied)
         if isinstance(owner, Node):
             reason = self._limit(owner, end, layout) if end else self._fixed(owner)
         elif use and use.slot[1] == KEPT:
@@ -60,6 +57,11 @@ class Reasons:
         else:
             reason = _INTERFACE
         return self.end(source, use, reason)
+
+    @staticmethod
+    def tied(weight: Value) -> Pin:
+        reason = "is also needed as it is, and is too large to store twice"
+        return Pin("weight", weight.name, None, reason)
 
     def end(self, source: Source, use: Use | None, reason: str) -> Pin:
         """The writer of `source`, or the reader at `use`, with a reason."""
@@ -88,7 +90,7 @@ class Reasons:
         if node.callee or node.bodies:
             return _BOUNDARY
         if node.op in families.RESHAPES and not node.opaque:
-            read, written = (value and value.shape for value in (node.input(0), node.output(0)))
+            read, written = (v.shape if v else None for v in (node.input(0), node.output(0)))
             if read is None or written is None or numel(read) != numel(written):
                 return "its sizes are not known well enough to tell which axes it splits or merges"
             return "regroups the elements across the axes that move"
@@ -98,22 +100,35 @@ class Reasons:
 
     def _limit(self, node: Node, end: End, layout: Layout) -> str:
         """Why a node that has a rule has no candidate with `layout` at this end."""
-        layer, index = end
         if node.callee or node.bodies:
             return _BOUNDARY
-        family = FAMILIES.get(node.op)
+        limit = self.stripped.max_rank
+        if ranks := self._ranks_offered(node, end, layout):
+            if min(ranks) > limit:
+                return f"would need rank {min(ranks)} in the other layout, and the limit is {limit}"
+            if len(end[0].choices) >= MAX_CHOICES:
+                return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+            return "could follow only if another operand were moved twice"
         if node.op in families.SOFTMAXES and node.opset < 13:
             return "needs its axes last before opset 13"
-        if node.op in _NEEDS or (family and family.freedom.startswith("needs")):
-            return _NEEDS.get(node.op) or FAMILIES[node.op].freedom
-        if len(layer.choices) >= MAX_CHOICES:
-            return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+        freedom = FAMILIES[node.op].freedom if node.op in FAMILIES else ""
+        if node.op in _NEEDS or freedom.startswith("needs"):
+            return _NEEDS.get(node.op, freedom)
+        return "works along an axis that the other layout breaks up"
+
+    def _ranks_offered(self, node: Node, end: End, layout: Layout) -> list[int]:
+        """The highest rank of each choice that the node's rule, asked afresh, has for `layout`."""
+        layer, index = end
         order = between(layer.ports[index].view, layout.order)
-        proposals = [] if order is None else layer.proposers[0](index, Layout(order, layout.shape))
-        ranks = [max(len(each.shape) for each in choice.layouts) for choice in proposals]
-        if ranks and min(ranks) > self.stripped.max_rank:
-            return f"would need rank {min(ranks)}, and the limit is {self.stripped.max_rank}"
-        return "needs its axes whole, and the other layout breaks one up"
+        if order is None:
+            return []
+        rule = rule_for(node, self.candidates.context, self.stripped.options)
+        return [
+            max(len(each.shape) for each in choice.layouts)
+            for proposer in rule.proposers
+            for choice in proposer(index, Layout(order, layout.shape))
+            if choice.layouts[index].order == order
+        ]
 
     def neighbours(self, transpose: Node) -> tuple[Pin, Pin]:
         """What lies on either side of a Transpose that takes no part in planning."""

@@ -24,8 +24,12 @@ class Pin:
     reason: str
 
     @property
-    def subject(self) -> str:
-        return f"{self.op or self.kind} {self.name!r}"
+    def cause(self) -> str:
+        """The same for pins that are alike."""
+        return f"{self.op or self.kind}: {self.reason}"
+
+    def __str__(self) -> str:
+        return f"{self.op or self.kind} {self.name!r}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,8 @@ class Explanation:
         """The Transposes that share a perm, a cause and their fixes, by their largest member."""
         groups: dict[object, list[Remaining]] = {}
         for each in self.transposes:
-            pins = [(pin.kind, pin.op, pin.reason) for pin in (each.before, each.after)]
-            groups.setdefault((each.perm, *pins, each.note, each.fixes), []).append(each)
+            key = each.perm, each.before.cause, each.after.cause, each.note, each.fixes
+            groups.setdefault(key, []).append(each)
         return list(groups.values())
 
     def to_dict(self) -> dict[str, Any]:
@@ -149,7 +153,7 @@ def _describe(number: int, group: list[Remaining]) -> Iterator[str]:
     else:
         yield f"{number}. {len(group):,} alike Transposes{perm}, {size} in all"
     for label, pin in (("from", first.before), ("to", first.after)):
-        yield f"   {label:7}{pin.subject if alone else pin.op or pin.kind}: {pin.reason}"
+        yield f"   {label:7}{pin if alone else pin.cause}"
     if first.note:
         yield f"   note   {first.note}"
     for index, line in enumerate(first.advice()):
