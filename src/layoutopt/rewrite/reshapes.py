@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layoutopt.graph.dims import Dim, Shape, atoms_of, static
+from layoutopt.graph.dims import Atom, Dim, Shape, atoms_of, static
 from layoutopt.graph.ir import Value
 from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
 
@@ -41,12 +41,35 @@ def reshape(sizes: SizeWriter, data: Value, output: Value) -> Value:
     literal = builder.opset >= 14 and -1 not in dims
     if 0 in dims and not literal:
         raise Unbuildable
-    if not literal and sizes.existing(after) is None:
+    if not literal and -1 not in dims:
+        dims = _safe_for_empty_batch(before, dims)
+    if not literal and (-1 in dims or sizes.existing(after) is None):
         dims = [
             0 if before[i : i + 1] == (d,) and not static([d]) else d for i, d in enumerate(dims)
         ]
     inputs = [data, sizes.vector(tuple(dims), data)]
     return builder.add("Reshape", inputs, output, {"allowzero": 1} if literal else {})
+
+
+def _safe_for_empty_batch(before: Shape, dims: list[Dim]) -> list[Dim]:
+    """`dims`, with a -1 for the batch if as a 0 it would copy some other dim.
+
+    Before opset 14, no one target is right whichever of two dynamic dims is 0. The batch is the
+    one that may well be.
+    """
+    batched = [axis for axis, dim in enumerate(dims) if _batches(dim)]
+    if all(
+        axis < len(before) and _batches(dims[axis]) <= _batches(before[axis]) for axis in batched
+    ):
+        return dims
+    if len(batched) > 1:
+        raise Unbuildable
+    return [-1 if axis in batched else dim for axis, dim in enumerate(dims)]
+
+
+def _batches(dim: Dim) -> set[Atom]:
+    """The factors of `dim` that are taken for a batch, and are not proven to be above 0."""
+    return {atom for atom in atoms_of(dim) if atom.nominal <= 1 and not atom.never_zero}
 
 
 def _move_unit_axes(sizes: SizeWriter, data: Value, output: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from layoutopt.files.weights import Array
 from layoutopt.graph.dims import Dim, divide, static
@@ -175,6 +175,8 @@ def slicing(node: Node, context: Context) -> Rule:
 
 def gather(node: Node, context: Context) -> Rule:
     """``a g b, i j -> a i j b``. The data's ``g`` shares a letter with ``i``."""
+    if operand(node, 0).dtype == TensorProto.STRING:
+        raise Unknown("onnxruntime gathers strings rightly along the last axis only")
     rank, count = len(input_shape(node)), len(input_shape(node, 1))
     axis, width = axis_of(node, 0, rank), max(count, 1)
     picks = list(range(axis, axis + count))
