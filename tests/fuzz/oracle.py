@@ -1,0 +1,265 @@
+"""Optimizes a case, and checks every promise that `optimize` makes."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx import TensorProto as Types
+from onnx import helper, numpy_helper
+
+import layoutopt
+from layoutopt.files.load import load
+from layoutopt.graph.importer import import_model
+from layoutopt.shapes import infer_shapes
+
+from .case import all_nodes
+from .runtime import CannotRun, Runner
+
+_VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_MAY_BE_ADDED = _VIEWS | {
+    *("Add", "Concat", "Div", "Gather", "Mul", "Shape", "Slice", "Sub"),  # shape arithmetic
+    *("Cast", "Constant", "ConstantOfShape", "DequantizeLinear", "QuantizeLinear"),  # copies
+    *("Gemm", "MatMul"),
+}
+
+
+class Failure(Exception):
+    """A broken promise. `kind` names the promise, and stays the same while a case shrinks."""
+
+    def __init__(self, kind, detail=""):
+        super().__init__(kind, " ".join(str(detail).split())[:300])
+        self.kind = kind
+
+    def __str__(self):
+        return ": ".join(filter(None, self.args))
+
+
+def expect(condition, kind, detail=""):
+    if not condition:
+        raise Failure(kind, detail)
+
+
+def run_original(case):
+    """Each trial in which the model runs, as its feeds and all its tensors. Raises CannotRun."""
+    runner, runs, errors = Runner(case.model), [], []
+    for trial in case.trials:
+        feeds = case.feeds(trial)
+        try:
+            runs.append((feeds, runner.run(feeds)))
+        except CannotRun as error:
+            errors.append(error)
+    if not runs:
+        raise errors[0]
+    return runs
+
+
+def check(case):
+    """Returns the report. Raises Failure, or CannotRun if the model was no good to begin with."""
+    runs, model = run_original(case), case.model
+    serialized = model.SerializeToString()
+    result = _optimize(model, case)
+    expect(model.SerializeToString() == serialized, "argument changed")
+    if result.model == model:
+        expect(result.report.before == result.report.after, "report")
+    else:
+        _check_structure(case, result)
+        _check_runs(case, result, runs)
+        expect(_optimize(model, case).model == result.model, "not deterministic")
+        if not {"include", "exclude"} & set(case.keywords):  # those select among other nodes now
+            again = _optimize(result.model, case)
+            expect(again.model == result.model, "second run", again.report)
+    _check_inference(model, [tensors for _, tensors in runs])
+    return result.report
+
+
+def _optimize(model, case):
+    try:
+        return layoutopt.optimize(model, **case.arguments())
+    except layoutopt.LayoutoptError as error:
+        raise Failure(type(error).__name__, error) from error
+
+
+def _check_structure(case, result):
+    before, after, report = case.model, result.model, result.report
+    expect(_interface(before) == _interface(after), "interface")
+    if (complaint := _complaint(after)) and not _complaint(before):
+        raise Failure("checker", complaint)
+    old, new = (Counter(node.op_type for node in all_nodes(model)) for model in (before, after))
+    counted = old["Transpose"], new["Transpose"]
+    expect(counted == (report.before.transposes, report.after.transposes), "report", counted)
+    expect(new["Transpose"] <= old["Transpose"], "more Transposes")
+    expect(report.after.bytes_transposed <= report.before.bytes_transposed, "more bytes")
+    added = set(new - old) - _MAY_BE_ADDED
+    expect(not added or report.rewritten, "added ops", added)
+    kinds = {each.kind for each in report.rewritten}
+    allowed = case.keywords.get("rewrite_ops") and kinds.isdisjoint(
+        case.keywords.get("skip_rewrite", ())
+    )
+    expect(allowed or not kinds, "forbidden rewrite", kinds)
+    expect(after.ByteSize() <= 1.1 * before.ByteSize() + 65536, "file grew")
+    names = Counter(node.name for node in after.graph.node if node.name)
+    expect(len(names) == names.total(), "node names", names.most_common(1))
+    _check_selection(case, after)
+    _check_groups(before, after)
+
+
+def _interface(model):
+    baked = {tensor.name for tensor in model.graph.initializer if model.ir_version < 4}
+    inputs = [info for info in model.graph.input if info.name not in baked]
+    return inputs, list(model.graph.output), list(model.opset_import), model.ir_version
+
+
+def _complaint(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return str(error)
+    return None
+
+
+def _check_selection(case, after):
+    """Kept tensors are still there. A node that may not change is as it was, or has died."""
+    keywords = case.keywords
+    written = {name for node in all_nodes(after) for name in node.output}
+    written.update(tensor.name for tensor in after.graph.initializer)
+    for node in case.model.graph.node:
+        lost = set(node.output).intersection(keywords.get("keep", ())) - written
+        expect(not lost, "kept tensor", lost)
+    now = {node.name: node for node in after.graph.node if node.name}
+    for node in case.model.graph.node:
+        if node.name in now and node.op_type not in ("If", "Loop", "Scan"):
+            excluded = (
+                node.name in keywords.get("exclude", ())
+                or node.name not in (keywords.get("include") or [node.name])
+                or node.op_type in keywords.get("exclude_op", ())
+            )
+            same = (node.op_type, node.attribute) == (
+                now[node.name].op_type,
+                now[node.name].attribute,
+            )
+            expect(same or not excluded, "excluded node", node.name)
+
+
+def _quantized_sides(model):
+    """For each named node: how many inputs come straight from a DequantizeLinear, and whether its
+    result goes only to QuantizeLinear."""
+    nodes = model.graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    sides = {}
+    for node in nodes if dequantized else ():
+        if node.name and node.op_type not in _VIEWS and "uantize" not in node.op_type:
+            readers = {each.op_type for each in nodes if node.output[0] in each.input}
+            count = sum(name in dequantized for name in node.input)
+            sides[node.name] = count, readers == {"QuantizeLinear"}
+    return sides
+
+
+def _check_groups(before, after):
+    now = _quantized_sides(after)
+    for name, sides in _quantized_sides(before).items():
+        if all(sides) and name in now:
+            expect(now[name][1] and now[name][0] >= sides[0], "QDQ group", name)
+
+
+def _check_runs(case, result, runs):
+    after, report = result.model, result.report
+    try:
+        runner = Runner(after)
+        pairs = [(old, runner.run(feeds)) for feeds, old in runs]
+    except CannotRun as error:
+        raise Failure("does not run", error) from error
+    tolerance = 0.05 if _has_halves(case.model) else 1e-3
+    for old, new in pairs:
+        old, new = _constants(case.model) | old, _constants(after) | new
+        floats = [array for array in old.values() if array.dtype.kind == "f"]
+        # What an op makes of a NaN or an infinity is up to the runtime, and may vary with layout.
+        allowed = tolerance if all(np.isfinite(array).all() for array in floats) else None
+        for info in after.graph.output:
+            _compare(old[info.name], new[info.name], allowed, "wrong output", info.name)
+        for name in old.keys() & new.keys():
+            _compare(old[name], new[name], allowed, "name reused", name)
+        for name, moved in report.renamed.items():
+            if name in old and moved.name in new:
+                _check_renamed(old[name], new[moved.name], moved.perm, allowed, name)
+        for info in after.graph.value_info:
+            if info.name in new and info not in case.model.graph.value_info:
+                _check_declaration(info, new[info.name], after, new)
+        if limit := case.keywords.get("max_rank"):
+            highest = max(limit, *(array.ndim for array in old.values()))
+            expect(all(array.ndim <= highest for array in new.values()), "max_rank")
+        if not report.nominal_sizes and not any(map(_has_inner_transposes, (case.model, after))):
+            expect(_bytes_moved(after, new) <= _bytes_moved(case.model, old), "more bytes")
+
+
+def _has_halves(model):
+    return any(
+        attribute.name == "to" and attribute.i == Types.FLOAT16
+        for node in all_nodes(model)
+        for attribute in node.attribute
+    ) or any(info.type.tensor_type.elem_type == Types.FLOAT16 for info in model.graph.input)
+
+
+def _constants(model):
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+def _compare(old, new, tolerance, kind, name):
+    types = [f"{array.dtype}{list(array.shape)}" for array in (old, new)]
+    expect(types[0] == types[1], kind, f"{name} was {types[0]}, is {types[1]}")
+    if tolerance is not None and not np.array_equal(old, new):
+        expect(old.dtype.kind == "f", kind, f"{name} differs")
+        error = np.abs(old.astype(float) - new).max() / max(np.abs(old).max(), 1)
+        expect(error <= tolerance, kind, f"{name} is off by {error:.2g}")
+
+
+def _check_renamed(old, new, perm, tolerance, name):
+    if perm is None:
+        old, new = np.sort(old, axis=None), np.sort(new, axis=None)
+    else:
+        expect(len(perm) == old.ndim, "renamed", f"{name} has a perm of another rank")
+        old = old.transpose(perm)
+    _compare(old, new, tolerance, "renamed", name)
+
+
+def _check_declaration(info, array, model, tensors):
+    named = {
+        dim.dim_param: size
+        for each in model.graph.input
+        for dim, size in zip(each.type.tensor_type.shape.dim, tensors[each.name].shape)
+    }
+    declared = info.type.tensor_type
+    dims = [
+        named[dim.dim_param] if dim.dim_param else dim.dim_value if dim.ListFields() else size
+        for dim, size in zip(declared.shape.dim, array.shape)
+    ]
+    true = len(declared.shape.dim) == array.ndim and tuple(dims) == array.shape
+    typed = helper.tensor_dtype_to_np_dtype(declared.elem_type) == array.dtype
+    expect(true and typed, "value_info", info.name)
+
+
+def _has_inner_transposes(model):
+    total = sum(node.op_type == "Transpose" for node in all_nodes(model))
+    return total > sum(node.op_type == "Transpose" for node in model.graph.node)
+
+
+def _bytes_moved(model, tensors):
+    moved = [node.output[0] for node in model.graph.node if node.op_type == "Transpose"]
+    return sum(tensors[name].nbytes if name in tensors else 0 for name in moved)
+
+
+def _check_inference(model, runs):
+    """Whatever shape inference claims is so, even where no rewrite has relied on it yet."""
+    imported = import_model(load(model))
+    infer_shapes(imported)
+    for tensors in runs:
+        sizes = {}
+        for value in imported.graph.values():
+            if value.shape is None or (array := tensors.get(value.name)) is None:
+                continue
+            claim = f"{value!r} is {list(array.shape)}"
+            expect(len(value.shape) == array.ndim, "inferred shape", claim)
+            for dim, size in zip(value.shape, array.shape):
+                meant = dim if isinstance(dim, int) else sizes.setdefault(dim, size)
+                expect(meant == size, "inferred shape", claim)
+            if value.data is not None and value.data.dtype != object:
+                _compare(array, value.data, 1e-3, "inferred contents", value.name)

@@ -1,0 +1,98 @@
+"""Runs a model as written, and gives back every tensor of its main graph."""
+
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+onnxruntime.set_default_logger_severity(4)
+
+_NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2", "seq(", "optional(")
+
+
+class CannotRun(Exception):
+    """The runtime refused the model or its inputs."""
+
+
+def _session(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.enable_cpu_mem_arena = False
+    serialized = model.SerializeToString()
+    return onnxruntime.InferenceSession(
+        serialized, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+@cache
+def newest_opset():
+    """The newest opset that both onnx and onnxruntime know."""
+    text = '<ir_version: 8, opset_import: ["": %d]> g (float[1] x) => (float[1] y) {y = Abs(x)}'
+    for opset in range(onnx.defs.onnx_opset_version(), 7, -1):
+        try:
+            Runner(onnx.parser.parse_model(text % opset), in_onnxruntime=True)
+            return opset
+        except CannotRun:
+            continue
+    raise CannotRun("onnxruntime runs no opset")
+
+
+@cache
+def _kernels():
+    kernels = defaultdict(list)
+    for kernel in get_all_opkernel_def():
+        kernels[kernel.domain, kernel.op_name].append(kernel)
+    return kernels
+
+
+@cache
+def kernel_types(op, opset):
+    """The types, as ``tensor(float)``, in onnxruntime's kernels for a standard op, if it has any."""
+    version = onnx.defs.get_schema(op, opset).since_version
+    types = {
+        name
+        for kernel in _kernels()["", op]
+        if kernel.version_range[0] <= version <= kernel.version_range[1]
+        for names in kernel.type_constraints.values()
+        for name in names
+    }
+    return types | {"tensor(float16)"} if "tensor(float)" in types else types
+
+
+class Runner:
+    """onnxruntime with its optimizer off, or onnx's own evaluator for an opset beyond it."""
+
+    def __init__(self, model, in_onnxruntime=False):
+        exposed = onnx.ModelProto()
+        exposed.CopyFrom(model)
+        listed = {"", *(info.name for info in model.graph.output)}
+        for node in model.graph.node:
+            for name in node.output:
+                if name not in listed:
+                    exposed.graph.output.add(name=name)
+        try:
+            if in_onnxruntime or model.opset_import[0].version <= newest_opset():
+                self._runtime = _session(exposed)
+                self._names = [
+                    output.name
+                    for output in self._runtime.get_outputs()
+                    if not any(word in output.type for word in _NOT_IN_NUMPY)
+                ]
+            else:
+                self._runtime = ReferenceEvaluator(exposed)
+                self._names = self._runtime.output_names
+        except Exception as error:  # the runtimes have no common error class
+            raise CannotRun(str(error)) from error
+
+    def run(self, feeds):
+        try:
+            with np.errstate(all="ignore"):
+                arrays = self._runtime.run(self._names, feeds)
+        except Exception as error:
+            raise CannotRun(str(error)) from error
+        return {**feeds, **dict(zip(self._names, map(np.asarray, arrays)))}

@@ -1,0 +1,79 @@
+"""Breaks one rule at a time, to show that the fuzzer notices."""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from layoutopt.plan import candidates
+from layoutopt.rules import convolving, indexing, pointwise, sizing
+from layoutopt.rules.model import Out, Step, itself
+from layoutopt.rules.table import RULED, rule_for
+
+from .campaign import verdict_on
+from .generate import opsets_of
+
+_KEEP_THE_NODE = (
+    *(pointwise.unary, pointwise.dropout, pointwise.broadcasting, pointwise.biased_activation),
+    *(indexing.matrices, convolving.pool),
+)
+"""The rules whose recipe is always the node as it was, which therefore cannot go stale."""
+
+_SYMPTOMS = ("wrong output", "does not run", "checker")
+
+
+def flipped(node, rule, choice):
+    """The rule's own recipe, but the result is back to front along its longest known axis."""
+    shape = choice.layouts[len(rule.inputs)].shape
+    size, axis = max(((d, i) for i, d in enumerate(shape) if isinstance(d, int)), default=(0, 0))
+    if size < 2:
+        return choice.recipe()
+    *steps, last = choice.recipe()
+    result = Out(rule.outputs[0])
+    outputs = ["unflipped" if output == result else output for output in last.outputs]
+    flip = Step("Gather", ["unflipped", np.arange(size)[::-1]], [result], {"axis": axis})
+    return [*steps, replace(last, outputs=outputs), flip]
+
+
+def stale(node, rule, choice):
+    """The node as it was, though its operands have moved."""
+    return [itself(node)]
+
+
+def targets():
+    """Each fault, with the ops whose rule it breaks: one op is flipped, a family goes stale."""
+    for family in RULED:
+        if ops := sorted(filter(opsets_of, family.ops)):
+            if family.make not in _KEEP_THE_NODE:
+                yield stale, ops
+            if family.make is not sizing.constant_of_shape:  # it is the same from either end
+                yield from ((flipped, [op]) for op in ops)
+
+
+def verdict_when_broken(fault, ops, case):
+    """The verdict on a case while the rule for `ops` gives the recipes of `fault`."""
+
+    def broken_rule_for(node, *arguments):
+        rule = rule_for(node, *arguments)
+
+        def propose(proposer, *suggestion):
+            for choice in proposer(*suggestion):
+                yield choice._replace(recipe=partial(fault, node, rule, choice))
+
+        proposers = tuple(partial(propose, proposer) for proposer in rule.proposers)
+        return replace(rule, proposers=proposers) if node.op in ops else rule
+
+    with mock.patch.object(candidates, "rule_for", broken_rule_for):
+        return verdict_on(case)
+
+
+def hunt(sandbox, fault, ops, limit):
+    """How many graphs it takes to catch a fault, and the failure. None if `limit` are too few."""
+    judge = partial(verdict_when_broken, fault, ops)
+    for seed in range(limit):
+        op = ops[seed % len(ops)]
+        failure = sandbox.judge_seed(seed, op, judge, confirm=False).failure
+        if failure and failure.kind in _SYMPTOMS and not sandbox.judge_seed(seed, op).failure:
+            return seed + 1, failure
+    return None

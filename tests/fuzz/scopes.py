@@ -1,0 +1,161 @@
+"""If, Loop, Scan and functions round other steps. `inner` adds those steps to a tensor."""
+
+from dataclasses import replace
+
+from onnx import TensorProto as Types
+from onnx import helper
+
+from .builder import FLOATS, Tensor, each, require
+from .case import prune, reads
+from .operands import any_axis, argument, go_home, operand, permutation, transpose, with_dim
+
+DOMAIN = "local"
+_MAX_DEPTH = 2
+
+
+def _open(b):
+    require(b.depth < _MAX_DEPTH)
+    return b.body()
+
+
+def _formal(body, like):
+    """An input of a body. It may be the noisy result of an earlier trip."""
+    tensor = replace(like, name=body.name("in"), noisy=like.dtype in FLOATS, values=())
+    body.graph.input.append(body.declare(tensor, exact=body.chance(0.7)))
+    body.tensors.append(tensor)
+    return tensor
+
+
+def _close(body, results):
+    for tensor in results:
+        written = any(tensor.name in node.output for node in body.graph.node)
+        if not written or any(tensor.name == info.name for info in body.graph.output):
+            tensor = body.op("Identity", tensor)
+        body.graph.output.append(body.declare(tensor, exact=body.chance(0.7)))
+    prune(body.graph)
+    return body.graph
+
+
+def _work(body, x, inner):
+    if body.chance(0.5):
+        x = transpose(body, x, permutation(body, x.rank))
+    y = inner(body, x)
+    return go_home(body, y) if body.chance(0.5) else y
+
+
+def _same_type(body, y, x):
+    """`y` if it can stand for `x`, perhaps after a Transpose."""
+    if y.rank == x.rank and sorted(y.home) == sorted(x.home) and y.shape != x.shape:
+        left = list(y.home)
+        perm = []
+        for key in x.home:
+            perm.append(left.index(key))
+            left[perm[-1]] = None
+        y = transpose(body, y, perm)
+    return y if (y.dtype, y.shape) == (x.dtype, x.shape) else None
+
+
+def _results(b, op, inputs, attributes, like):
+    outputs = b.node(op, [t and replace(t, noisy=False) for t in inputs], attributes, like=like)
+    outputs = [replace(y, home=t.home, noisy=t.dtype in FLOATS) for y, t in zip(outputs, like)]
+    b.rng.shuffle(outputs)
+    b.loose += outputs[1:]
+    return outputs[0]
+
+
+def branch(b, x, inner):
+    first, second = _open(b), _open(b)
+    y = _work(first, x, inner)
+    other = _same_type(second, _work(second, x, inner), y)
+    other = other or operand(second, y.dtype, y.shape, y.home)
+    graphs = b.rng.sample([_close(first, [y]), _close(second, [other])], 2)
+    condition = argument(b, b.chance(0.5), Types.BOOL)
+    return _results(b, "If", [condition], dict(zip(("then_branch", "else_branch"), graphs)), [y])
+
+
+def _stacked(y, axis, length):
+    shape, home = (*y.shape[:axis], length, *y.shape[axis:]), (*y.home[:axis], -1, *y.home[axis:])
+    return replace(y, shape=shape, home=home)
+
+
+def loop(b, x, inner):
+    """Its body reads the state or a capture. It may pass a second state on unchanged."""
+    body, trips = _open(b), b.pick(1, 2, 2, 3)
+    _formal(body, Tensor("", Types.INT64, (), ()))
+    going = _formal(body, Tensor("", Types.BOOL, (), ()))
+    initial = [x, *([operand(b, x.dtype, x.shape, x.home)] if b.chance(0.3) else [])]
+    states = [_formal(body, tensor) for tensor in initial]
+    y = _work(body, b.pick(*states, states[0], x), inner)
+    carried = _same_type(body, y, x)
+    results = [carried or states[0], *states[1:]][:: b.pick(1, 1, -1)]
+    scanned = [y] if not carried or b.chance(0.3) else []
+    like = [*initial, *(_stacked(tensor, 0, trips) for tensor in scanned)]
+    inputs = [argument(b, trips), b.constant(True), *initial]
+    return _results(b, "Loop", inputs, {"body": _close(body, [going, *results, *scanned])}, like)
+
+
+def growing_loop(b, x, inner):
+    """Its state doubles along one axis on every trip."""
+    body, axis, perm = _open(b), any_axis(b, x.rank), permutation(b, x.rank)
+    _formal(body, Tensor("", Types.INT64, (), ()))
+    going = _formal(body, Tensor("", Types.BOOL, (), ()))
+    y = transpose(body, _formal(body, x), perm)
+    y = body.op("Concat", y, y, axis=perm.index(axis))
+    graph = _close(body, [going, transpose(body, y, list(map(perm.index, range(x.rank))))])
+    for info in (graph.input[-1], graph.output[-1]):
+        info.type.tensor_type.shape.dim[axis].Clear()
+    like = replace(x, shape=with_dim(x.shape, axis, each(lambda size: size * 4, x.shape[axis])))
+    return _results(b, "Loop", [argument(b, 2), b.constant(True), x], {"body": graph}, [like])
+
+
+def scan(b, x, inner):
+    require(b.opset >= 9 and x.rank > 1)
+    body, axis = _open(b), b.pick(0, 0, any_axis(b, x.rank))
+    for trial in b.trials:
+        if 0 in x.shape_at(trial):
+            b.give_up(trial)
+    shape, home = (each[:axis] + each[axis + 1 :] for each in (x.shape, x.home))
+    initial = [operand(b, x.dtype, shape, home)] if b.chance(0.5) else []
+    states = [_formal(body, tensor) for tensor in initial]
+    y = _work(body, _formal(body, replace(x, shape=shape, home=home)), inner)
+    results = [_same_type(body, y, state) or state for state in states]
+    stacking = b.pick(0, 0, b.rng.randint(0, y.rank))
+    attributes = {
+        "body": _close(body, [*results, y]),
+        "num_scan_inputs": 1,
+        "scan_input_axes": [axis] if axis else None,
+        "scan_output_axes": [stacking] if stacking else None,
+        "scan_input_directions": b.pick(None, [1]),
+    }
+    like = [*initial, _stacked(y, stacking, x.shape[axis])]
+    return _results(b, "Scan", [*initial, x], attributes, like)
+
+
+def call(b, x, inner):
+    """A function, called once or twice. Whatever its steps read from outside is a parameter."""
+    require(b.ir_version >= 8 and b.opset >= 9)
+    body = _open(b)
+    body.in_function = True
+    formal = _formal(body, x)
+    y = _work(body, formal, inner)
+    graph = _close(body, [y])
+    known = {tensor.name: tensor for tensor in (*b.tensors, *b.fed)}
+    outer = list(
+        dict.fromkeys(name for node in graph.node for name in reads(node) if name in known)
+    )
+    name, imports = b.name("Function"), opset_imports(b.opset)
+    parameters, results = [formal.name, *outer], [graph.output[0].name]
+    b.functions.append(helper.make_function(DOMAIN, name, parameters, results, graph.node, imports))
+    others = [known[each] for each in outer]
+    if b.chance(0.4):
+        second = operand(b, x.dtype, x.shape, x.home)
+        b.loose.append(_results(b, f"{DOMAIN}.{name}", [second, *others], {}, [y]))
+    return _results(b, f"{DOMAIN}.{name}", [x, *others], {}, [y])
+
+
+def opset_imports(opset):
+    versions = {"": opset, "com.microsoft": 1, DOMAIN: 1}
+    return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+
+
+SCOPES = (branch, branch, loop, loop, growing_loop, scan, call, call)

@@ -1,0 +1,70 @@
+"""The quick form of the fuzzer, and the replay of what it has found."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from fuzz.campaign import Sandbox
+from fuzz.case import Case, all_nodes
+from fuzz.generate import generate
+from fuzz.generators import GENERATORS
+from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
+from fuzz.shrink import shrink
+from layoutopt.rules.table import RULED
+
+REGRESSIONS = sorted((Path(__file__).parents[2] / "fixtures" / "regressions").glob("*.txt"))
+
+# Python warns of a fork as soon as numpy has started its threads.
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+def test_every_op_with_a_rule_has_a_generator():
+    assert not {op for family in RULED for op in family.ops} - GENERATORS.keys()
+
+
+def test_a_seed_always_gives_the_same_case():
+    assert [generate(seed) for seed in range(10)] == [generate(seed) for seed in range(10)]
+
+
+def test_random_graphs(sandbox):
+    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(600)}
+    assert not {seed: str(each.failure) for seed, each in verdicts.items() if each.failure}
+    outcomes = Counter(verdict.outcome for verdict in verdicts.values())
+    assert outcomes["improved"] > 0.6 * outcomes.total()
+
+
+@pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
+def test_regression(sandbox, path):
+    verdict = sandbox.judge(Case.from_text(path.read_text()))
+    assert verdict.failure is None
+    if verdict.outcome == "unrunnable":
+        pytest.skip("this onnxruntime cannot run the original")
+
+
+def test_each_rule_is_caught_when_it_goes_stale(sandbox):
+    families = [ops for fault, ops in targets() if fault is stale]
+    assert len(families) > 20
+    assert not [ops for ops in families if not hunt(sandbox, stale, ops, limit=500)]
+
+
+def broken_softmax(case):
+    return verdict_when_broken(stale, ["Softmax"], case)
+
+
+def test_a_failure_shrinks_to_a_fixture_that_still_fails(sandbox):
+    cases = (generate(seed, "Softmax") for seed in range(500))
+    for case in (case for case in cases if len(case.model.graph.node) > 10):
+        if failure := sandbox.judge(case, broken_softmax).failure:
+            break
+    small, failure = shrink(case, failure, sandbox, broken_softmax)
+    replayed = Case.from_text(small.to_text(failure))
+    assert len(list(all_nodes(replayed.model))) <= 6
+    assert sandbox.judge(replayed, broken_softmax).failure.kind == failure.kind
+    assert sandbox.judge(replayed).outcome == "improved"
