@@ -67,9 +67,10 @@ def _steps(b, x, budget):
     return x
 
 
-def _first_shape(b):
+def _first_shape(b, home):
     """Trial 0 and 1 are of ordinary sizes, 2 has sizes of 1, and 3 an empty batch."""
-    rank = b.pick(2, 3, 3, 3, 4, 4, 4, 4, 5)
+    rank = len(home)
+    batch = home.index(0) if b.chance(0.75) else b.rng.randrange(rank)
     sizes = b.pick((2, 3, 4, 5, 6), (2, 3, 4, 6, 8), (1, 1, 2, 3, 4, 6), (2, 2, 4, 4, 4), (3,) * 5)
     shape = b.rng.sample(sizes, rank)
     if b.chance(0.06):  # large enough for weights that are not read
@@ -77,20 +78,19 @@ def _first_shape(b):
     elif b.chance(0.02):
         shape[b.rng.randrange(rank)] = 0
     for axis, size in enumerate(shape):
-        if len(b.trials) > 1 and 0 < size < 10 and b.chance(0.3 if axis else 0.7):
+        if len(b.trials) > 1 and 0 < size < 10 and b.chance(0.7 if axis == batch else 0.3):
             unit = b.pick(1, 1, 2) if size % 2 == 0 else 1
             other = size + unit * b.pick(1, 2, 3)
-            shape[axis] = as_dim([size, other, b.pick(unit, unit, size), size if axis else 0])
+            shape[axis] = as_dim([size, other, b.pick(unit, unit, size), size * (axis != batch)])
     return shape
 
 
 def _graph(b, op):
     """Builds the graph, and returns its last tensor."""
-    shape = _first_shape(b)
+    rank = b.pick(2, 3, 3, 3, 4, 4, 4, 4, 5)
+    home = permutation(b, rank) if b.chance(0.85) else range(rank)
     dtype = Types.FLOAT if b.chance(0.65) else b.pick(*DTYPES)
-    x = away(
-        b, fed, dtype, shape, permutation(b, len(shape)) if b.chance(0.85) else range(len(shape))
-    )
+    x = away(b, fed, dtype, _first_shape(b, home), home)
     subject = partial(_apply, op=op)
     if b.opset > newest_opset():  # onnx's own evaluator is too loose to trust with more
         return go_home(b, b.pick(transposed, merged, split)(b, x, subject))
@@ -200,5 +200,8 @@ def generate(seed, op=None):
     names = {info.name for info in model.graph.input}
     dynamic = [t for t in b.fed if t.name in names and tuple(t.shape_at(0)) != t.shape]
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
+    keywords = _keywords(b, model)
+    if opset < 14 or "rewrite_ops" in keywords:  # then no dim but the batch may be empty
+        trials[1:] = [t for t in trials[1:] if not any(0 in shape[1:] for shape in t.values())]
     values = {name: contents for name, contents in b.values.items() if name in names}
-    return Case(model, _keywords(b, model), trials if dynamic else [{}], values)
+    return Case(model, keywords, trials if dynamic else [{}], values)

@@ -52,7 +52,7 @@ def _kernels():
 
 @cache
 def kernel_types(op, opset):
-    """The types, as ``tensor(float)``, in onnxruntime's kernels for a standard op, if it has any."""
+    """The types, as ``tensor(float)``, in onnxruntime's kernels for a standard op, if any."""
     version = onnx.defs.get_schema(op, opset).since_version
     types = {
         name

@@ -4,13 +4,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-
 from fuzz.campaign import Sandbox
 from fuzz.case import Case, all_nodes
 from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
+
 from layoutopt.rules.table import RULED
 
 REGRESSIONS = sorted((Path(__file__).parents[2] / "fixtures" / "regressions").glob("*.txt"))

@@ -151,6 +151,11 @@ def never_negative(dim: Dim) -> bool:
     return dim >= 0
 
 
+def batch_factors(dim: Dim) -> set[Atom]:
+    """The factors of `dim` that are taken for a batch, and so may well be 0."""
+    return {atom for atom in atoms_of(dim) if atom.nominal <= 1 and not atom.never_zero}
+
+
 def as_size(dim: Dim) -> Dim:
     """Returns `dim`, having noted that it is the size of a tensor, so not negative."""
     if isinstance(dim, Product) and dim.coefficient > 0 and len(dim.atoms) == 1:

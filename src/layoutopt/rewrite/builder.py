@@ -49,6 +49,10 @@ class Builder:
         if self.takes_initializers:
             self.initializers[value] = weight
             self.defined.add(value)
+        elif self.opset < 9 and (wide := _as_doubles(value.data)) is not None:
+            value.weight = None  # such a Constant holds only floating-point numbers
+            doubles = self.store(self.namer.fresh(name), array_weight(wide))
+            self.add("Cast", [doubles], value, {"to": weight.dtype})
         else:
             self.add("Constant", [], value, {"value": weight})
         return value
@@ -72,3 +76,11 @@ class Builder:
 
 def array_weight(array: Array) -> ArrayWeight:
     return ArrayWeight(np.array(array), helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def _as_doubles(array: Array | None) -> Array | None:
+    """Integers or booleans as doubles, if that loses nothing."""
+    if array is None or array.dtype.kind == "f":
+        return None
+    doubles = array.astype(np.float64)
+    return doubles if (np.abs(doubles) < 2**53).all() else None

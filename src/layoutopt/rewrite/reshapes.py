@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layoutopt.graph.dims import Atom, Dim, Shape, atoms_of, static
+from layoutopt.graph.dims import Dim, Shape, atoms_of, batch_factors, static
 from layoutopt.graph.ir import Value
 from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
 
@@ -57,19 +57,15 @@ def _safe_for_empty_batch(before: Shape, dims: list[Dim]) -> list[Dim]:
     Before opset 14, no one target is right whichever of two dynamic dims is 0. The batch is the
     one that may well be.
     """
-    batched = [axis for axis, dim in enumerate(dims) if _batches(dim)]
+    batched = [axis for axis, dim in enumerate(dims) if batch_factors(dim)]
     if all(
-        axis < len(before) and _batches(dims[axis]) <= _batches(before[axis]) for axis in batched
+        axis < len(before) and batch_factors(dims[axis]) <= batch_factors(before[axis])
+        for axis in batched
     ):
         return dims
     if len(batched) > 1:
         raise Unbuildable
     return [-1 if axis in batched else dim for axis, dim in enumerate(dims)]
-
-
-def _batches(dim: Dim) -> set[Atom]:
-    """The factors of `dim` that are taken for a batch, and are not proven to be above 0."""
-    return {atom for atom in atoms_of(dim) if atom.nominal <= 1 and not atom.never_zero}
 
 
 def _move_unit_axes(sizes: SizeWriter, data: Value, output: Value) -> Value:

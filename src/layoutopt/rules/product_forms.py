@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
+from layoutopt.graph.dims import batch_factors
 from layoutopt.orders import Layout
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
 from layoutopt.rules.model import Context
@@ -202,6 +203,9 @@ def _conv(product: Product, parts: Parts) -> Spelling | None:
     filters, batch = product.take(lead, RIGHT), product.take(lead, LEFT)
     if not filters or product.is_blank(spatial) or not product.is_blank(lead):
         return None
+    image = [product.signature.sizes[A].get(piece.letter, 1) for piece in _merged(spatial)]
+    if any(map(batch_factors, image)):
+        return None  # a Conv takes an empty batch, but no empty image
     if len(spatial) > 3:
         spatial = [_merged(spatial)]
     axes = (
