@@ -65,7 +65,12 @@ def real_dims(shape: Shape) -> Shape:
 
 def natural(value: Value) -> Layout:
     """The layout that a value has in the input model."""
-    return Layout(UNCHANGED, dims_of(value))
+    return _unchanged(dims_of(value))
+
+
+@_cached
+def _unchanged(shape: Shape) -> Layout:
+    return Layout(UNCHANGED, shape)
 
 
 def simplify(factors: Iterable[Factor]) -> Order:

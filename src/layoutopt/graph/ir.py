@@ -21,6 +21,8 @@ from layoutopt.graph.dims import Dim, Shape
 FunctionKey = tuple[str, str, str]
 """A model-local function's domain, name and overload."""
 
+_INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
+
 
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
@@ -73,22 +75,25 @@ class Node:
     callee: FunctionKey | None = None
     opaque: bool = False
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
-    cached_attributes: dict[str, onnx.AttributeProto] | None = None
+    attribute_names: tuple[str, ...] | None = None
+    """Those of `proto`, read when the first is asked for."""
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute as a Python value, with strings decoded."""
         if self.edits and name in self.edits:
             edited = self.edits[name]
             return default if edited is None else edited
-        if self.cached_attributes is None:
-            listed = self.proto.attribute if self.proto else ()
-            self.cached_attributes = {attribute.name: attribute for attribute in listed}
-        found = self.cached_attributes.get(name)
-        if found is None:
+        if self.proto is None:
             return default
-        if found.type == onnx.AttributeProto.INT:
+        if self.attribute_names is None:
+            self.attribute_names = tuple([attribute.name for attribute in self.proto.attribute])
+        if name not in self.attribute_names:
+            return default
+        found = self.proto.attribute[self.attribute_names.index(name)]
+        kind = found.type
+        if kind == _INT:
             return found.i
-        if found.type == onnx.AttributeProto.INTS:
+        if kind == _INTS:
             return found.ints[:]
         value = helper.get_attribute_value(found)
         return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Port(NamedTuple):
     view: Order
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Layer:
     """A node, a junction or a weight whose layout can be chosen. Choice 0 is the input's own."""
 
@@ -47,8 +48,6 @@ class Layer:
     choices: list[Choice] = field(default_factory=list)
     layouts: list[tuple[Layout, ...]] = field(default_factory=list)
     """For each choice, the layout of each port relative to its source."""
-    index: dict[tuple[Layout, ...], int] = field(default_factory=dict)
-    shapes: Counter[tuple[Order, ...]] = field(default_factory=Counter)
     sees_all: list[bool] = field(default_factory=list)
     """For each port, whether it has as many axes of real size as any other."""
 
@@ -61,25 +60,33 @@ class Layer:
 
     def add(self, choice: Choice) -> bool:
         """Holds a choice, unless it is known or cannot be reached. True if it is new."""
-        if (known := self.index.get(choice.layouts)) is not None:
-            if choice.penalty < self.choices[known].penalty:
-                self.choices[known] = choice
+        orders, alike = [layout.order for layout in choice.layouts], 0
+        for index, held in enumerate(self.choices):
+            if held.layouts[-1].order != orders[-1]:
+                continue
+            if held.layouts == choice.layouts:
+                self.choices[index] = min(held, choice, key=lambda each: each.penalty)
+                return False
+            alike += [layout.order for layout in held.layouts] == orders
+        if len(self.choices) >= MAX_CHOICES or alike >= _MAX_SHAPES:
             return False
-        orders = tuple([layout.order for layout in choice.layouts])
-        if len(self.choices) >= MAX_CHOICES or self.shapes[orders] >= _MAX_SHAPES:
+        layouts = _through(tuple([port.view for port in self.ports]), choice.layouts)
+        if layouts is None:
             return False
-        layouts = []
-        for port, layout in zip(self.ports, choice.layouts):
-            if port.view:
-                if (order := compose(port.view, layout.order)) is None:
-                    return False
-                layout = Layout(order, layout.shape)
-            layouts.append(layout)
-        self.index[choice.layouts] = len(self.choices)
-        self.shapes[orders] += 1
         self.choices.append(choice)
-        self.layouts.append(tuple(layouts))
+        self.layouts.append(layouts)
         return True
+
+
+@lru_cache(maxsize=1 << 12)
+def _through(views: tuple[Order, ...], layouts: tuple[Layout, ...]) -> tuple[Layout, ...] | None:
+    """The layouts of a layer's ports, relative to the sources that the ports see."""
+    relative = []
+    for view, layout in zip(views, layouts):
+        if (order := compose(view, layout.order)) is None:
+            return None
+        relative.append(Layout(order, layout.shape))
+    return tuple(relative)
 
 
 End = tuple[Layer, int]

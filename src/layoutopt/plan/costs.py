@@ -6,7 +6,7 @@ edits, and so only breaks ties.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ PENALTIES_PER_TRANSPOSE = 4096
 """So many units of penalty are worth one Transpose."""
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
+
+_Layouts = tuple[Layout, ...]
+_Flags = tuple[bool, ...]
 
 
 class Price(NamedTuple):
@@ -56,6 +59,8 @@ def _side(end: End | None, own: Layout, allowed: Crossed = Crossed.TRANSPOSE) ->
 
 class Net:
     """A source with the ends of all its edges."""
+
+    __slots__ = ("bytes", "limits", "readers", "runs", "source", "writer")
 
     def __init__(self, source: Source, candidates: Candidates) -> None:
         stripped = candidates.stripped
@@ -98,22 +103,55 @@ def price(nets: Sequence[Net], counts: Sequence[int]) -> Price:
     )
 
 
-@lru_cache(maxsize=1 << 12)
-def _edge_tables(
-    written: tuple[Layout, ...], read: tuple[Layout, ...], allowed: Crossed, limits: Limits
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """For each pair of layouts: the edits or a bar, whether it takes a Transpose, and whether it
-    takes a DepthToSpace or SpaceToDepth."""
-    edits = np.zeros((len(written), len(read)), complex)
-    transposes, blocks = np.zeros(edits.shape), np.zeros(edits.shape)
-    for row, source in enumerate(written):
-        for column, target in enumerate(read):
-            way, count = route(source, target, limits)
-            transposes[row, column], blocks[row, column] = way is Way.TRANSPOSE, way is Way.BLOCKS
-            if (source, target) != (written[0], read[0]):
-                barred = _barred(way, source, target, allowed)
-                edits[row, column] = np.inf if barred else 1j * count
-    return edits, transposes, blocks
+class _Rates(NamedTuple):
+    transpose: int
+    blocks: int
+    """For a DepthToSpace or SpaceToDepth."""
+
+
+_Table = NDArray[Any]
+_cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their tables
+
+
+@_cached
+def _edge_table(
+    written: _Layouts, read: _Layouts, allowed: Crossed, limits: Limits, rates: _Rates, own: _Flags
+) -> _Table:
+    """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
+    rows = []
+    for source in written:
+        row = []
+        for target, pays in zip(read, own):
+            way, edits = route(source, target, limits)
+            cost = complex(_rate(way, rates) if pays else 0)
+            if source != written[0] or target != read[0]:
+                cost += np.inf if _barred(way, source, target, allowed) else 1j * edits
+            row.append(cost)
+        rows.append(row)
+    return np.array(rows)
+
+
+@_cached
+def _making_table(written: _Layouts, target: Layout, limits: Limits, rates: _Rates) -> _Table:
+    """The cost of leaving an order unmade, and of making it, from each written layout."""
+    return np.array(
+        [[0, _rate(route(each, target, limits)[0], rates)] for each in written], complex
+    )
+
+
+@_cached
+def _needing_table(needs: _Flags) -> _Table:
+    """Bars each choice that needs an order which is left unmade."""
+    return np.array([[np.inf if need else 0, 0] for need in needs], complex)
+
+
+@_cached
+def _layer_table(penalties: tuple[int, ...], rate: int) -> _Table:
+    return np.array([0, *(penalty * rate + 1j for penalty in penalties[1:])])
+
+
+def _rate(way: Way, rates: _Rates) -> int:
+    return rates.transpose if way is Way.TRANSPOSE else rates.blocks if way is Way.BLOCKS else 0
 
 
 class Problem:
@@ -126,52 +164,50 @@ class Problem:
         self.factors: list[Factor] = []
         total = sum(net.bytes * net.source.transposes for net in nets) or 1
         per_transpose = round(weight * _BYTE_LEVELS)
-        self.per_penalty = max(per_transpose // PENALTIES_PER_TRANSPOSE, 1)
+        per_penalty = max(per_transpose // PENALTIES_PER_TRANSPOSE, 1)
         for layer, variable in self.variables.items():
-            costs = [choice.penalty * self.per_penalty + 1j for choice in layer.choices[1:]]
-            self.factors.append(Factor((variable,), np.array([0, *costs])))
+            penalties = tuple([choice.penalty for choice in layer.choices])
+            self.factors.append(Factor((variable,), _layer_table(penalties, per_penalty)))
         for net in nets:
-            self._add_net(net, per_transpose + round(net.bytes / total * _BYTE_LEVELS))
+            cost = per_transpose + round(net.bytes / total * _BYTE_LEVELS)
+            self._add_net(net, _Rates(cost, per_penalty))
 
-    def _add_net(self, net: Net, cost: int) -> None:
+    def _add_net(self, net: Net, rates: _Rates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
 
         An order that a fixed reader wants is charged to the writer alone. One that only a single
         reader can want is charged on that edge. For any other there is a helper variable, which
         says whether the order is made: a wide fan-out then needs no wide table.
         """
+        written = net.writer.layouts
         writer = self.variables[net.writer.layer] if net.writer.layer else None
-        fixed = {side.layouts[0].order for side in net.readers if side.layer is None}
-        wanted_by: dict[Order, int] = defaultdict(int)
+        unpaid = {side.layouts[0].order for side in net.readers if side.layer is None}
+        wanted_by: Counter[Order] = Counter()
         for side in net.readers:
-            for order in {layout.order for layout in side.layouts} - fixed:
-                wanted_by[order] += 1
-        charged: set[Order] = set()
+            if side.layer:
+                wanted_by.update({layout.order for layout in side.layouts} - unpaid)
         helpers: dict[Order, int] = {}
         for side in net.readers:
-            edits, transposes, blocks = _edge_tables(
-                net.writer.layouts, side.layouts, side.allowed, net.limits
-            )
-            charges = transposes * cost + blocks * self.per_penalty
             reader = self.variables[side.layer] if side.layer else None
             orders = [layout.order for layout in side.layouts]
             if reader is None:
-                own = [orders[0] not in charged]
-                charged.add(orders[0])
+                own: _Flags = (orders[0] in unpaid,)
+                unpaid.discard(orders[0])
             else:
-                own = [wanted_by.get(order) == 1 for order in orders]
-            self._add(writer, reader, edits + charges * np.array(own))
-            for order in dict.fromkeys(orders):
+                own = tuple([wanted_by.get(order) == 1 for order in orders])
+            table = _edge_table(written, side.layouts, side.allowed, net.limits, rates, own)
+            self._add(writer, reader, table)
+            for order, layout in dict(zip(orders, side.layouts)).items():
                 if wanted_by.get(order, 0) > 1:
                     if order not in helpers:
                         helpers[order] = len(self.sizes)
                         self.sizes.append(2)
-                        made = np.outer(charges[:, orders.index(order)], [0, 1])
-                        self._add(writer, helpers[order], made)
-                    needs = [[np.inf if each == order else 0, 0] for each in orders]
-                    self._add(reader, helpers[order], np.array(needs))
+                        making = _making_table(written, layout, net.limits, rates)
+                        self._add(writer, helpers[order], making)
+                    needs = tuple([each == order for each in orders])
+                    self._add(reader, helpers[order], _needing_table(needs))
 
-    def _add(self, row: int | None, column: int | None, table: NDArray[Any]) -> None:
+    def _add(self, row: int | None, column: int | None, table: _Table) -> None:
         if row is not None and column is not None and row != column:
             self.factors.append(Factor((row, column), table))
         elif row is not None:

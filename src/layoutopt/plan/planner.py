@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ def make_plan(stripped: Stripped) -> Plan:
     return plan
 
 
-def regions(candidates: Candidates) -> Iterator[Region]:
+def regions(candidates: Candidates) -> list[Region]:
     """The regions that hold a Transpose. Layers with only one choice bound them."""
     graph = nx.Graph()
     graph.add_nodes_from(candidates.stripped.transposed)
@@ -79,11 +78,14 @@ def regions(candidates: Candidates) -> Iterator[Region]:
         if port.source and any(each[index] != layer.layouts[0][index] for each in layer.layouts)
     )
     position = {member: index for index, member in enumerate(graph)}
+    found = []
     for component in nx.connected_components(graph):
         members = sorted(component, key=position.__getitem__)
         sources = [member for member in members if isinstance(member, Source)]
         if any(source.transposes for source in sources):
-            yield Region([member for member in members if isinstance(member, Layer)], sources)
+            found.append(Region([each for each in members if isinstance(each, Layer)], sources))
+    graph.clear()  # it refers to itself, and would otherwise wait for the collector
+    return found
 
 
 def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:

@@ -106,17 +106,17 @@ def _eliminate(
 
     for variables, table in factors:  # from here on, a variable goes by its rank
         ranks = [rank[variable] for variable in variables]
-        axes = sorted(range(len(ranks)), key=ranks.__getitem__)
-        put(tuple(sorted(ranks)), table.transpose(axes))
+        scope = sorted(ranks)
+        put(tuple(scope), table if scope == ranks else table.transpose([*map(ranks.index, scope)]))
     extent = [sizes[variable] for variable in order]
     for bucket in buckets:
-        for scope, members in _groups(bucket, extent, limit):
-            if len(scope) > 1:
+        for joint, members in _groups(bucket, extent, limit):
+            if len(joint) > 1:
                 tables = [
-                    bucket[member].reshape([extent[v] if v in member else 1 for v in scope])
+                    bucket[member].reshape([extent[v] if v in member else 1 for v in joint])
                     for member in members
                 ]
-                put(scope[1:], sum(tables[1:], tables[0]).min(axis=0))
+                put(joint[1:], np.minimum.reduce(sum(tables[1:], tables[0])))
     picked = [0] * len(order)
     for index in reversed(range(len(order))):
         rows = [

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ from layoutopt.graph.ir import Node, Value
 from layoutopt.graph.operands import Unknown, shape_of
 from layoutopt.orders import Layout, dims_of
 from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
-from layoutopt.rules.model import Choice, Context, Proposer, Recipe, Rule, Step, itself
+from layoutopt.rules.model import Choice, Context, Recipe, Rule, Step, itself
 
 _T = TypeVar("_T")
 
@@ -59,12 +58,14 @@ class Arrangement(NamedTuple):
         return [axis[0].letter for axis in self.axes]
 
 
+_Settings = Mapping[str, Callable[[Arrangement], Any]]
+
+
 def _always(arrangement: Arrangement) -> int:
     return 0
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """One way to spell a layer, for the arrangements that it can run in."""
 
     recipe: Callable[[Arrangement], Recipe]
@@ -79,7 +80,12 @@ def only_if(test: Callable[[Arrangement], bool]) -> Callable[[Arrangement], int 
 
 def with_attributes(node: Node, **settings: Callable[[Arrangement], Any]) -> Callable[..., Recipe]:
     """The recipe that is the node itself, with attributes that depend on the arrangement."""
-    return lambda a: [itself(node, attributes={name: f(a) for name, f in settings.items()})]
+    return partial(_with_attributes, node, settings or None)
+
+
+def _with_attributes(node: Node, settings: _Settings | None, arrangement: Arrangement) -> Recipe:
+    attributes = {name: setting(arrangement) for name, setting in (settings or {}).items()}
+    return [itself(node, attributes=attributes)]
 
 
 def whole(value: Value | None, letters: Sequence[int] | None = None) -> Operand:
@@ -122,23 +128,18 @@ def axiswise(
     """The rule for a layer with these operands. Each arrangement gets the first form that fits."""
     operands = (*inputs.values(), *outputs.values())
     shared = signature(operands, tuple((kinds or {}).items()), frozenset(marked), same_rank)
-    return Rule(tuple(inputs), tuple(outputs), (proposer(context, shared, forms),))
-
-
-def proposer(context: Context, shared: Signature, forms: Sequence[Form]) -> Proposer:
     usable = [form for form in forms if form.rewrite is None or form.rewrite in context.rewrites]
+    return Rule(tuple(inputs), tuple(outputs), (partial(_propose, shared, usable),))
 
-    def propose(port: int, layout: Layout) -> Iterator[Choice]:
-        found = shared.arrange(port, layout)
-        if found is not None:
-            arrangement = Arrangement(shared, *found)
-            for form in usable:
-                if (penalty := form.penalty(arrangement)) is not None:
-                    rewrites = (form.rewrite,) if form.rewrite else ()
-                    yield Choice(found[1], partial(form.recipe, arrangement), rewrites, penalty)
-                    return
 
-    return propose
+def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout) -> list[Choice]:
+    if found := shared.arrange(port, layout):
+        arrangement = Arrangement(shared, *found)
+        for form in forms:
+            if (penalty := form.penalty(arrangement)) is not None:
+                rewrites = (form.rewrite,) if form.rewrite else ()
+                return [Choice(found[1], partial(form.recipe, arrangement), rewrites, penalty)]
+    return []
 
 
 def picked(source: Any, indexes: Sequence[int], name: str) -> Step:

@@ -28,21 +28,24 @@ _BATCH, _FILTERS, _CHANNELS = 0, 1, 2
 def _reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
     """Every operand keeps its shape; the letters of kind ONE_AXIS may be shuffled."""
     shared = signature(tuple(operands), tuple(kinds.items()))
-    seen: dict[int, dict[Axis, None]] = {letter: {(Piece(letter),): None} for letter in kinds}
+    shuffles: list[Axis] = []
 
     def propose(port: int, layout: Layout) -> Iterator[Choice]:
         axes = list(filter(None, shared.pieces(port, layout) or []))
         present = [letter for letter, size in shared.sizes[port].items() if size != 1]
-        fresh = [axis for axis in axes if axis not in seen[axis[0].letter]]
+        fresh = [axis for axis in axes if len(axis) > 1 and axis not in shuffles]
         if not fresh or [axis[0].letter for axis in axes] != present:
             return
-        for axis in fresh:
-            seen[axis[0].letter][axis] = None
-        for chosen in product(*seen.values()):
-            by_letter = dict(zip(seen, chosen))
+        shuffles.extend(fresh)
+        options = [
+            [(Piece(letter),), *(axis for axis in shuffles if axis[0].letter == letter)]
+            for letter in shared.letters
+        ]
+        for chosen in product(*options):
+            by_letter = dict(zip(shared.letters, chosen))
             layouts = [
                 shared.layout(index, [by_letter[letter] for letter in each.letters])
-                for index, each in enumerate(operands)
+                for index, each in enumerate(shared.operands)
             ]
             if None not in layouts:
                 yield Choice(tuple(filter(None, layouts)), lambda: [itself(node)])
