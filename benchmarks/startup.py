@@ -1,6 +1,7 @@
 """Time the whole command on a small model, against importing the libraries that it needs."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,7 @@ def main():
     common.add_output_argument(parser, "startup")
     args = parser.parse_args()
 
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     with tempfile.TemporaryDirectory() as scratch:
         commands = {
             BASELINE: ["-c", "import onnx, networkx"],
