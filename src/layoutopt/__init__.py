@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from layoutopt.errors import OptionError as OptionError
     from layoutopt.explaining.explainer import explain as explain
     from layoutopt.explaining.result import Explanation as Explanation
+    from layoutopt.inspection.figures import Stats as Stats
+    from layoutopt.inspection.gatherer import stats as stats
+    from layoutopt.inspection.layers import Summary as Summary
+    from layoutopt.inspection.layers import SummaryPair as SummaryPair
+    from layoutopt.inspection.prober import Probed as Probed
+    from layoutopt.inspection.prober import probe as probe
+    from layoutopt.inspection.summarizer import summary as summary
     from layoutopt.optimizer import Result as Result
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.options import AxisRule as AxisRule
@@ -32,13 +39,20 @@ _HOMES = {
     "LayoutoptError": "errors",
     "ModelError": "errors",
     "OptionError": "errors",
+    "Probed": "inspection.prober",
     "Report": "report",
     "Result": "optimizer",
     "RunError": "running.errors",
+    "Stats": "inspection.figures",
+    "Summary": "inspection.layers",
+    "SummaryPair": "inspection.layers",
     "check": "checking.checker",
     "count_transposes": "counting",
     "explain": "explaining.explainer",
     "optimize": "optimizer",
+    "probe": "inspection.prober",
+    "stats": "inspection.gatherer",
+    "summary": "inspection.summarizer",
 }
 
 __all__ = sorted(_HOMES)

@@ -21,8 +21,8 @@ COMMANDS = {
     "check": "run two models on the same inputs and compare their outputs",
     "explain": "say why each remaining Transpose is there, and what would remove it",
     "summary": "list a model's layers, with their shapes and sizes",
-    "probe": "make a model that outputs its inner tensors",
-    "stats": "gather statistics of a model's tensors",
+    "probe": "add outputs that summarize a model's inner tensors",
+    "stats": "keep statistics of batches, or of what they cause inside a model",
 }
 """Each names a module of this package. With none of them, the command is `optimize`."""
 

@@ -1,0 +1,125 @@
+"""``layoutopt stats``: running statistics of batches, or of what they cause inside a model."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+from layoutopt.cli import arguments, terminal
+from layoutopt.errors import LayoutoptError
+from layoutopt.inspection.defaults import DEFAULT_COUNT, DEFAULT_TIMEOUT, DEFAULT_URL
+
+if TYPE_CHECKING:
+    from layoutopt.inspection.figures import Stats
+
+_EPILOG = """\
+examples:
+  layoutopt stats batches/                         a folder of .npy or .npz files
+  layoutopt stats zpull://127.0.0.1:7881 -c 100    a tensorcom stream
+  layoutopt stats batches/ --model model.onnx --include '*Relu*' --every 10
+  layoutopt stats --model model.onnx --model model.opt.onnx"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help=".npy or .npz files, test_data_set_* folders, folders of those, or tensorcom URLs "
+        f"(default: {DEFAULT_URL}; with --model, random batches)",
+    )
+    add(
+        "-c",
+        "--count",
+        type=int,
+        metavar="N",
+        help=f"stop after N batches (default: all files; {DEFAULT_COUNT} of a stream or at random)",
+    )
+    add("-b", "--unbatched", action="store_true", help="each item is a sample, with no batch axis")
+    add("-r", "--raw", action="store_true", help="measure throughput only")
+    add(
+        "--off-value",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="a neuron above this is active (default: 0)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help=f"give up on a stream that is silent this long (default: {DEFAULT_TIMEOUT:g})",
+    )
+    add(
+        "--model",
+        action="append",
+        metavar="MODEL",
+        help="report on the tensors inside this model; given twice, on those that both have",
+    )
+    add("--every", type=int, metavar="N", help="also print the figures after every N batches")
+    add("--seed", type=int, default=0, help="the seed of the random batches (default: 0)")
+    arguments.add_input_shape(parser, "for random batches, set")
+    arguments.add_selection(parser, "report on")
+    arguments.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from layoutopt.inspection.gatherer import Gatherer
+
+    gatherer = Gatherer(
+        args.model,
+        args.include,
+        args.exclude,
+        unbatched=args.unbatched,
+        raw=args.raw,
+        off_value=args.off_value,
+    )
+    printer = _Printer(args.json, repeats=args.every is not None)
+    every = 1 if args.every is None else args.every
+    source = args.sources or None
+    try:
+        for _ in gatherer.gather(
+            source, args.count, args.input_shape, args.seed, args.timeout, every
+        ):
+            if args.every:
+                printer.show(gatherer.result())
+    except KeyboardInterrupt:
+        printer.finish(gatherer.result())
+        raise
+    except LayoutoptError:
+        if (gathered := gatherer.result()).batches:
+            printer.finish(gathered)
+        raise
+    printer.finish(gatherer.result())
+    return 0
+
+
+class _Printer:
+    """Prints each state once. JSON that is printed again and again takes one line each time."""
+
+    def __init__(self, as_json: bool, repeats: bool) -> None:
+        self.as_json, self.repeats = as_json, repeats
+        self.shown: int | None = None
+
+    def show(self, figures: Stats) -> None:
+        if self.as_json and self.repeats:
+            terminal.print_lines(json.dumps(figures.to_dict()))
+        elif self.as_json:
+            terminal.print_json(figures.to_dict())
+        else:
+            gap = "" if self.shown else None
+            for table in figures._tables():
+                terminal.print_table(table.headers, table.rows, right=table.figures, title=gap)
+            terminal.print_lines(*figures._notes())
+        terminal.flush()
+        self.shown = figures.batches
+
+    def finish(self, figures: Stats) -> None:
+        if figures.batches != self.shown:
+            self.show(figures)
+        for warning in figures.warnings:
+            terminal.print_warning(warning)

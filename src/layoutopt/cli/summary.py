@@ -1,0 +1,67 @@
+"""``layoutopt summary``: lists a model's layers, or compares two models by op type."""
+
+from __future__ import annotations
+
+import argparse
+
+from layoutopt.cli import arguments, terminal
+from layoutopt.errors import OptionError
+
+_EPILOG = """\
+examples:
+  layoutopt summary model.onnx --input-shape x:1,3,224,224
+  layoutopt summary model.onnx model.opt.onnx     side by side, by op type
+  layoutopt summary model.onnx --csv layers.csv"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [OTHER] [options]"
+    parser.epilog = _EPILOG
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="one ONNX file, or two")
+    arguments.add_input_shape(parser)
+    arguments.add_selection(parser, "list")
+    arguments.add_json(parser)
+    parser.add_argument(
+        "--csv",
+        nargs="?",
+        const="-",
+        metavar="FILE.csv",
+        help="print the table as CSV, or write that to a file",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    models, destination = args.models, args.csv
+    if destination not in (None, "-") and not destination.lower().endswith(".csv"):
+        # In `--csv model.onnx`, argparse takes the model for the file to write.
+        if models:
+            raise OptionError(f"--csv writes only a file that ends in .csv, not {destination}")
+        models, destination = [destination], "-"
+    if len(models) not in (1, 2):
+        raise OptionError("expected one model or two (see 'layoutopt summary --help')")
+    if destination == "-" and args.json:
+        raise OptionError("--csv and --json cannot both go to standard output")
+
+    from layoutopt.files.atomic import write_bytes
+    from layoutopt.inspection.summarizer import summary
+
+    with terminal.progress() as say:
+        say(f"reading {' and '.join(models)}")
+        result = summary(
+            *models, input_shape=args.input_shape, include=args.include, exclude=args.exclude
+        )
+    if destination not in (None, "-"):
+        write_bytes(destination, result.to_csv().encode())
+    if destination == "-":
+        terminal.print_lines(*result.to_csv().splitlines())
+    elif args.json:
+        terminal.print_json(result.to_dict())
+    else:
+        for index, table in enumerate(result._tables()):
+            gap = "" if index else None
+            terminal.print_table(table.headers, table.rows, right=table.figures, title=gap)
+        terminal.print_lines(*result._notes())
+    terminal.flush()
+    for warning in result.warnings:
+        terminal.print_warning(warning)
+    return 0

@@ -1,0 +1,6 @@
+"""The defaults of `stats`, apart from it so that ``--help`` can show them without numpy."""
+
+DEFAULT_URL = "zsub://127.0.0.1:7880"
+DEFAULT_COUNT = 20
+"""Batches to take from a source that has no end."""
+DEFAULT_TIMEOUT = 10.0
