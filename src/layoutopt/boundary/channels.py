@@ -128,13 +128,16 @@ def transpose_perm(node: Node) -> Perm:
 def _linked(node: Node, here: _Axis) -> Iterator[_Axis]:
     """The axes on the other side of `node` that are the same axis as `here`."""
     value, axis = here
-    sources = node.inputs if node.op in _BROADCASTS or node.op == "Concat" else node.inputs[:1]
-    results = node.outputs if node.op == "Split" else node.outputs[:1]
+    joins = node.op in _BROADCASTS or node.op == "Concat"
+    splits = node.op == "Split"
     if value.producer is node:
-        for source in filter(None, sources if value in results else ()):
-            yield from ((source, old) for old, new in _pairs(node, source, value) if new == axis)
-    elif value in sources:
-        for result in filter(None, results):
+        if splits or value is node.output(0):
+            for source in filter(None, node.inputs if joins else node.inputs[:1]):
+                yield from (
+                    (source, old) for old, new in _pairs(node, source, value) if new == axis
+                )
+    elif joins or value is node.input(0):
+        for result in filter(None, node.outputs if splits else node.outputs[:1]):
             yield from ((result, new) for old, new in _pairs(node, value, result) if old == axis)
 
 

@@ -25,6 +25,7 @@ from layoutopt.running.feeds import Feeds
 from layoutopt.shapes import infer_shapes
 
 _BATCH_BYTES = 2**29
+_INNER_FLOOR = 1e-5  # some inner tensors are all rounding error, such as the mean of centred data
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def first_difference(
     """
     infer_shapes(second.model)
     # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
-    inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None)
+    inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None, floor=_INNER_FLOOR)
     for batch in _batches(_pairs(first, second, outputs)):
         expected = first.run(first.start(pair.original for pair in batch), feeds)
         actual = second.run(second.start(pair.value.name for pair in batch), feeds)

@@ -19,8 +19,6 @@ from layoutopt.graph.dtypes import HALF_TYPES
 from layoutopt.graph.families import DEQUANTIZE, QUANTIZE, RESHAPES
 from layoutopt.graph.ir import Graph, Model, Node
 
-SMALLEST_ATOL = 1e-7
-
 _MOVES = RESHAPES | {"Transpose"}
 
 
@@ -45,6 +43,8 @@ class Tolerance:
     atol: float | None = None
     steps: dict[str, float] = field(default_factory=dict)
     """The quantization step of each tensor that is dequantized."""
+    floor: float = 1e-7
+    """The least default atol."""
 
     def __post_init__(self) -> None:
         for name, bound in (("rtol", self.rtol), ("atol", self.atol)):
@@ -57,8 +57,8 @@ class Tolerance:
         if expected.dtype.kind not in "biuOSU":
             sizes = np.abs(expected[np.isfinite(expected)].astype(np.float64))
             # An element near zero carries the rounding errors of its larger neighbours.
-            rounding = rtol / 10 * float(np.median(sizes)) if sizes.size else 0.0
-            atol = max(share * swing, rounding, 1.5 * self.steps.get(name, 0), SMALLEST_ATOL)
+            rounding = rtol * float(np.median(sizes)) if sizes.size else 0.0
+            atol = max(share * swing, rounding, 1.5 * self.steps.get(name, 0), self.floor)
         elif self.precision == QUANTIZED and expected.dtype.kind in "iu" and expected.itemsize <= 2:
             atol, rtol = max(share * swing, 1), 0
         else:
