@@ -15,6 +15,7 @@ from typing import NamedTuple
 from layoutopt.counting import runs_of_scopes
 from layoutopt.graph import families
 from layoutopt.graph.dims import atoms_of, numel
+from layoutopt.graph.dtypes import IMPOSSIBLE_BYTES, nominal_bytes
 from layoutopt.graph.ir import Graph, Model, Node, Value
 from layoutopt.graph.operands import Unknown, perm_of
 from layoutopt.options import Options
@@ -213,6 +214,8 @@ class Stripped:
     def _view(self, node: Node, read: Value, written: Value) -> Order | None:
         """The order in which `node` writes what it reads, if that is proven."""
         before, after = dims_of(read), dims_of(written)
+        if nominal_bytes(read) >= IMPOSSIBLE_BYTES:
+            return None
         if node.op == "Transpose":
             try:
                 perm = perm_of(node, len(before))

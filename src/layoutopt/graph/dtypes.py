@@ -20,6 +20,9 @@ NUMPY_TYPES = frozenset({
 MOVABLE_TYPES = NUMPY_TYPES | {Types.UNDEFINED, Types.BFLOAT16, Types.STRING}
 """The types that runtimes can be relied on to transpose and reshape."""
 
+IMPOSSIBLE_BYTES = 2**62
+"""No tensor is this large, and its sizes would overflow an int64."""
+
 _BITS_BY_NAME = {"BOOL": 8, "FLOAT": 32, "DOUBLE": 64, "STRING": 64, "UNDEFINED": 32}
 
 
@@ -39,4 +42,4 @@ def nominal_bytes(value: Value) -> int:
     size = _BITS.get(value.dtype, 32) / 8
     for dim in value.shape:
         size *= nominal(dim)
-    return round(min(abs(size), 2.0**62))
+    return round(min(abs(size), IMPOSSIBLE_BYTES))

@@ -41,6 +41,8 @@ def numbers(node: Node, name: str, index: int) -> list[Any] | None:
         return given if given is None or isinstance(given, list) else [given]
     if value.data is None:
         raise Unknown(f"its {name} input is not a constant")
+    if value.data.dtype.kind not in ("f" if name == "scales" else "iO"):
+        raise Unknown(f"its {name} input is of the wrong type")
     flat: list[Any] = value.data.ravel().tolist()
     return flat
 
