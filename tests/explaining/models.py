@@ -11,7 +11,7 @@ def build(text, opset=18, **weights):
     model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "my" : 1]> {text}')
     random = np.random.default_rng(0)
     for name, shape in weights.items():
-        array = random.standard_normal(shape).astype(np.float32)
+        array = np.array(random.uniform(0.5, 1.5, shape), np.float32)
         model.graph.initializer.append(numpy_helper.from_array(array, name))
     return model
 

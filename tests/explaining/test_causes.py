@@ -95,6 +95,17 @@ def test_the_walk_passes_a_quantized_group():
     assert pins(layoutopt.explain(model)) == [("x", "y")]
 
 
+def test_a_quantized_layer_is_not_rewritten():
+    middle = """q = QuantizeLinear(a, s)
+        real = DequantizeLinear(q, s)
+        n = LayerNormalization(real, w)
+        whole = QuantizeLinear(n, s)
+        b = DequantizeLinear(whole, s)"""
+    explanation = layoutopt.explain(between_pools(middle, w=(3,), s=()), rewrite_ops=True)
+    assert sorted(pins(explanation)) == [("before", "n"), ("n", "y")]
+    assert "quantized group stays whole" in explanation.transposes[0].after.reason
+
+
 def test_an_excluded_transpose_says_so():
     explanation = layoutopt.explain(between_pools("b = Relu(a)"), exclude_op="Transpose")
     assert len(explanation.transposes) == 2

@@ -130,7 +130,7 @@ def test_names_are_text(browser, show):
 
 
 def test_five_thousand_nodes_fold_and_only_those_in_view_are_drawn(browser, show):
-    show(chain(500))
+    show(chain(500), "--rewrite-ops")
     assert len(browser.texts(".box")) < 500
     assert browser.texts(".fold")[0] == "5 unchanged layers"
     assert "p3" not in browser.texts(".box .name")

@@ -77,7 +77,10 @@ class PinFinder:
     def _push(
         self, demands: list[_Demand], forward: bool, besides: Pin | None = None
     ) -> Pin | None:
-        """The nearest end that cannot meet what `demands` lead to; `besides` only if no other."""
+        """The nearest end, other than `besides`, that cannot meet what `demands` lead to.
+
+        Failing that, it is a layer by which the demands come back round to where they began.
+        """
         arrival, home = count(), demands[0].source
         queue = [(0, next(arrival), demand) for demand in demands]
         seen: set[object] = set()
@@ -96,13 +99,12 @@ class PinFinder:
                 self._note_wish(pin, demand)
                 if pin != besides:
                     return pin
-                fallback = fallback or pin
                 continue
             assert end is not None
             seen.add(end[0])
             for each in further:
                 if each.source is home:
-                    both = "joins the data in both layouts"
+                    both = "is tied to the same data in the other layout"
                     fallback = fallback or self.reasons.end(source, use, both)
                     continue
                 in_line = (each.use is not None) == forward == (use is not None)

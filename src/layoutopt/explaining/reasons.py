@@ -9,8 +9,9 @@ from layoutopt.explaining.result import Pin
 from layoutopt.graph import families
 from layoutopt.graph.dims import numel
 from layoutopt.graph.ir import Node, Value
-from layoutopt.orders import Layout, between
+from layoutopt.orders import Layout, between, dims_of, shape_after
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
+from layoutopt.rules.model import Choice
 from layoutopt.rules.table import FAMILIES, rule_for
 from layoutopt.strip import KEPT, Source, Use
 
@@ -102,33 +103,37 @@ class Reasons:
         """Why a node that has a rule has no candidate with `layout` at this end."""
         if node.callee or node.bodies:
             return _BOUNDARY
-        limit = self.stripped.max_rank
-        if ranks := self._ranks_offered(node, end, layout):
-            if min(ranks) > limit:
-                return f"would need rank {min(ranks)} in the other layout, and the limit is {limit}"
-            if len(end[0].choices) >= MAX_CHOICES:
-                return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
-            return "could follow only if another operand were moved twice"
-        if node.op in families.SOFTMAXES and node.opset < 13:
-            return "needs its axes last before opset 13"
-        freedom = FAMILIES[node.op].freedom if node.op in FAMILIES else ""
-        if node.op in _NEEDS or freedom.startswith("needs"):
-            return _NEEDS.get(node.op, freedom)
-        return "works along an axis that the other layout breaks up"
+        offers, limit = self._offers(node, end, layout), self.stripped.max_rank
+        if not offers:
+            return _need(node) or _misfit(end, layout)
+        if all(choice.rewrites for choice in offers) and self._is_quantized(node):
+            whole = "is not rewritten, so that its quantized group stays whole"
+            return ", and ".join(filter(None, (_need(node), whole)))
+        rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
+        if rank > limit:
+            return f"would need rank {rank} in the other layout, and the limit is {limit}"
+        if len(end[0].choices) >= MAX_CHOICES:
+            return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+        return "has no candidate in the other layout that its other operands can reach"
 
-    def _ranks_offered(self, node: Node, end: End, layout: Layout) -> list[int]:
-        """The highest rank of each choice that the node's rule, asked afresh, has for `layout`."""
+    def _offers(self, node: Node, end: End, layout: Layout) -> list[Choice]:
+        """What the node's rule has for `layout`, asked afresh and with no limits."""
         layer, index = end
         order = between(layer.ports[index].view, layout.order)
         if order is None:
             return []
         rule = rule_for(node, self.candidates.context, self.stripped.options)
         return [
-            max(len(each.shape) for each in choice.layouts)
+            choice
             for proposer in rule.proposers
             for choice in proposer(index, Layout(order, layout.shape))
             if choice.layouts[index].order == order
         ]
+
+    def _is_quantized(self, node: Node) -> bool:
+        use = self.stripped.uses.get((node, 0))
+        writer = use.alias.source.value.producer if use else None
+        return writer is not None and writer.op in families.DEQUANTIZE
 
     def neighbours(self, transpose: Node) -> tuple[Pin, Pin]:
         """What lies on either side of a Transpose that takes no part in planning."""
@@ -165,6 +170,25 @@ class Reasons:
         if quantized:
             return "moving it would put a node inside a quantized group, or save nothing"
         return "moving it would take as many Transposes, or move more bytes"
+
+
+def _need(node: Node) -> str | None:
+    """What binds a node, if its op runs in some orders of its axes but not in all."""
+    if node.op in families.SOFTMAXES and node.opset < 13:
+        return "needs its axes last before opset 13"
+    freedom = FAMILIES[node.op].freedom if node.op in FAMILIES else ""
+    if node.op in _NEEDS or freedom.startswith("needs"):
+        return _NEEDS.get(node.op, freedom)
+    return None
+
+
+def _misfit(end: End, layout: Layout) -> str:
+    """Why an op that takes its axes in any order still cannot take `layout`."""
+    port = end[0].ports[end[1]]
+    order = between(port.view, layout.order)
+    if order is None or shape_after(dims_of(port.value), order) is None:
+        return "needs an axis whole that the other layout breaks up"
+    return "its rule has no form for the other layout"
 
 
 def _layer(node: Node, reason: str) -> Pin:

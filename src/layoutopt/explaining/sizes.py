@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import islice, zip_longest
 
+import onnx
+
 from layoutopt.boundary.declared import declared_shape, with_shape
 from layoutopt.boundary.shapes import pin_input_shapes
+from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.graph import families
 from layoutopt.graph.dims import numel, static
 from layoutopt.graph.importer import import_model
-from layoutopt.graph.ir import Node
+from layoutopt.graph.ir import Model, Node
 from layoutopt.running.sizes import Shapes, candidate_shapes
 from layoutopt.shapes import infer_shapes
 
@@ -26,8 +29,7 @@ def fixed_shapes(original: Loaded, given: Mapping[str, Sequence[int]]) -> Shapes
     dynamic = [
         (value, info)
         for value, info in zip(graph.inputs, declared)
-        if info.name not in given and info.type.HasField("tensor_type")
-        if not all(isinstance(dim, int) for dim in _or_unknown(declared_shape(info)))
+        if info.name not in given and value not in graph.initializers and _is_dynamic(info)
     ]
     if any(declared_shape(info) is None for _, info in dynamic):
         infer_shapes(model)  # a Transpose may tell the rank
@@ -42,14 +44,23 @@ def fixed_shapes(original: Loaded, given: Mapping[str, Sequence[int]]) -> Shapes
     for shapes in islice(candidate_shapes([*pinned, *ranked], given), _MAX_TRIES):
         graph.input_types = declared
         pin_input_shapes(model, shapes)
-        infer_shapes(model)
-        if all(map(_fits, graph.nodes)):
+        if _can_run(model):
             return {info.name: shapes[info.name] for info in ranked}
     return {}
 
 
-def _or_unknown(shape: Sequence[object] | None) -> Sequence[object]:
-    return [None] if shape is None else shape
+def _is_dynamic(info: onnx.ValueInfoProto) -> bool:
+    shape = declared_shape(info)
+    fixed = shape is not None and all(isinstance(dim, int) for dim in shape)
+    return info.type.HasField("tensor_type") and not fixed
+
+
+def _can_run(model: Model) -> bool:
+    try:
+        infer_shapes(model)
+    except ModelError:
+        return False
+    return all(map(_fits, model.graph.nodes))
 
 
 def _fits(node: Node) -> bool:

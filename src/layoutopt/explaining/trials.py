@@ -16,6 +16,7 @@ from layoutopt.graph.ir import Node
 from layoutopt.optimizer import optimize
 
 MAX_TRIALS = 40
+_MAX_PARTS = 8
 
 Levers = tuple[Lever, ...]
 
@@ -36,21 +37,21 @@ class Trials:
 
     def search(self, levers: Sequence[Lever], pinning_ops: Collection[str | None]) -> None:
         """Tries each lever, and then combinations for the Transposes that no single one removes."""
-        usable = []
-        for lever in levers:
-            if lever.keyword == "elementwise" and not any(
-                lever.setting == (op,) for op in pinning_ops
-            ):
-                usable.append(lever)  # it can matter only once a pin has given way
-                continue
-            self._credit((lever,))
-            if (lever,) in self._harmless:
-                usable.append(lever)
-            for part in lever.parts() if self._open() and not self._removed.get((lever,)) else ():
-                self._credit((part,))
+        named = [(op,) for op in pinning_ops]
+        # A custom op that pins nothing can matter only once some pin has given way.
+        later = [x for x in levers if x.keyword == "elementwise" and x.setting not in named]
+        singles = [lever for lever in levers if lever not in later]
+        for lever in singles:
+            self._credit(lever)
+        # Turning one tensor may help where turning all of them does not.
+        parts = [part for x in singles if not self._run((x,)) for part in x.parts()][:_MAX_PARTS]
+        for part in parts:
+            self._credit(part)
+        usable = [lever for lever in levers if lever in later or (lever,) in self._harmless]
         # --permute and --channels-first refuse to name one tensor together.
-        for clash in ("permute", "channels"):
-            self._combine(tuple(lever for lever in usable if not lever.keyword.startswith(clash)))
+        kinds = [[x for x in usable if x.keyword.startswith(k)] for k in ("permute", "channels")]
+        for left_out in kinds if all(kinds) else [[]]:
+            self._combine(tuple(lever for lever in usable if lever not in left_out))
 
     def _open(self) -> list[Node]:
         return [node for node in self.base.transposes if node not in self.fixes]
@@ -69,9 +70,9 @@ class Trials:
                 for each in self._run(needed).intersection(self._open()):
                     self.fixes[each].append(flags_of(needed))
 
-    def _credit(self, levers: Levers) -> None:
-        for node in self._run(levers):
-            self.fixes[node].append(flags_of(levers))
+    def _credit(self, lever: Lever) -> None:
+        for node in self._run((lever,)):
+            self.fixes[node].append(str(lever))
 
     def _run(self, levers: Levers) -> set[Node]:
         """The Transposes that these levers remove. None count as removed unless fewer are left."""

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.explaining.places import Survey
 from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.picture.colours import layouts_of
 from layoutopt.rules.model import is_constant
 from layoutopt.strip import is_known
 
@@ -30,7 +30,7 @@ class Box:
 
 def boxes_of(graph: Graph, survey: Survey) -> list[Box]:
     """The boxes of a scope in running order. Weights and arithmetic on shapes get none."""
-    finder, repeats = ChannelFinder(graph), Counter[Hashable]()
+    layouts, repeats = layouts_of(graph), Counter[Hashable]()
     writers: dict[Value, Box] = {}
     boxes = []
     for box, reads, writes in _parts(graph, survey):
@@ -40,7 +40,7 @@ def boxes_of(graph: Graph, survey: Survey) -> list[Box]:
             continue
         repeats[box.key] += 1
         box.key = box.key, repeats[box.key]
-        box.layout = _layout(box.value, finder)
+        box.layout = layouts.get(box.value, "none") if box.value else "none"
         box.sources = list(dict.fromkeys(writers[value] for value in reads if value in writers))
         writers |= dict.fromkeys(writes, box)
         boxes.append(box)
@@ -72,13 +72,3 @@ def _parts(graph: Graph, survey: Survey) -> Iterator[tuple[Box | None, list[Valu
 def node_key(node: Node, survey: Survey) -> Hashable:
     """What a node is known by in both models: its name, or else its op and where it writes."""
     return node.name or (node.op, *(survey.places[value] for value in node.outputs if value))
-
-
-def _layout(value: Value | None, finder: ChannelFinder) -> str:
-    rank = len(value.shape or ()) if value else 0
-    layout = finder.layout(value) if value and rank in IMAGE_RANKS else None
-    if layout is None:
-        return "none"
-    if layout.channel == rank - 1:
-        return "last"
-    return "other" if layout.perm_to(channels_first=True) else "first"
