@@ -45,7 +45,7 @@ class Stats:
             if name in self.after:
                 label = f"  after: {self.renamed[name]}" if name in self.renamed else "  after"
                 rows.append([label, *_cells(self.after[name])])
-        return [Table(["tensor", *_FIGURES, "dtypes", "shapes"], rows, _FIGURES)] if rows else []
+        return [Table(["tensor", *_FIGURES, "types"], rows, _FIGURES)] if rows else []
 
     def _notes(self) -> list[str]:
         line = f"batches: {self.batches:,}, samples: {self.samples:,}"
@@ -72,6 +72,5 @@ def _cells(figures: TensorStats) -> list[str]:
         f"{figures.nans:,}",
         f"{figures.infs:,}",
         UNKNOWN if figures.active is None else f"{figures.active:.1%}",
-        " ".join(figures.dtypes),
-        " ".join(shapes),
+        " ".join([*figures.dtypes, *shapes]),
     ]

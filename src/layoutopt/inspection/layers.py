@@ -92,11 +92,16 @@ class Summary:
     def _tables(self) -> list[Table]:
         headers = ["layer", "op", "kernel", "output", "neurons", "parameters", "mult-adds"]
         rows = [row for layer in self.layers for row in _layer_rows(layer)]
-        return [Table(headers, rows, headers[4:]), _totals_table({"total": self})]
+        # A column of formulas is set as text, which may fold in a narrow terminal.
+        spelled = {key.replace("_", "-") for layer in self.layers for key in layer.formulas}
+        figures = [header for header in headers[4:] if header not in spelled]
+        return [Table(headers, rows, figures), _totals_table({"total": self})]
 
     def _notes(self) -> list[str]:
         if self.totals.mult_adds is not None:
             return []
+        if self.totals.formulas:
+            return ["note: --input-shape resolves the dynamic dims"]
         unknown = [layer for layer in self.layers if layer.mult_adds is None]
         return [
             f"note: the mult-adds of {len(unknown):,} of the layers, first {unknown[0].name!r}, "
@@ -148,7 +153,7 @@ class SummaryPair:
         }
 
     def _tables(self) -> list[Table]:
-        figures = [f"{label} {side}" for label in _BY_OP.values() for side in ("before", "after")]
+        figures = [header for label in _BY_OP.values() for header in (label, "after")]
         rows = [
             [op, *(_text(*place) for place in places.values())]
             for op, places in self._by_op().items()
