@@ -78,9 +78,17 @@ def test_a_check_that_fails_writes_nothing(tmp_path, monkeypatch, capsys):
     wrong = layoutopt.optimize(sandwich(seed=1))
     monkeypatch.setattr(optimizer, "optimize", lambda *_, **__: wrong)
     before = snapshot(tmp_path)
-    assert main(["m.onnx", "-o", "m.onnx", "--check"]) == 1
+    assert main(["m.onnx", "-o", "m.onnx", "--check", "--report", "report.html"]) == 1
     assert "nothing was written" in capsys.readouterr().err
     assert snapshot(tmp_path) == before
+    assert main(["m.onnx", "-o", "-", "--check"]) == 1
+    assert capsys.readouterr().out == ""
+
+
+def test_the_report_shows_the_input_that_was_replaced(tmp_path):
+    assert main(["m.onnx", "-o", "m.onnx", "--report", "report.html"]) == 0
+    assert "to_last" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert layoutopt.count_transposes("m.onnx") == 0
 
 
 def test_max_transposes_sets_the_exit_code_but_the_model_is_written(capsys):

@@ -80,8 +80,8 @@ def run(args: argparse.Namespace) -> int:
 
     outcome = check.check_before_saving(args, original, result._draft)
     refused = outcome.exit_code if outcome else 0
-    output, data_file = None if refused else output, None
-    if output:
+    data_file = None
+    if output and not refused:
         with terminal.progress(not args.quiet) as say:
             say(f"writing {output}")
             data_file = save(result._draft, output)
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         write_bytes(args.report, page.encode())
 
     with redirect_stdout(sys.stderr if _is_stdout(output) else sys.stdout):
-        _show(args, result.report, outcome, output, data_file)
+        _show(args, result.report, outcome, None if refused else output, data_file)
     if outcome and refused:
         terminal.print_error(f"the check did not pass ({outcome.status}), so nothing was written")
         return refused
