@@ -80,6 +80,12 @@ class Use(NamedTuple):
         """What it reads in the input model, relative to the source."""
         return Layout(self.alias.order, dims_of(self.value))
 
+    @property
+    def needs_name(self) -> bool:
+        """Whether it is the source itself that is an output, or is kept."""
+        owner, index = self.slot
+        return self.value is self.alias.source.value and (isinstance(owner, Graph) or index == KEPT)
+
 
 def is_known(value: Value) -> bool:
     """Whether a value's contents are known, so that it can be had in any layout for free."""

@@ -154,3 +154,11 @@ def test_dims_that_share_a_doubtful_name_are_not_taken_as_equal(name):
     for dim in model.graph.input[0].type.tensor_type.shape.dim[:2]:
         dim.dim_param = name
     assert left(model, sizes=[{name: 4}]) == 2
+
+
+def test_a_large_weight_is_not_stored_twice_for_the_sake_of_its_shape():
+    text = """(float[70,500] x) => (float[70,500] y, int64[2] s)
+        { s = Shape(k) t = Transpose(k) m = Add(x, t) y = CastLike(m, k) }"""
+    result = optimized(parse(text, k=(500, 70)))
+    assert result.report.after.transposes == 0
+    assert result.model.ByteSize() < 1.1 * 500 * 70 * 4

@@ -113,8 +113,9 @@ class Candidates:
         """The layers with a rule that write or read a source."""
         if source not in self._ends:
             value = source.value
-            if value.weight and value.weight.readable:
-                self._add(None, [], [value], (_stored_any_way,))
+            if value.weight:
+                if value.weight.readable and not any(use.needs_name for use in source.uses):
+                    self._add(None, [], [value], (_stored_any_way,))
             elif value.producer:
                 self._ask(value.producer)
             for use in source.uses:

@@ -28,6 +28,9 @@ class Builder:
         self.nodes.append(node)
         self.defined.update(filter(None, node.outputs))
 
+    def writes(self, value: Value) -> bool:
+        return any(value in node.outputs for node in reversed(self.nodes))
+
     def value(self, hint: str, dtype: int = 0, shape: Shape | None = None) -> Value:
         return Value(self.namer.fresh(hint), dtype=dtype, shape=shape, described=True)
 

@@ -26,6 +26,8 @@ from layoutopt.rewrite.sizes import SizeWriter
 from layoutopt.rules.blocks import BLOCK_OPS, block_move
 from layoutopt.strip import Source, Stripped
 
+_MAX_REVIVED = 16
+
 
 class Edges:
     """The tensors that hold one source. All layouts are relative to that source."""
@@ -59,6 +61,10 @@ class Edges:
     def layout_of(self, value: Value) -> Layout:
         return Layout(self.aliases[value].order, dims_of(value))
 
+    def forget(self, values: Collection[Value]) -> None:
+        """Keeps new tensors from taking the place of these old ones."""
+        self.originals = {key: old for key, old in self.originals.items() if old not in values}
+
     def start(self, stage: Value, layout: Layout | None = None, fixed: bool = False) -> Value:
         """The tensor to write for `stage`. If `fixed` and in its old layout, it is the old one."""
         self.stage, self.written = stage, layout or self.written
@@ -76,6 +82,8 @@ class Edges:
         split, perm = (static(real_dims(step.shape)), step.perm) if step else ((-1,), (0,))
         weight = PermutedWeight(old.weight, split or (), perm, shape)
         value = self.builder.store(self.builder.namer.fresh(self._name(layout)), weight)
+        self.builder.defined.remove(old)  # were it read again, it would be stored twice
+        self.forget([old])
         self.written, self.stages[old] = layout, value
         self._hold(layout, value)
 
@@ -166,7 +174,7 @@ class Edges:
     def gone(self) -> Iterator[tuple[Value, Value, Perm | None]]:
         """Each old tensor that no longer exists, the one that holds its elements, and the perm."""
         for old in self.old:
-            if old not in self.builder.defined or (old.weight and self.stages[old] is not old):
+            if old not in self.builder.defined:
                 yield old, self.stages[self.aliases[old].stage], self._perm(old, self.written)
 
     def dissolved(self) -> Iterator[Rewritten]:
@@ -174,6 +182,3 @@ class Edges:
         for node in self.source.nodes:
             if node.op in BLOCK_OPS and node.outputs[0] not in self.builder.defined:
                 yield Rewritten(node.label, node.op, "depth-to-space")
-
-
-_MAX_REVIVED = 16

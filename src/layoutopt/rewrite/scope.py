@@ -8,25 +8,19 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from layoutopt.files.weights import Array
 from layoutopt.graph import families
 from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import static
-from layoutopt.graph.dtypes import nominal_bytes
 from layoutopt.graph.ir import Capture, Graph, Model, Node, Value
 from layoutopt.graph.names import Namer, moved
-from layoutopt.orders import Layout, as_perm, dims_of, finest_move, real_dims
 from layoutopt.plan.planner import Plan
 from layoutopt.report import Renamed, Rewritten
-from layoutopt.rewrite.builder import Builder, array_weight
+from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.edges import Edges
-from layoutopt.rewrite.reshapes import constant_target
+from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
 from layoutopt.rules.model import Argument, In, Out, Recipe, Sizes
-from layoutopt.strip import KEPT, Slot, Source, Stripped, is_known
-
-_ALWAYS_FOLDED_BYTES = 256
+from layoutopt.strip import KEPT, Slot, Source, Stripped
 
 
 @dataclass
@@ -65,14 +59,14 @@ class _Scope:
         self.kept = [v for v in graph.values() if v.name in stripped.keep] if stripped.keep else []
         self.named = {*graph.outputs, *self.kept}
         self.edges: dict[Source, Edges] = {}
-        self.replaced: dict[Value, Value] = {}
-        """Known values that are now had in another way."""
-        self.stale: set[Value] = set()
-        """Those, and the known values that are computed from them."""
+        self.known = KnownValues(self.sizes, self.named)
+        self.inputs: list[Value] = []
+        self.old_inners: dict[Value, Value] = {}
+        """For each capture's inner value, the one that it replaces."""
 
     def run(self) -> Graph:
         graph, builder = self.graph, self.builder
-        inputs = [self._incoming(value) for value in graph.inputs]
+        self.inputs = [self._incoming(value) for value in graph.inputs]
         inners = [self._incoming(capture.inner) for capture in graph.captures]
         for value in graph.initializers:
             if value.weight:
@@ -91,9 +85,9 @@ class _Scope:
             self.result.rewritten += [*edges.rewritten, *edges.dissolved()]
         built = replace(
             graph,
-            inputs=inputs,
+            inputs=self.inputs,
             outputs=outputs,
-            input_types=list(map(_retyped, graph.input_types, graph.inputs, inputs)),
+            input_types=list(map(_retyped, graph.input_types, graph.inputs, self.inputs)),
             output_types=list(map(_retyped, graph.output_types, graph.outputs, outputs)),
             nodes=builder.nodes,
             initializers=builder.initializers,
@@ -115,7 +109,7 @@ class _Scope:
     def _incoming(self, value: Value) -> Value:
         if edges := self._edges(value):
             if layout := self.plan.made.get(value):
-                edges.originals = {k: v for k, v in edges.originals.items() if v not in self.named}
+                edges.forget(self.named)  # some node must write each of those
             value = edges.start(value, layout, fixed=True)
         self.builder.defined.add(value)
         self.sizes.note_input(value)
@@ -138,12 +132,11 @@ class _Scope:
         if held is value:
             return value
         if slot in self.plan.wanted or value in self.builder.defined:
-            value = self.builder.value(moved(value.name, None), held.dtype, held.shape)
-            if held not in self.named and any(
-                held in n.outputs for n in reversed(self.builder.nodes)
-            ):
+            passed_on = value in self.graph.inputs and held in self.inputs
+            if held not in self.named and (passed_on or self.builder.writes(held)):
                 self.named.add(held)
                 return held
+            value = self.builder.value(moved(value.name, None), held.dtype, held.shape)
         return self.builder.add("Identity", [held], value)
 
     def _read(self, slot: Slot, value: Value) -> Value:
@@ -152,13 +145,9 @@ class _Scope:
             if slot not in self.stripped.uses:  # only its type is read
                 return value if value in self.builder.defined else edges.held[edges.written]
             return edges.fetch(layout) if layout else edges.fetch(edges.layout_of(value), value)
-        if layout is None:
-            return self.replaced.get(value, value)
-        assert value.data is not None
-        data = _arranged(value.data, layout)
-        if data.dtype == object:
-            return self.sizes.tensor(data, value.dtype)
-        return self.builder.constant(data, moved(value.name, as_perm(dims_of(value), layout)))
+        return (
+            self.known.arranged(value, layout) if layout else self.known.replaced.get(value, value)
+        )
 
     def _write(self, value: Value | None) -> Value | None:
         edges = self._edges(value)
@@ -178,8 +167,9 @@ class _Scope:
             self._cook(node, self.plan.recipes[node])
         elif not (first and first.data is not None and self._fold(node, first)):
             inputs, bodies = self._inputs(node), tuple(map(self._body, node.bodies))
-            if node.op == "Reshape" and self.stale and node.input(1) in self.stale:
-                inputs[1] = self._constant_target(node) or inputs[1]
+            target = self.known.target_of(node) if node.op == "Reshape" else None
+            if target and self.stripped.may_change(node):
+                inputs[1] = target
             self._emit(node, inputs, list(map(self._write, node.outputs)), bodies)
 
     def _inputs(self, node: Node, start: int = 0) -> list[Value | None]:
@@ -238,52 +228,17 @@ class _Scope:
                     builder.nodes[-1].name = node.name
 
     def _fold(self, node: Node, output: Value) -> bool:
-        """Writes down a known result, where the node or what it reads is going away."""
-        data, subject = output.data, None
-        assert data is not None
+        """Writes down a known result in place of `node`, if it or what it reads is going away."""
         if node in self.stripped.measurers:
             edges = self._edges(measured := node.input(0))
             if edges is None or measured in self.builder.defined:
                 return False
-            subject = edges.held[edges.written]
-        elif node not in self.plan.folded:
-            stale = [value for value in node.reads() if value in self.stale] if self.stale else []
-            if not stale or len(node.outputs) > 1 or not is_known(output):
-                return False
-            self.stale.add(output)
-            if not self.stripped.may_change(node) or not self._is_simpler(node, output, stale):
-                return False
-        self.stale.add(output)
-        if data.dtype == object and static(data.flat) is None:
-            new = self.sizes.tensor(data, output.dtype, subject)
-        else:
-            array = data.astype(helper.tensor_dtype_to_np_dtype(output.dtype))
-            name = self.builder.namer.fresh(output.name) if output in self.named else output.name
-            new = self.builder.store(name, array_weight(array))
-        self.replaced[output] = new
-        return True
-
-    def _is_simpler(self, node: Node, output: Value, stale: list[Value]) -> bool:
-        """Whether writing a known result down anew beats computing it as the node does."""
-        data = output.data
-        assert data is not None
-        if data.dtype != object or static(data.flat) is not None:
-            return nominal_bytes(output) <= max(_ALWAYS_FOLDED_BYTES, *map(nominal_bytes, stale))
-        if output.dtype != onnx.TensorProto.INT64:
-            return False
-        if data.ndim == 1 and self.sizes.existing(tuple(data)):
-            return True
-        picks = node.op in ("Gather", "Slice") and data.size == 1 and data.ndim <= 1
-        return picks and self.sizes.is_at_hand(data.item())
-
-    def _constant_target(self, reshape: Node) -> Value | None:
-        before, after = (v.shape if v else None for v in (reshape.input(0), reshape.output(0)))
-        if before is None or after is None or not self.stripped.may_change(reshape):
-            return None
-        target = constant_target(before, after)
-        if target is None or (0 in target and reshape.attribute("allowzero", 0)):
-            return None
-        return self.builder.integers(target, "shape")
+            self.known.replace(output, subject=edges.held[edges.written])
+        elif node in self.plan.folded or (
+            self.known.is_better_replaced(node, output) and self.stripped.may_change(node)
+        ):
+            self.known.replace(output)
+        return output in self.known.replaced
 
     def _give_up(self, node: Node) -> None:
         """Notes the nodes to leave alone next time, and carries on to find any others."""
@@ -297,13 +252,6 @@ class _Scope:
             source = edges.source
             owners = [source.value.producer, *(use.slot[0] for use in source.uses)]
             self.result.stuck.update(source.nodes, (n for n in owners if isinstance(n, Node)))
-
-
-def _arranged(data: Array, layout: Layout) -> Array:
-    if layout.order and data.size:
-        step = finest_move(layout.order)
-        data = data.reshape(static(step.shape) or ()).transpose(step.perm)
-    return data.reshape(static(real_dims(layout.shape)) or ())
 
 
 def _retyped(info: onnx.ValueInfoProto, old: Value, new: Value) -> onnx.ValueInfoProto:

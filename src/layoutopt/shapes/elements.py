@@ -12,6 +12,8 @@ _FIXED: dict[str, tuple[int | None, ...]] = {  # None: as the first input
     **dict.fromkeys(["ArgMax", "ArgMin", "Shape", "Size"], (Types.INT64,)),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], (Types.INT32,)),
     **dict.fromkeys(["MaxPool", "TopK"], (None, Types.INT64)),
+    "com.microsoft.SkipLayerNormalization": (None,),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (None,),
     "DynamicQuantizeLinear": (Types.UINT8, Types.FLOAT, Types.UINT8),
 }
 _LIKE_INPUT = {

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import onnx
 
 from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import Dim, Shape, atoms_of, next_serial, nominal, symbol
+from layoutopt.graph.dims import Dim, Shape, next_serial, symbol
 from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
 from layoutopt.graph.operands import Unknown, input_shape, wrap_axis
 from layoutopt.options import Options
-from layoutopt.shapes import ops, values
+from layoutopt.shapes import crossing, ops, values
+from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.elements import output_types
 from layoutopt.shapes.facts import Facts
 
-Type = tuple[int, Shape | None]
 _UNKNOWN: Type = (0, None)
 
 _MAX_PASSED_BYTES = 1024
@@ -43,7 +43,7 @@ def infer_shapes(model: Model, options: Options | None = None) -> None:
         _note_calls(model.graph, calls)
     for key, function in model.functions.items():
         sites = [[_type(node.input(i)) for i in range(len(function.inputs))] for node in calls[key]]
-        inference.enter(function, _common_types(sites))
+        inference.enter(function, crossing.common_types(sites))
         _note_calls(function, calls)
 
 
@@ -141,20 +141,22 @@ class _Inference:
                 return []
             mark = next_serial()
             self.called[signature] = self.enter(self.model.functions[key], signature[1]), mark
-        return _escaped(*self.called[signature])
+        return crossing.escaped(*self.called[signature])
 
     def _control_flow(self, node: Node) -> list[Type]:
         mark = next_serial()
         if not node.opaque and self.visits_left > 0:
             if node.op == "If":
                 branches = [self.enter(body, [], node) for body in node.bodies]
-                return _escaped(_common_types(branches), mark)
+                return crossing.escaped(crossing.common_types(branches), mark)
             if node.op == "Loop":
                 dtypes = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
-                fixed = list(map(_counter_type, dtypes, node.bodies[0].input_types))
+                fixed = list(map(crossing.counter_type, dtypes, node.bodies[0].input_types))
                 states, scanned = self._iterate(node, fixed, node.inputs[2:], [], 1)
                 trips = symbol(nominal=nominal_trips(node))
-                return _escaped(states, mark) + [_stacked(t, 0, trips) for t in scanned]
+                return crossing.escaped(states, mark) + [
+                    crossing.stacked(t, 0, trips) for t in scanned
+                ]
             if node.op == "Scan" and node.opset >= 9:
                 try:
                     return self._scan(node, mark)
@@ -176,7 +178,9 @@ class _Inference:
             slices.append((_type(node.inputs[index])[0], shape[:axis] + shape[axis + 1 :]))
         states, scanned = self._iterate(node, [], node.inputs[:first], slices, 0)
         axes = node.attribute("scan_output_axes") or [0] * len(scanned)
-        return _escaped(states, mark) + [_stacked(*pair, length) for pair in zip(scanned, axes)]
+        return crossing.escaped(states, mark) + [
+            crossing.stacked(*pair, length) for pair in zip(scanned, axes)
+        ]
 
     def _iterate(
         self,
@@ -196,9 +200,9 @@ class _Inference:
         while True:
             results = self.enter(body, [*before, *states, *after], node)[first:]
             entered = list(map(_type, body.inputs[len(before) :]))
-            widened = [_widened(*types, mark) for types in zip(states, entered, results)]
+            widened = [crossing.widened(*types, mark) for types in zip(states, entered, results)]
             if widened == states:
-                return states, _escaped(results[len(states) :], mark)
+                return states, crossing.escaped(results[len(states) :], mark)
             states = widened if self.visits_left > 0 else [_UNKNOWN] * len(states)
             if len(widened) != len(initial):  # the body does not fit the node
                 self.enter(body, [], node)
@@ -210,63 +214,6 @@ def nominal_trips(loop: Node) -> int:
     limit = loop.input(0) if loop.op == "Loop" else None
     count = limit.data.item() if limit and limit.data is not None and limit.data.size == 1 else 0
     return count if isinstance(count, int) and 0 < count < 2**20 else 16
-
-
-def _counter_type(dtype: int, info: onnx.ValueInfoProto) -> Type:
-    """A Loop's trip counter or condition. Runtimes make it a scalar only if it is declared so."""
-    tensor = info.type.tensor_type
-    return dtype, () if tensor.HasField("shape") and not tensor.shape.dim else None
-
-
-def _widened(state: Type, entered: Type, result: Type, mark: int) -> Type:
-    """`state`, less the dims that came back changed and were not yet free to change."""
-    (dtype, shape), inside, back = state, entered[1], result[1]
-    if shape is None or inside is None or back is None or len(back) != len(shape):
-        return dtype, None
-    return dtype, tuple(
-        dim if seen == again or _is_young(dim, mark) else symbol(nominal=nominal(dim))
-        for dim, seen, again in zip(shape, inside, back)
-    )
-
-
-def _is_young(dim: Dim, mark: int) -> bool:
-    return any(atom.serial > mark for atom in atoms_of(dim))
-
-
-def _escaped(types: list[Type], mark: int) -> list[Type]:
-    """Types as seen from outside a body: a dim that arose inside may differ at every run."""
-
-    def outside(dim: Dim) -> Dim:
-        return symbol(nominal=nominal(dim)) if _is_young(dim, mark) else dim
-
-    return [(dtype, shape and tuple(map(outside, shape))) for dtype, shape in types]
-
-
-def _stacked(item: Type, axis: int, length: Dim) -> Type:
-    dtype, shape = item
-    if shape is None:
-        return item
-    axis %= len(shape) + 1
-    return dtype, (*shape[:axis], length, *shape[axis:])
-
-
-def _common_types(cases: list[list[Type]]) -> list[Type]:
-    """What holds in every case. Dims that are equal within each case stay equal."""
-    symbols: dict[tuple[Dim, ...], Dim] = {}
-
-    def common_dim(dims: tuple[Dim, ...]) -> Dim:
-        if len(set(dims)) == 1:
-            return dims[0]
-        return symbols.setdefault(dims, symbol(nominal=sum(map(nominal, dims)) / len(dims)))
-
-    common: list[Type] = []
-    for types in zip(*cases):
-        dtypes = {dtype for dtype, _ in types}
-        shapes = [shape for _, shape in types if shape is not None]
-        agree = len(shapes) == len(types) and len(set(map(len, shapes))) == 1
-        shape = tuple(map(common_dim, zip(*shapes))) if agree else None
-        common.append((dtypes.pop() if len(dtypes) == 1 else 0, shape))
-    return common
 
 
 def _apply(function: ops.ShapeFunction, node: Node, facts: Facts) -> None:

@@ -334,6 +334,7 @@ _SAME = """
     BatchNormalization CumProd CumSum GroupNormalization InstanceNormalization LRN LogCumSumExp
     LpNormalization MeanVarianceNormalization RMSNormalization ReverseSequence Scatter
     ScatterElements ScatterND Trilu com.microsoft.QLinearSoftmax
+    com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization
 """
 
 SHAPES: dict[str, ShapeFunction] = {
@@ -347,6 +348,8 @@ SHAPES: dict[str, ShapeFunction] = {
     **dict.fromkeys(["ArgMax", "ArgMin"], _arg_reduce),
     **dict.fromkeys(["Concat", "com.microsoft.QLinearConcat"], _concat),
     **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], windows.conv),
+    "com.microsoft.FusedConv": windows.conv,
+    "com.microsoft.FusedGemm": _gemm,
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _block_move),
     **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
     **dict.fromkeys(["Resize", "Upsample"], windows.resize),
