@@ -188,12 +188,8 @@ class Builder:
             op, [t.name if t else "" for t in inputs], names, domain=domain or None, **attributes
         )
         types = [(t.dtype, t.shape) for t in like] if like else self._infer(proto, given)
-        for trial in self.trials if op in _PRODUCTS else ():
-            # Over an inner axis of size 0, onnxruntime may crash or leave the result unwritten.
-            if any(0 in t.shape_at(trial) for t in given) and all(
-                at(d, trial) for d in types[0][1]
-            ):
-                self.give_up(trial)
+        if op in _PRODUCTS:
+            self._avoid_empty_product(op, given, types[0][1])
         outputs = []
         for name, (dtype, shape) in zip(names, types):
             tensor = Tensor(name, dtype, shape, _inherited_home(shape, given))
@@ -206,6 +202,14 @@ class Builder:
         self.graph.node.append(proto)
         self.tensors += outputs
         return outputs
+
+    def _avoid_empty_product(self, op, inputs, shape):
+        """onnxruntime leaves a sum of no terms unwritten, and crashes on some empty Einsums."""
+        for trial in self.trials:
+            if any(0 in tensor.shape_at(trial) for tensor in inputs) and (
+                op == "Einsum" or all(at(dim, trial) for dim in shape)
+            ):
+                self.give_up(trial)
 
     def _infer(self, proto, inputs):
         schema, found = schema_of(proto.op_type, self.opset), []

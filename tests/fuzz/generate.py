@@ -13,10 +13,10 @@ from . import axis_ops, layer_ops, pointwise_ops  # noqa: F401  (they fill GENER
 from .builder import DTYPES, Builder, as_dim, schema_of
 from .case import Case, all_nodes, bodies, prune_model, retain
 from .generators import GENERATORS
-from .operands import away, fed, go_home, permutation, transpose
+from .operands import away, fed, go_home, permutation, transpose, weight
 from .runtime import newest_opset
-from .scopes import SCOPES, opset_imports
-from .views import VIEWS, merged, split, transposed
+from .scopes import SCOPES, opset_imports, reuse_names
+from .views import MOVES, VIEWS, merged, split, transposed
 
 _COMMON = ["Add", "Concat", "Conv", "Gemm", "MatMul", "MatMul", "Relu", "Slice", "Split"] * 2
 _ATTEMPTS = 400
@@ -90,12 +90,15 @@ def _graph(b, op):
     rank = b.pick(2, 3, 3, 3, 4, 4, 4, 4, 5)
     home = permutation(b, rank) if b.chance(0.85) else range(rank)
     dtype = Types.FLOAT if b.chance(0.65) else b.pick(*DTYPES)
-    x = away(b, fed, dtype, _first_shape(b, home), home)
+    make = weight if b.chance(0.08) else fed
+    x = away(b, make, dtype, _first_shape(b, home), home)
     subject = partial(_apply, op=op)
     if b.opset > newest_opset():  # onnx's own evaluator is too loose to trust with more
         return go_home(b, b.pick(transposed, merged, split)(b, x, subject))
 
     def middle(b, x):
+        for _ in range(b.pick(0, 0, 0, 0, 0, 2, 4)):  # a chain of views
+            x = b.attempt(b.pick(*MOVES), x, lambda b, y: y) or x
         x = _step(b, x, 1) if b.chance(0.3) else x
         y = subject(b, x)
         return _step(b, y, 1) if b.chance(0.3) else y
@@ -159,6 +162,8 @@ def _model(b, outputs):
     if b.chance(0.7):
         for node in all_nodes(model):
             node.name = f"{node.output[0]}_node"
+    if b.chance(0.4):
+        reuse_names(model)
     return model
 
 

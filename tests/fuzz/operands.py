@@ -1,5 +1,6 @@
 """The many ways in which a model comes by an operand, an argument or a shape."""
 
+import math
 from dataclasses import replace
 from operator import floordiv, mul
 
@@ -230,6 +231,19 @@ def sizes(b, dims, x):
     return replace(vector, values=tuple(values))
 
 
+def _means_what_it_says(had, has, target, literal):
+    """Whether a Reshape of an empty tensor gives the shape that it would in the limit.
+
+    Without allowzero, a size that turns out to be 0 copies the dim in its place. With it,
+    onnxruntime works a -1 beside a 0 out from the other sizes.
+    """
+    zeros = [axis for axis, size in enumerate(has) if size == 0 and target[axis] != -1]
+    if not literal:
+        return all(had[axis : axis + 1] == [0] for axis in zeros)
+    alike = math.prod(filter(None, had)) == math.prod(filter(None, has))
+    return not zeros or -1 not in target or (alike and len(zeros) == has.count(0))
+
+
 def reshape(b, x, shape):
     """A Reshape whose target may hold a 0, a -1 and computed dims."""
     literal = b.opset >= 14 and b.chance(0.25)
@@ -240,13 +254,9 @@ def reshape(b, x, shape):
     dynamic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
     if shape and 0 not in shape and b.chance(0.5):
         target[b.pick(*dynamic or range(len(shape)))] = -1
-    for trial in () if literal else b.trials:  # a size of 0 would copy some other size
-        had = x.shape_at(trial)
-        if any(
-            at(d, trial) == 0 and had[i : i + 1] != [0]
-            for i, d in enumerate(shape)
-            if target[i] != -1
-        ):
+    for trial in b.trials:
+        had, has = x.shape_at(trial), [at(dim, trial) for dim in shape]
+        if 0 in had and not _means_what_it_says(had, has, target, literal):
             b.give_up(trial)
     like = replace(x, shape=tuple(shape))
     return b.op("Reshape", x, sizes(b, target, x), allowzero=int(literal) or None, like=like)

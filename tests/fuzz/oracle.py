@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 import layoutopt
 from layoutopt.files.load import load
+from layoutopt.graph.dims import never_negative
 from layoutopt.graph.importer import import_model
 from layoutopt.shapes import infer_shapes
 
@@ -100,7 +101,7 @@ def _check_structure(case, result):
     names = Counter(node.name for node in after.graph.node if node.name)
     expect(len(names) == names.total(), "node names", names.most_common(1))
     _check_selection(case, after)
-    _check_groups(before, after)
+    _check_groups(case, after)
 
 
 def _interface(model):
@@ -140,23 +141,23 @@ def _check_selection(case, after):
             expect(same or not excluded, "excluded node", node.name)
 
 
-def _quantized_sides(model):
+def _quantized_sides(model, kept=()):
     """For each named node: how many inputs come straight from a DequantizeLinear, and whether its
     result goes only to QuantizeLinear."""
     nodes = model.graph.node
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    sides = {}
+    sides, named = {}, {*kept, *(info.name for info in model.graph.output)}
     for node in nodes if dequantized else ():
         if node.name and node.op_type not in _VIEWS and "uantize" not in node.op_type:
             readers = {each.op_type for each in nodes if node.output[0] in each.input}
             count = sum(name in dequantized for name in node.input)
-            sides[node.name] = count, readers == {"QuantizeLinear"}
+            sides[node.name] = count, readers == {"QuantizeLinear"} and node.output[0] not in named
     return sides
 
 
-def _check_groups(before, after):
+def _check_groups(case, after):
     now = _quantized_sides(after)
-    for name, sides in _quantized_sides(before).items():
+    for name, sides in _quantized_sides(case.model, case.keywords.get("keep", ())).items():
         if all(sides) and name in now:
             expect(now[name][1] and now[name][0] >= sides[0], "QDQ group", name)
 
@@ -257,9 +258,22 @@ def _check_inference(model, runs):
             if value.shape is None or (array := tensors.get(value.name)) is None:
                 continue
             claim = f"{value!r} is {list(array.shape)}"
-            expect(len(value.shape) == array.ndim, "inferred shape", claim)
-            for dim, size in zip(value.shape, array.shape):
-                meant = dim if isinstance(dim, int) else sizes.setdefault(dim, size)
-                expect(meant == size, "inferred shape", claim)
-            if value.data is not None and value.data.dtype != object:
+            expect(_agree(value.shape, array.shape, sizes), "inferred shape", claim)
+            if value.data is not None and value.data.dtype == object:
+                dims, numbers = value.data.ravel().tolist(), array.ravel().tolist()
+                claim = f"{value.name} = {dims} is {numbers}"
+                expect(_agree(dims, numbers, sizes), "inferred contents", claim)
+            elif value.data is not None:
                 _compare(array, value.data, 1e-3, "inferred contents", value.name)
+
+
+def _agree(dims, numbers, sizes):
+    """Whether `numbers` fit symbolic `dims`, given the `sizes` of the products seen so far."""
+    for dim, number in zip(dims, numbers):
+        if not isinstance(dim, int):
+            if number < 0 and never_negative(dim):
+                return False
+            dim = dim.coefficient * sizes.setdefault(dim.atoms, number // dim.coefficient)
+        if dim != number:
+            return False
+    return len(dims) == len(numbers)

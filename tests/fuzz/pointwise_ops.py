@@ -24,23 +24,30 @@ from .operands import (
 MICROSOFT = "com.microsoft."
 
 
+def shared(b, x):
+    """`x`, perhaps with a second reader. Only then does an activation of it need a rule."""
+    if b.chance(0.5):
+        b.loose.append(x)
+    return x
+
+
 @generates("""Abs Asinh Atan BitwiseNot Ceil Celu Elu Erf Floor Gelu HardSigmoid HardSwish IsInf
     IsNaN LeakyRelu Mish Neg Not Relu Round Selu Shrink Sigmoid Sign Softplus Softsign Swish Tanh
     ThresholdedRelu""")
 def unary(b, x, op):
-    x = typed_for(b, x, op)
+    x = shared(b, typed_for(b, x, op))
     alpha = 0.75 if "alpha" in schema_of(op, b.opset).attributes and b.chance(0.5) else None
     return b.op(op, x, alpha=alpha)
 
 
 @generates("Acos Asin Atanh Cos Cosh Exp Expm1 Log1p Sin Sinh Tan")
 def unary_near_zero(b, x, op):
-    return b.op(op, clipped(b, typed_for(b, x, op, FLOATS), -0.75, 0.75))
+    return b.op(op, shared(b, clipped(b, typed_for(b, x, op, FLOATS), -0.75, 0.75)))
 
 
 @generates("Acosh Log Reciprocal Sqrt")
 def unary_above_one(b, x, op):
-    return b.op(op, positive(b, typed_for(b, x, op, FLOATS)))
+    return b.op(op, shared(b, positive(b, typed_for(b, x, op, FLOATS))))
 
 
 def positive(b, x):
@@ -49,7 +56,7 @@ def positive(b, x):
 
 @generates("Gelu QuickGelu FastGelu BiasGelu", MICROSOFT)
 def contrib_activation(b, x, op):
-    x = cast(b, x, Types.FLOAT)
+    x = shared(b, cast(b, x, Types.FLOAT))
     require(x.rank)
     biased = op.endswith("BiasGelu") or (op.endswith("FastGelu") and b.chance(0.6))
     return b.op(op, x, operand(b, x.dtype, x.shape[-1:], constant=0.9) if biased else None, like=x)
@@ -196,7 +203,7 @@ def grid(b, x):
 
 @generates("QLinearLeakyRelu QLinearSigmoid", MICROSOFT)
 def quantized_activation(b, x, op):
-    x = eight_bit(b, x)
+    x = shared(b, eight_bit(b, x))
     return b.op(op, x, *grid(b, x), *grid(b, x), like=x)
 
 

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
+from onnx import GraphProto, helper
 from onnx import TensorProto as Types
-from onnx import helper
 
 from .builder import FLOATS, Tensor, each, require
-from .case import prune, reads
+from .case import bodies, prune, reads
 from .operands import any_axis, argument, go_home, operand, permutation, transpose, with_dim
 
 DOMAIN = "local"
 _MAX_DEPTH = 2
+_KEEP_SIZES = {"CumSum", "Constant", "Identity", "Relu", "Softmax", "Transpose"}
 
 
 def _open(b):
@@ -29,7 +30,9 @@ def _formal(body, like):
 def _close(body, results):
     for tensor in results:
         written = any(tensor.name in node.output for node in body.graph.node)
-        if not written or any(tensor.name == info.name for info in body.graph.output):
+        direct = body.chance(0.3) and any(tensor.name == info.name for info in body.graph.input)
+        passed = direct and not body.in_function
+        if not (written or passed) or any(tensor.name == info.name for info in body.graph.output):
             tensor = body.op("Identity", tensor)
         body.graph.output.append(body.declare(tensor, exact=body.chance(0.7)))
     prune(body.graph)
@@ -64,13 +67,15 @@ def _results(b, op, inputs, attributes, like):
 
 
 def branch(b, x, inner):
-    first, second = _open(b), _open(b)
-    y = _work(first, x, inner)
-    other = _same_type(second, _work(second, x, inner), y)
-    other = other or operand(second, y.dtype, y.shape, y.home)
-    graphs = b.rng.sample([_close(first, [y]), _close(second, [other])], 2)
-    condition = argument(b, b.chance(0.5), Types.BOOL)
-    return _results(b, "If", [condition], dict(zip(("then_branch", "else_branch"), graphs)), [y])
+    """The branch that is not taken may give another shape."""
+    taken, other = _open(b), _open(b)
+    y, z = _work(taken, x, inner), _work(other, x, inner)
+    if (z.dtype, z.rank) != (y.dtype, y.rank) or b.chance(0.5):
+        z = _same_type(other, z, y) or operand(other, y.dtype, y.shape, y.home)
+    truth, count = b.chance(0.5), b.pick(1, 1, 2)
+    graphs = [_close(taken, [y] * count), _close(other, [z] * count)][:: 1 if truth else -1]
+    attributes = dict(zip(("then_branch", "else_branch"), graphs))
+    return _results(b, "If", [argument(b, truth, Types.BOOL)], attributes, [y] * count)
 
 
 def _stacked(y, axis, length):
@@ -148,9 +153,40 @@ def call(b, x, inner):
     b.functions.append(helper.make_function(DOMAIN, name, parameters, results, graph.node, imports))
     others = [known[each] for each in outer]
     if b.chance(0.4):
-        second = operand(b, x.dtype, x.shape, x.home)
-        b.loose.append(_results(b, f"{DOMAIN}.{name}", [second, *others], {}, [y]))
+        shape, like = x.shape, y
+        any_size = {node.op_type for node in graph.node} <= _KEEP_SIZES
+        if any_size and sorted(set(x.home)) == sorted(y.home) and len(set(x.home)) == x.rank > 0:
+            shape = with_dim(shape, axis := any_axis(b, x.rank), b.pick(1, 5))
+            like = replace(y, shape=with_dim(y.shape, y.home.index(x.home[axis]), shape[axis]))
+        second = operand(b, x.dtype, shape, x.home)
+        b.loose.append(_results(b, f"{DOMAIN}.{name}", [second, *others], {}, [like]))
     return _results(b, f"{DOMAIN}.{name}", [x, *others], {}, [y])
+
+
+def reuse_names(model):
+    """Gives the tensors of sibling bodies, and those of functions, the same names."""
+    outer = [name for node in model.graph.node for name in node.output]
+    for function in model.functions:
+        local = [*function.input, *(name for node in function.node for name in node.output)]
+        spare = [name for name in outer if name not in local]
+        names = dict(zip(local, spare))
+        _rename(function, names)
+        for listed in (function.input, function.output):
+            listed[:] = [names.get(name, name) for name in listed]
+    for node in model.graph.node:
+        for body in bodies(node):
+            local = [name for inner in body.node for name in inner.output]
+            _rename(body, {name: f"local{index}" for index, name in enumerate(local)})
+
+
+def _rename(scope, names):
+    for node in scope.node:
+        for listed in (node.input, node.output):
+            listed[:] = [names.get(name, name) for name in listed]
+        for body in bodies(node):
+            _rename(body, names)
+    for info in scope.output if isinstance(scope, GraphProto) else ():
+        info.name = names.get(info.name, info.name)
 
 
 def opset_imports(opset):

@@ -20,6 +20,7 @@ from .operands import (
     transpose,
     typed_for,
     with_axes,
+    with_dim,
 )
 from .pointwise_ops import quantized
 
@@ -140,22 +141,69 @@ def forked(b, x, inner):
     return x
 
 
+def joined(b, x, inner):
+    """Several readers of one tensor, each in a layout of its own."""
+    x = typed_for(b, x, "Add")
+    results = [transposed(b, x, inner) for _ in range(b.pick(2, 3))]
+    total = go_home(b, x)
+    for y in results:
+        if (y.dtype, y.shape) == (total.dtype, total.shape):
+            total = b.op("Add", total, y)
+        else:
+            b.loose.append(y)
+    return total
+
+
+def _arithmetic(b, x):
+    """A vector of one entry, worked out from the sizes of `x`."""
+    result = sizes(b, [b.pick(*x.shape)], x)
+    for _ in range(b.pick(0, 1, 2, 3, 4)):
+        op = b.pick("Add", "Sub", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Equal")
+        if op in ("Div", "Mod"):
+            result = b.op(op, result, b.constant([b.pick(2, 3, 4, -2)]))
+            continue
+        pair = b.rng.sample([result, sizes(b, [b.pick(*x.shape, 1, 2, 4, -1)], x)], 2)
+        result = b.op(op, *pair)
+        if op == "Equal":
+            result = b.op("Where", result, b.constant([7]), pair[0])
+    return result
+
+
 def measured(b, x, inner):
     """A shape that is itself a result, or enters the arithmetic."""
+    require(b.opset >= 12)
     if b.chance(0.5):
-        b.loose.append(b.op(b.pick("Shape", "Size"), x))
+        b.loose.append(b.op(b.pick("Shape", "Size"), x) if b.chance(0.4) else _arithmetic(b, x))
         return x
     x = cast(b, x, Types.FLOAT)
-    size = cast(b, sizes(b, [b.pick(*x.shape)], x), Types.FLOAT)
-    return b.op("Add", b.op("Add", x, size), partner(b, x))
+    return b.op("Add", b.op("Add", x, cast(b, _arithmetic(b, x), Types.FLOAT)), partner(b, x))
+
+
+def windowed(b, x, inner):
+    """Pads an axis to a multiple of 2, cuts it into windows, and undoes both, as Swin does."""
+    require(b.opset >= 11)
+    x, axis, two = typed_for(b, x, "Pad"), any_axis(b, x.rank), b.constant([2])
+    size = sizes(b, [x.shape[axis]], x)
+    amount = b.op("Mod", b.op("Sub", two, b.op("Mod", size, two)), two)
+    before, after = (b.constant([0] * n, Types.INT64) for n in (x.rank + axis, x.rank - axis - 1))
+    like = replace(x, shape=with_dim(x.shape, axis, each(lambda n: n + n % 2, x.shape[axis])))
+    y = b.op("Pad", x, b.op("Concat", before, amount, after, axis=0), like=like)
+    y = transposed(b, split_axis(b, y, axis, 2), inner)
+    y = b.attempt(merge_axes, y, axis) or y
+    require(axis < y.rank)
+    return b.op("Slice", y, b.constant([0]), size, b.constant([axis]))
 
 
 def copied(b, x, inner):
     return b.op("Identity", x)
 
 
+MOVES = (
+    *(turned, turned, merged, split, shuffled),
+    *(pixel_shuffled, regrouped, flattened, unsqueezed, squeezed),
+)
 VIEWS = (
-    *(transposed, merged, split, shuffled, grouped) * 2,
-    *(turned, pixel_shuffled, regrouped, flattened, unsqueezed, squeezed),
-    *(residual, forked, measured, copied),
+    *MOVES,
+    *(transposed, transposed, merged, split, shuffled, grouped, grouped),
+    *(residual, joined, forked, measured, windowed, copied),
 )

@@ -54,13 +54,15 @@ class Facts:
                 self._make_exact(*sides)
         return right if isinstance(right, int) else self.resolve(left)
 
+    def rule_out_zero(self, dim: Dim) -> None:
+        """Records that the scope fails if `dim` is 0."""
+        for atom in atoms_of(dim) if self.always_runs else ():
+            atom.never_zero = True
+
     def quotient(self, total: Dim, known: Dim) -> Dim:
         """The size that a -1 in a Reshape stands for."""
         if known == 0 or total == 0:
             return 0 if isinstance(known, int) and known else symbol()
-        if self.always_runs:  # a -1 beside a size of 0 is an error
-            for atom in atoms_of(known):
-                atom.never_zero = True
         rest, divisor = cancel(total, known)
         if divisor == 1:
             return rest

@@ -96,6 +96,8 @@ def _reshape(node: Node, facts: Facts) -> Shape:
         raise Unknown("its shape has more than one -1")
     if -1 in dims:
         rest = numel(dim for dim in dims if dim != -1)
+        if not node.attribute("allowzero", 0):  # with it, onnxruntime takes a -1 beside a 0
+            facts.rule_out_zero(rest)
         dims[dims.index(-1)] = symbol() if source is None else facts.quotient(numel(source), rest)
     elif source is not None:
         facts.equate(numel(source), numel(dims))
