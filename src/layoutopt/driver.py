@@ -40,8 +40,9 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
         return outcome
     names = {value.name for graph in model.scopes() for value in graph.values()}
     namer = Namer([*names, *(node.name for node in model.nodes())])
-    copied = unshare(model, options.keep)
+    copied: set[int] = set()
     while counts.transposes:
+        copied |= unshare(outcome.model, options.keep)  # the last round may have added readers
         progress(f"choosing layouts: {counts.transposes:,} Transposes left")
         step, outcome.proven = _round(outcome.model, options, namer)
         if step is None:
