@@ -90,7 +90,7 @@ def test_a_quantized_group_stays_whole():
         c = Conv(d, k) r = QuantizeLinear(c, s) y = DequantizeLinear(r, s) }"""
     result = optimized(parse(text, s=np.float32(0.05), k=(2, 3, 1, 1)))
     assert [node.op_type[:3] for node in result.model.graph.node] == [
-        *("Qua", "Tra", "Deq", "Con", "Qua", "Deq")
+        *("Tra", "Qua", "Deq", "Con", "Qua", "Deq")
     ]
 
 

@@ -15,16 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutopt.graph.dtypes import nominal_bytes
-from layoutopt.orders import Layout, Order, natural
+from layoutopt.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
-from layoutopt.plan.edges import Limits, Way, allowance, limits_of, route
+from layoutopt.plan.edges import Limits, Way, allowance, is_fused, limits_of, route, scatters
 from layoutopt.plan.solver import Factor
+from layoutopt.rules.model import PENALTIES_PER_TRANSPOSE
 from layoutopt.strip import Crossed, Source
 
-PENALTIES_PER_TRANSPOSE = 4096
-"""So many units of penalty are worth one Transpose."""
-
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
+_LARGE_BYTES = 1 << 18  # from here on, the time that a scattering Transpose takes shows
 
 _Layouts = tuple[Layout, ...]
 _Flags = tuple[bool, ...]
@@ -60,7 +59,16 @@ def _side(end: End | None, own: Layout, allowed: Crossed = Crossed.TRANSPOSE) ->
 class Net:
     """A source with the ends of all its edges."""
 
-    __slots__ = ("bytes", "limits", "readers", "runs", "source", "writer")
+    __slots__ = (
+        "bytes",
+        "limits",
+        "penalty",
+        "readers",
+        "runs",
+        "scatter_penalty",
+        "source",
+        "writer",
+    )
 
     def __init__(self, source: Source, candidates: Candidates) -> None:
         stripped = candidates.stripped
@@ -72,6 +80,10 @@ class Net:
             _side(candidates.readers.get(use.slot), use.layout, allowance(use))
             for use in source.uses
         ]
+        self.penalty = int(is_fused(source))
+        scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
+        matters = self.bytes >= _LARGE_BYTES and not scattered
+        self.scatter_penalty = candidates.context.slowdown + 1 if matters else 0
 
     def transposes(self, picks: Mapping[Layer, int]) -> int | None:
         """How many Transposes the picks need here. None if they cannot be met."""
@@ -105,6 +117,8 @@ def price(nets: Sequence[Net], counts: Sequence[int]) -> Price:
 
 class _Rates(NamedTuple):
     transpose: int
+    scatter: int
+    """For a Transpose that copies element by element."""
     blocks: int
     """For a DepthToSpace or SpaceToDepth."""
 
@@ -123,7 +137,7 @@ def _edge_table(
         row = []
         for target, pays in zip(read, own):
             way, edits = route(source, target, limits)
-            cost = complex(_rate(way, rates) if pays else 0)
+            cost = complex(_rate(source, target, limits, rates) if pays else 0)
             if source != written[0] or target != read[0]:
                 cost += np.inf if _barred(way, source, target, allowed) else 1j * edits
             row.append(cost)
@@ -134,9 +148,7 @@ def _edge_table(
 @_cached
 def _making_table(written: _Layouts, target: Layout, limits: Limits, rates: _Rates) -> _Table:
     """The cost of leaving an order unmade, and of making it, from each written layout."""
-    return np.array(
-        [[0, _rate(route(each, target, limits)[0], rates)] for each in written], complex
-    )
+    return np.array([[0, _rate(each, target, limits, rates)] for each in written], complex)
 
 
 @_cached
@@ -150,8 +162,11 @@ def _layer_table(penalties: tuple[int, ...], rate: int) -> _Table:
     return np.array([0, *(penalty * rate + 1j for penalty in penalties[1:])])
 
 
-def _rate(way: Way, rates: _Rates) -> int:
-    return rates.transpose if way is Way.TRANSPOSE else rates.blocks if way is Way.BLOCKS else 0
+def _rate(written: Layout, read: Layout, limits: Limits, rates: _Rates) -> int:
+    way, _ = route(written, read, limits)
+    if way is Way.TRANSPOSE:
+        return rates.scatter if scatters(written.order, read.order) else rates.transpose
+    return rates.blocks if way is Way.BLOCKS else 0
 
 
 class Problem:
@@ -170,7 +185,8 @@ class Problem:
             self.factors.append(Factor((variable,), _layer_table(penalties, per_penalty)))
         for net in nets:
             cost = per_transpose + round(net.bytes / total * _BYTE_LEVELS)
-            self._add_net(net, _Rates(cost, per_penalty))
+            cost += per_penalty * net.penalty
+            self._add_net(net, _Rates(cost, cost + per_penalty * net.scatter_penalty, per_penalty))
 
     def _add_net(self, net: Net, rates: _Rates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.

@@ -12,8 +12,9 @@ from layoutopt.graph import families
 from layoutopt.graph.dims import Product, Shape
 from layoutopt.graph.dtypes import MOVABLE_TYPES
 from layoutopt.graph.ir import Node
-from layoutopt.orders import Layout, move
+from layoutopt.orders import Layout, Order, between, finest_move, move
 from layoutopt.rules.blocks import block_move
+from layoutopt.rules.model import is_constant
 from layoutopt.strip import Crossed, Source, Stripped, Use
 
 RESHAPE_EDITS = 2
@@ -64,6 +65,34 @@ def _reshape_edits(before: Shape, after: Shape) -> int:
         for axis, dim in enumerate(after)
     )
     return RESHAPE_EDITS + _COMPUTED_SHAPE_EDITS * (unknown > 1)
+
+
+@lru_cache(maxsize=1 << 12)
+def scatters(written: Order, read: Order) -> bool:
+    """Whether a Transpose moves the innermost axis, and is more than a stack of 2-D ones.
+
+    onnxruntime then copies element by element, which takes tens of times as long.
+    """
+    order = between(written, read)
+    if not order or order[-1][1] == 1:
+        return False
+    return finest_move(order).perm not in ((1, 0), (0, 2, 1))
+
+
+def is_fused(source: Source) -> bool:
+    """Whether runtimes fuse a source's writer with its reader, which a new Transpose would part.
+
+    They fuse a QuantizeLinear with its DequantizeLinear, and a layer with its bias or scale.
+    """
+    writer = source.value.producer
+    readers = [reader for use in source.uses if isinstance(reader := use.slot[0], Node)]
+    if writer is None or source.transposes:
+        return False
+    if writer.op in families.QUANTIZE:
+        return any(reader.op in families.DEQUANTIZE for reader in readers)
+    if source.nodes or len(readers) != 1:
+        return False
+    return readers[0].op in ("Add", "Div", "Mul") and any(map(is_constant, readers[0].inputs))
 
 
 def allowance(use: Use) -> Crossed:

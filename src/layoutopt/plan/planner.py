@@ -11,10 +11,10 @@ from layoutopt.graph.blame import blame
 from layoutopt.graph.ir import Node, Value
 from layoutopt.orders import Layout
 from layoutopt.plan.candidates import Candidates, Layer
-from layoutopt.plan.costs import PENALTIES_PER_TRANSPOSE, Net, Price, Problem, price
+from layoutopt.plan.costs import Net, Price, Problem, price
 from layoutopt.plan.solver import solve
 from layoutopt.report import Rewritten
-from layoutopt.rules.model import Recipe
+from layoutopt.rules.model import PENALTIES_PER_TRANSPOSE, Recipe
 from layoutopt.strip import Slot, Source, Stripped
 
 _COUNT_FIRST = 2.0 * PENALTIES_PER_TRANSPOSE

@@ -31,7 +31,7 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.letters import Kind, holds
 from layoutopt.rules.model import (
     Argument,
     Context,
@@ -144,12 +144,12 @@ def slicing(node: Node, context: Context) -> Rule:
     if is_runtime(node, 1) or is_runtime(node, 2):
         spans = dict.fromkeys(spans)
 
-    def fits(arrangement: Arrangement) -> bool:
-        return all(
-            divide(span.start, arrangement.step(axis)) is not None
-            for axis, span in spans.items()
-            if span and span.start
-        )
+    def penalty(arrangement: Arrangement) -> int | None:
+        """A cut that moves to the innermost axis copies in short runs."""
+        for axis, span in spans.items():
+            if span and span.start and divide(span.start, arrangement.step(axis)) is None:
+                return None
+        return int(data.letters[-1] not in spans and holds(arrangement.axes[-1], spans))
 
     def recipe(arrangement: Arrangement) -> Recipe:
         arguments = {"axes": list(map(arrangement.position, spans))}
@@ -169,7 +169,7 @@ def slicing(node: Node, context: Context) -> Rule:
         return [itself(node, inputs)]
 
     kinds = {axis: Kind.OUTER if span else Kind.WHOLE for axis, span in spans.items()}
-    form = Form(recipe, only_if(fits))
+    form = Form(recipe, penalty)
     return axiswise(context, {0: data}, outputs_like(node, data.letters), form, kinds=kinds)
 
 

@@ -12,6 +12,9 @@ from layoutopt.graph.dims import Shape
 from layoutopt.graph.ir import Node, Value
 from layoutopt.orders import Layout
 
+PENALTIES_PER_TRANSPOSE = 4096
+"""So many units of penalty are worth one Transpose."""
+
 _WRAPPERS = (
     families.RESHAPES
     | families.QUANTIZE
@@ -88,6 +91,14 @@ class Context:
     max_rank: int
     one_node: bool = False
     """The layer must remain a single node."""
+
+    @property
+    def slowdown(self) -> int:
+        """The penalty for a choice that costs more time than removing a Transpose saves.
+
+        By default speed outranks the count. Under ``--rewrite-ops`` the count comes first.
+        """
+        return 8 if self.rewrites else PENALTIES_PER_TRANSPOSE
 
     def quantized(self) -> Context:
         """What is allowed behind a DequantizeLinear.

@@ -191,7 +191,10 @@ def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
     # Runtimes pack a constant second factor once, and lose that if it comes first.
     rewrites = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
-    return product.spelling("Gemm", axes, attributes, 3 * len(rewrites), rewrites, swapped)
+    penalty = 3 * len(rewrites)
+    if product.op == "MatMul" and not product.weighted and len(product.signature.letters) > 3:
+        penalty += product.context.slowdown  # runtimes find attention by its batched MatMuls
+    return product.spelling("Gemm", axes, attributes, penalty, rewrites, swapped)
 
 
 def _conv(product: Product, parts: Parts) -> Spelling | None:
@@ -215,6 +218,7 @@ def _conv(product: Product, parts: Parts) -> Spelling | None:
     )
     presence = product.signature.presence
     is_bias = product.adds and [k for k in presence if presence[k][ADDEND]] == [product.n]
-    penalty = 0 if product.op == "Conv" else 1 + (len(spatial) != 2)
+    # Runtimes are tuned for 2-D: any other Conv is slower than a swapped MatMul.
+    penalty = 0 if product.op == "Conv" else 1 if len(spatial) == 2 else 4
     attributes = {"kernel_shape": [1] * len(spatial)}
     return product.spelling("Conv", axes, attributes, penalty, bias=filters if is_bias else None)

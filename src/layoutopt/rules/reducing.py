@@ -52,8 +52,13 @@ def reduction(node: Node, context: Context) -> Rule:
             return [itself(node, {1: np.array(positions, np.int64)})]
         return [itself(node, attributes={"axes": positions})]
 
+    def penalty(arrangement: Arrangement) -> int:
+        """Runtimes reduce the last axes fastest, and only there find a spelled-out norm."""
+        trailed = bool(axes) and min(axes) + len(axes) == len(data.letters)
+        return int(trailed and not arrangement.trails(axes))
+
     outputs = _collapsed(node, len(data.letters), axes)
-    return axiswise(context, {0: data}, outputs, Form(recipe), marked=axes)
+    return axiswise(context, {0: data}, outputs, Form(recipe, penalty), marked=axes)
 
 
 def arg_reduction(node: Node, context: Context) -> Rule:

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from layoutopt.graph.dims import Dim
+from layoutopt.graph.dtypes import nominal_bytes
 from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import (
     Unknown,
@@ -140,13 +141,17 @@ def resize(node: Node, context: Context) -> Rule:
     floats = operand(node, 0).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
     if mode != "nearest" and (mapping.startswith("tf_") or not floats):
         raise Unknown("runtimes interpolate its type or coordinates differently in each layout")
+    enlarges = nominal_bytes(operand(node, 0)) < sum(map(nominal_bytes, filter(None, node.outputs)))
 
     def penalty(arrangement: Arrangement) -> int | None:
         positions = set(arrangement.positions(scaled))
         if positions <= set(range(2, rank)) and (rank == 4 or (rank == 5 and mode != "cubic")):
             return 0
         channels_last = rank == 4 and positions <= {1, 2} and not node.attribute("antialias", 0)
-        return 1 if mode == "nearest" or (mode == "linear" and channels_last) else None
+        if mode == "linear" and channels_last:
+            # Else the Transposes before several of them merge into one on the enlarged data.
+            return context.slowdown if enlarges else 1
+        return 1 if mode == "nearest" else None
 
     def recipe(arrangement: Arrangement) -> Recipe:
         if named is not None:
