@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from layoutopt.errors import LayoutoptError as LayoutoptError
     from layoutopt.errors import ModelError as ModelError
     from layoutopt.errors import OptionError as OptionError
+    from layoutopt.errors import RunError as RunError
     from layoutopt.explaining.explainer import explain as explain
     from layoutopt.explaining.result import Explanation as Explanation
     from layoutopt.inspection.figures import Stats as Stats
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.options import AxisRule as AxisRule
     from layoutopt.report import Report as Report
-    from layoutopt.running.errors import RunError as RunError
 
 _HOMES = {
     "AxisRule": "options",
@@ -42,7 +42,7 @@ _HOMES = {
     "Probed": "inspection.prober",
     "Report": "report",
     "Result": "optimizer",
-    "RunError": "running.errors",
+    "RunError": "errors",
     "Stats": "inspection.figures",
     "Summary": "inspection.layers",
     "SummaryPair": "inspection.layers",

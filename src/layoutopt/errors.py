@@ -13,6 +13,10 @@ class OptionError(LayoutoptError, ValueError):
     """An option is malformed, or does not fit the model."""
 
 
+class RunError(LayoutoptError):
+    """A model could not be run: the runtime refused it, or no inputs were found that it takes."""
+
+
 class InternalError(LayoutoptError):
     """A bug in layoutopt. No model is produced."""
 

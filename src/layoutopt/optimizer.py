@@ -133,7 +133,7 @@ def optimize(
             renamed=outcome.renamed,
             rewritten=tuple(outcome.rewritten),
             interface=tuple(changes),
-            hints=tuple(boundary.layout_hints(outcome.model)),
+            hints=() if options.holds_nodes else tuple(boundary.layout_hints(outcome.model)),
             warnings=tuple(warnings),
         )
         changed = outcome.changed or edited or input_shape or changes

@@ -50,3 +50,8 @@ class Options:
     keep: frozenset[str] = frozenset()
     elementwise: frozenset[str] = frozenset()
     rules: Mapping[str, AxisRule] = field(default_factory=dict)
+
+    @property
+    def holds_nodes(self) -> bool:
+        """Whether the caller holds part of the graph fixed."""
+        return bool(self.selection != Selection() or self.excluded_ops or self.keep)

@@ -6,7 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from layoutopt.text import human_bytes, printable
+from layoutopt.graph.names import inverse
+from layoutopt.text import human_bytes, printable, shape_text
 
 FORMAT_VERSION = 1
 
@@ -49,19 +50,13 @@ class InterfaceChange:
     after: tuple[int | str | None, ...]
 
     def __str__(self) -> str:
-        def dims(shape: tuple[int | str | None, ...]) -> str:
-            return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
-
-        perm = ", ".join(map(str, self.perm))
-        undo = ", ".join(str(self.perm.index(axis)) for axis in range(len(self.perm)))
         how = (
-            f"feed old.transpose({perm})"
+            f"feed old.transpose{self.perm}"
             if self.role == "input"
-            else f"new.transpose({undo}) gives the old output"
+            else f"new.transpose{inverse(self.perm)} gives the old output"
         )
-        return (
-            f"{self.role} {self.name!r} is now {dims(self.after)}, was {dims(self.before)}: {how}"
-        )
+        new, old = shape_text(self.after), shape_text(self.before)
+        return f"{self.role} {self.name!r} is now {new}, was {old}: {how}"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 
 def printable(text: str) -> str:
     r"""`text` with control characters spelled out, so that a name cannot steer a terminal.
@@ -25,3 +27,26 @@ def human_bytes(count: float) -> str:
         if count < 1024:
             return f"{count:.1f} {unit}"
     return f"{count / 1024:.1f} TiB"
+
+
+def shape_text(shape: Iterable[int | str | None]) -> str:
+    """A shape as messages show it.
+
+    >>> shape_text(("batch", 3, None))
+    '[batch,3,?]'
+    """
+    return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:
+    """The rows as lines with their cells padded into columns.
+
+    >>> aligned([("op", "count"), ("Conv", "7")], [False, True])
+    ['op    count', 'Conv      7']
+    """
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    pads = [str.rjust if flag else str.ljust for flag in right]
+    return [
+        "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths)).rstrip()
+        for row in rows
+    ]

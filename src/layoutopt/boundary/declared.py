@@ -48,15 +48,6 @@ def transposed(info: onnx.ValueInfoProto, perm: Sequence[int]) -> onnx.ValueInfo
     return copy
 
 
-def shape_text(shape: Iterable[int | str | None]) -> str:
-    """A shape as messages show it.
-
-    >>> shape_text(("batch", 3, None))
-    '[batch,3,?]'
-    """
-    return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
-
-
 def require_names(wanted: Iterable[str], known: Iterable[str], kind: str) -> None:
     """Raises OptionError, listing the real names, unless each of `wanted` is among `known`."""
     real = dict.fromkeys(known)

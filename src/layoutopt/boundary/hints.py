@@ -10,10 +10,9 @@ import shlex
 from collections.abc import Iterator
 
 from layoutopt.boundary.channels import IMAGE_RANKS, POINTWISE, ChannelFinder, transpose_perm
-from layoutopt.boundary.record import inverse
 from layoutopt.graph.families import REDUCTIONS, SOFTMAXES
 from layoutopt.graph.ir import Graph, Model, Node, Value
-from layoutopt.graph.names import Perm
+from layoutopt.graph.names import Perm, inverse
 
 _TAKES_AXES = REDUCTIONS | {"Concat", "Slice", "Split"}
 _NO_LAYOUT = frozenset({"Shape", "Size"})

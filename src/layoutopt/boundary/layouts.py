@@ -12,12 +12,12 @@ import onnx
 
 from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.boundary.declared import declared_shape, require_names, transposed
-from layoutopt.boundary.record import inverse, is_perm, record
+from layoutopt.boundary.record import is_perm, record
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import PermutedWeight
 from layoutopt.graph.exporter import dim_name
 from layoutopt.graph.ir import Graph, Model, Node, Value
-from layoutopt.graph.names import Namer, Perm, moved
+from layoutopt.graph.names import Namer, Perm, inverse, moved
 from layoutopt.report import InterfaceChange
 
 Wanted = bool | Iterable[str] | None

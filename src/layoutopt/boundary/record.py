@@ -13,18 +13,9 @@ import onnx
 
 from layoutopt.errors import ModelError
 from layoutopt.graph.ir import Model
-from layoutopt.graph.names import Perm, compose
+from layoutopt.graph.names import Perm, compose, inverse
 
 KEY = "layoutopt.interface"
-
-
-def inverse(perm: Perm) -> Perm:
-    """The perm that undoes `perm`.
-
-    >>> inverse((0, 3, 1, 2))
-    (0, 2, 3, 1)
-    """
-    return tuple(perm.index(axis) for axis in range(len(perm)))
 
 
 def is_perm(axes: object) -> bool:

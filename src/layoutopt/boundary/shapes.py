@@ -7,9 +7,10 @@ from numbers import Integral
 
 import onnx
 
-from layoutopt.boundary.declared import declared_shape, require_names, shape_text, with_shape
+from layoutopt.boundary.declared import declared_shape, require_names, with_shape
 from layoutopt.errors import OptionError
 from layoutopt.graph.ir import Model
+from layoutopt.text import shape_text
 
 _LARGEST_DIM = 2**63 - 1
 

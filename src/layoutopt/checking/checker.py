@@ -11,9 +11,8 @@ from layoutopt.checking.result import CheckResult, Comparison, Difference
 from layoutopt.checking.subject import Subject, Tensors
 from layoutopt.checking.tolerance import Tolerance, tolerance_for
 from layoutopt.checking.trials import RandomTrials, Trial, given_trial
-from layoutopt.errors import OptionError
+from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.running.errors import RunError
 from layoutopt.running.given import Inputs, given_feeds
 from layoutopt.running.runner import runtime_name
 

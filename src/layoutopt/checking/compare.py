@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from layoutopt.boundary.declared import shape_text
 from layoutopt.checking.result import Comparison, Status
 from layoutopt.checking.tolerance import Tolerance
 from layoutopt.files.weights import Array
+from layoutopt.text import shape_text
 
 _MARGIN = 4
 """A tensor must change by this many tolerances with its inputs, or a fault could hide in it."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import networkx as nx
 import numpy as np
 
-from layoutopt.boundary.record import inverse
 from layoutopt.checking.compare import compare
 from layoutopt.checking.result import Difference
 from layoutopt.checking.subject import Subject, Tensors
@@ -20,7 +19,7 @@ from layoutopt.checking.tolerance import Tolerance
 from layoutopt.files.weights import Array
 from layoutopt.graph.dtypes import NUMPY_TYPES, nominal_bytes
 from layoutopt.graph.ir import Graph, Node, Value
-from layoutopt.graph.names import Perm, compose, origin
+from layoutopt.graph.names import Perm, compose, inverse, origin
 from layoutopt.running.feeds import Feeds
 from layoutopt.shapes import infer_shapes
 

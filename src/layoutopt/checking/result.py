@@ -6,9 +6,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from layoutopt.boundary.declared import shape_text
 from layoutopt.running.runner import REFERENCE
-from layoutopt.text import printable
+from layoutopt.text import printable, shape_text
 
 FORMAT_VERSION = 1
 HEADERS = ("output", "abs error", "rel error", "atol", "rtol", "result")

@@ -9,13 +9,12 @@ import numpy as np
 import onnx
 
 from layoutopt.boundary.declared import transposed
-from layoutopt.boundary.record import inverse
 from layoutopt.checking.compare import as_array
+from layoutopt.errors import RunError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import Array
 from layoutopt.graph.importer import import_model
-from layoutopt.graph.names import Perm
-from layoutopt.running.errors import RunError
+from layoutopt.graph.names import Perm, inverse
 from layoutopt.running.feeds import Feeds
 from layoutopt.running.runner import Runner
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from layoutopt.boundary.declared import declared_shape, shape_text, with_shape
+from layoutopt.boundary.declared import declared_shape, with_shape
 from layoutopt.checking.compare import compare, overall
 from layoutopt.checking.subject import Subject, Tensors
 from layoutopt.checking.tolerance import Tolerance
-from layoutopt.running.errors import RunError
+from layoutopt.errors import RunError
 from layoutopt.running.feeds import (
     SIGNED,
     Feeds,
@@ -25,6 +25,7 @@ from layoutopt.running.feeds import (
 )
 from layoutopt.running.runner import Runner
 from layoutopt.running.sizes import Shapes, candidate_shapes
+from layoutopt.text import shape_text
 
 _SIZES = 2
 _SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))

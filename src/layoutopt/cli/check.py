@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layoutopt.cli import arguments, terminal
-from layoutopt.errors import OptionError
-from layoutopt.running.errors import RunError
+from layoutopt.errors import OptionError, RunError
 
 if TYPE_CHECKING:
     from layoutopt.checking.result import CheckResult

@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     if page and not refused:
         write_bytes(args.report, page.encode())
 
-    with redirect_stdout(sys.stderr if _is_stdout(output) else sys.stdout):
+    with redirect_stdout(sys.stderr if terminal.is_stdout(output) else sys.stdout):
         _show(args, result.report, outcome, None if refused else output, data_file)
     if outcome and refused:
         terminal.print_error(f"the check did not pass ({outcome.status}), so nothing was written")
@@ -123,10 +123,6 @@ def _check_distinct(report: str, path: str, output: str | None) -> None:
         raise OptionError(f"--report {report} would overwrite the model")
 
 
-def _is_stdout(output: str | None) -> bool:
-    return output in ("-", "/dev/stdout", "/dev/fd/1")
-
-
 def _show(
     args: argparse.Namespace,
     report: Report,
@@ -142,7 +138,7 @@ def _show(
         terminal.print_lines(*str(replace(report, warnings=())).splitlines())
     if outcome:
         outcome.show(quiet=args.json or (args.quiet and not outcome.exit_code))
-    if output and not silent and not _is_stdout(output):
+    if output and not silent and not terminal.is_stdout(output):
         terminal.print_lines(f"wrote {output}" + (f" and {data_file}" if data_file else ""))
     terminal.flush()
     for warning in report.warnings:

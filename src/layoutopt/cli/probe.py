@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         result = probe(args.model, include=args.include, exclude=args.exclude, weights=args.weights)
         say(f"writing {args.output}")
         result.save(args.output)
-    piped = args.output in ("-", "/dev/stdout", "/dev/fd/1")
+    piped = terminal.is_stdout(args.output)
     with redirect_stdout(sys.stderr if piped else sys.stdout):
         if args.json:
             terminal.print_json(

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from layoutopt.errors import LayoutoptError
-from layoutopt.text import printable
+from layoutopt.text import aligned, printable
 
 _PROGRESS_DELAY = 0.5  # seconds; work that is done sooner shows no progress at all
 _PROGRESS_INTERVAL = 0.1
@@ -56,20 +56,6 @@ def print_table(
         _print_rich_table(cells, figures)
     else:
         print_lines(*aligned(cells, figures))
-
-
-def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:
-    """The rows as lines with their cells padded into columns.
-
-    >>> aligned([("op", "count"), ("Conv", "7")], [False, True])
-    ['op    count', 'Conv      7']
-    """
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    pads = [str.rjust if flag else str.ljust for flag in right]
-    return [
-        "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths)).rstrip()
-        for row in rows
-    ]
 
 
 def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
@@ -179,3 +165,7 @@ def _writing() -> Iterator[None]:
     except OSError as error:
         abandon_stdout()
         raise LayoutoptError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def is_stdout(path: str | None) -> bool:
+    return path in ("-", "/dev/stdout", "/dev/fd/1")

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from layoutopt.boundary.declared import DeclaredShape, shape_text
+from layoutopt.boundary.declared import DeclaredShape
 from layoutopt.report import FORMAT_VERSION
-from layoutopt.text import human_bytes, printable
+from layoutopt.text import human_bytes, printable, shape_text
 
 
 @dataclass(frozen=True)

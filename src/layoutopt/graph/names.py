@@ -63,3 +63,12 @@ class Namer:
             name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name)
         return name
+
+
+def inverse(perm: Perm) -> Perm:
+    """The perm that undoes `perm`.
+
+    >>> inverse((0, 3, 1, 2))
+    (0, 2, 3, 1)
+    """
+    return tuple(perm.index(axis) for axis in range(len(perm)))

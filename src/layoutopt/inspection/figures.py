@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from layoutopt.boundary.declared import shape_text
 from layoutopt.inspection.accumulator import TensorStats
 from layoutopt.inspection.tables import UNKNOWN, Table, as_data, as_text
-from layoutopt.text import human_bytes
+from layoutopt.text import human_bytes, shape_text
 
 _FIGURES = ("batches", "elements", "min", "max", "mean", "std", "NaN", "Inf", "active")
 _SHAPES_SHOWN = 3

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from layoutopt.boundary.declared import DeclaredShape, shape_text
+from layoutopt.boundary.declared import DeclaredShape
 from layoutopt.inspection.operands import RECURRENT
 from layoutopt.inspection.tables import UNKNOWN, Table, as_csv, as_data, as_frame, as_text
-from layoutopt.text import human_bytes
+from layoutopt.text import human_bytes, shape_text
 
 _LAYER_COLUMNS = {
     **dict.fromkeys(["name", "op", "kernel_shape", "output_shape"], "object"),

@@ -10,6 +10,7 @@ from onnx import helper
 
 from layoutopt.graph.dims import Dim
 from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.graph.operands import behind_identities
 
 _MAX_TRIPS = 100_000  # a condition is followed no further than this
 _NO_LIMIT = 2**31 - 1  # exporters write the largest integer for a loop without a trip count
@@ -44,7 +45,9 @@ def body_runs(node: Node, body: Graph) -> Dim | None:
 def unchanged_states(loop: Node, body: Graph) -> dict[Value, Value]:
     """The inputs of a Loop's body that every trip hands back, each with what it starts as."""
     triples = zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:])
-    return {state: start for start, state, end in triples if start and _source(end) is state}
+    return {
+        state: start for start, state, end in triples if start and behind_identities(end) is state
+    }
 
 
 def _trips(loop: Node, body: Graph) -> Dim | None:
@@ -58,7 +61,7 @@ def _trips(loop: Node, body: Graph) -> Dim | None:
         return limit
     if not (going := _number(start)):
         return None if going is None else 0
-    condition = _source(body.outputs[0])
+    condition = behind_identities(body.outputs[0])
     if condition in body.inputs[1:2] or _number(condition):
         return limit
     return _counted(loop, body, limit) if limit is None or isinstance(limit, int) else None
@@ -96,9 +99,3 @@ def _number(value: Value | None) -> Any:
     """The one number that `value` is known to hold, or None."""
     data = value.data if value else None
     return None if data is None or data.size != 1 or data.dtype == object else data.flat[0]
-
-
-def _source(value: Value) -> Value:
-    while (node := value.producer) and node.op == "Identity" and (source := node.input(0)):
-        value = source
-    return value

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from layoutopt.cli.terminal import aligned
 from layoutopt.errors import LayoutoptError
-from layoutopt.text import printable
+from layoutopt.text import aligned, printable
 
 UNKNOWN = "?"
 

@@ -10,14 +10,13 @@ from onnx import helper
 
 from layoutopt.boundary.record import perms_between
 from layoutopt.checking.subject import Subject
-from layoutopt.errors import OptionError
+from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
 from layoutopt.graph.ir import Value
 from layoutopt.graph.names import origin
 from layoutopt.inspection.batches import Batch
 from layoutopt.inspection.tensors import choose_tensors
-from layoutopt.running.errors import RunError
 from layoutopt.running.feeds import Feeds, random_feeds, required_inputs
 from layoutopt.running.given import given_feeds
 from layoutopt.running.sizes import Shapes, candidate_shapes

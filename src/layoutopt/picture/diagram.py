@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from layoutopt.boundary.channels import transpose_perm
-from layoutopt.boundary.declared import shape_text
 from layoutopt.counting import transposes
 from layoutopt.explaining.explainer import Inquiry
 from layoutopt.explaining.graphs import scope_titles, shown_shape
@@ -15,7 +14,7 @@ from layoutopt.explaining.places import VIEWS, Survey
 from layoutopt.explaining.result import Pin
 from layoutopt.graph.ir import Graph, Model, Node
 from layoutopt.picture.boxes import Box, boxes_of, is_fixed, node_key
-from layoutopt.text import human_bytes, printable
+from layoutopt.text import human_bytes, printable, shape_text
 
 Row = tuple[Box | None, Box | None]
 Data = dict[str, Any]

@@ -12,9 +12,9 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper
 
+from layoutopt.errors import RunError
 from layoutopt.files.weights import Array
 from layoutopt.graph.ir import Graph, Node, Value
-from layoutopt.running.errors import RunError
 
 Feeds = dict[str, Array]
 Span = tuple[float, float]

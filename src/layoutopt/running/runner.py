@@ -12,12 +12,12 @@ from typing import Any
 import onnx
 from google.protobuf.message import EncodeError
 
+from layoutopt.errors import RunError
 from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
 from layoutopt.files.walk import contents
 from layoutopt.graph.exporter import draft_unchanged
-from layoutopt.running.errors import RunError
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "onnx.reference"

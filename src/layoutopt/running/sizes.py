@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from layoutopt.boundary.declared import DeclaredShape, declared_shape
 from layoutopt.boundary.shapes import named_sizes
-from layoutopt.running.errors import RunError
+from layoutopt.errors import RunError
 
 Shapes = dict[str, tuple[int, ...]]
 

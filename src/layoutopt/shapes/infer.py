@@ -10,7 +10,7 @@ import onnx
 from layoutopt.graph.blame import blame
 from layoutopt.graph.dims import Dim, Shape, next_serial, symbol
 from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
-from layoutopt.graph.operands import Unknown, input_shape, wrap_axis
+from layoutopt.graph.operands import Unknown, behind_identities, input_shape, wrap_axis
 from layoutopt.options import Options
 from layoutopt.shapes import crossing, ops, values
 from layoutopt.shapes.crossing import Type
@@ -102,7 +102,7 @@ class _Inference:
             _pass(outer, inner)
         if node and node.op == "Loop" and not node.opaque:
             for initial, state, result in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:]):
-                if initial and _behind_identities(result) is state:
+                if initial and behind_identities(result) is state:
                     _pass(initial, state)
         self.scope(body)
         return list(map(_type, body.outputs))
@@ -247,9 +247,3 @@ def _pass(outer: Value, inner: Value) -> None:
     inner.dtype, inner.shape = outer.dtype, outer.shape
     small = outer.data is not None and outer.data.nbytes <= _MAX_PASSED_BYTES
     inner.data = outer.data if small else None
-
-
-def _behind_identities(value: Value) -> Value:
-    while (node := value.producer) and node.op == "Identity" and (source := node.input(0)):
-        value = source
-    return value
