@@ -16,10 +16,26 @@ def fixes(model, **keywords):
 def test_the_offered_flags_work_on_the_command_line(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(pooled().SerializeToString())
-    assert fixes(path) == [("--channels-first x y",)] * 2
-    command = [str(path), "--dry-run", "--max-transposes", "0"]
+    assert fixes(path) == [("--channels-first x",), ("--channels-first y",)]
+    command = [str(path), "--dry-run", "--max-transposes", "1"]
     assert main(command) == 1
     assert main([*command, *shlex.split(fixes(path)[0][0])]) == 0
+
+
+def test_tensors_that_must_turn_together_are_named_together():
+    model = build(f"""g (float[2,5,7,3] a, float[2,5,7,3] b) => (float[2,3,5,7] y) {{
+        sum = Add(a, b)
+        t = {TO_FIRST}(sum)
+        y = MaxPool <kernel_shape = [1, 1]> (t) }}""")
+    assert fixes(model) == [("--channels-first a b",)]
+
+
+def test_an_input_behind_a_pin_is_tried_with_the_flag_that_frees_the_pin():
+    text = f"""g (float[2,5,7,3] x) => (float[2,3,5,7] y) {{
+        n = LayerNormalization(x, w)
+        t = {TO_FIRST}(n)
+        y = MaxPool <kernel_shape = [1, 1]> (t) }}"""
+    assert fixes(build(text, w=(3,))) == [("--channels-first x --rewrite-ops",)]
 
 
 def test_channels_last():
@@ -111,7 +127,7 @@ def test_an_overridable_initializer():
     )
     (left,) = layoutopt.explain(model).transposes
     assert "override" in left.before.reason
-    assert left.fixes == ("--freeze-initializers",)
+    assert left.fixes[0] == "--freeze-initializers"
 
 
 def test_a_fixed_shape_that_the_model_can_take():

@@ -17,7 +17,7 @@ def test_the_text():
         "   shape  [2,8,10,3] -> [2,3,8,10]",
         "   from   input 'x': its layout is part of the model's interface",
         "   to     MaxPool 'pool': needs batch and channels first",
-        "   fix    --channels-first x y",
+        "   fix    --channels-first x",
         "",
     ]
 

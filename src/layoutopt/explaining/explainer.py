@@ -68,12 +68,12 @@ class Inquiry:
         left_alone = _reason_to_leave(model)
         if not left_alone:
             pins = [pin for each in conflicts.values() for pin in (each.before, each.after)]
-            pinned = {pin.name for pin in pins if pin.kind in ("input", "output")}
-            pinned -= {change.name for change in result.report.interface}
+            turned = {change.name for change in result.report.interface}
             levers = [
-                *turns(model.graph, pinned, finder.wishes),
+                *turns(model.graph, finder.wishes, turned),
                 *levers_for(trials.original, trials.keywords, model),
             ]
+            levers.sort(key=lambda lever: lever.keyword == "permute")  # the last resort
             trials.search(levers, {pin.op for pin in pins})
         titles = finder.reasons.titles
         scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}

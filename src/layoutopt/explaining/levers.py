@@ -92,23 +92,30 @@ def levers_for(original: Loaded, keywords: Keywords, optimized: Model) -> Iterat
             yield Lever("elementwise", (op,))
 
 
-def turns(graph: Graph, pinned: Collection[str], wishes: Mapping[str, Perm]) -> Iterator[Lever]:
-    """Levers that turn the `pinned` inputs and outputs: by their channels, or else as wished."""
+def turns(graph: Graph, wishes: Mapping[str, Perm | None], turned: Collection[str]) -> list[Lever]:
+    """Levers that turn inputs and outputs, but for those that the caller has `turned`.
+
+    Those in `wishes` pin a Transpose. Any other that is channels-last may lie behind a pin.
+    """
     finder = ChannelFinder(graph)
-    names: dict[str, list[str]] = {"channels_first": [], "channels_last": []}
+    first, last, behind = list[str](), list[str](), list[str]()
     perms: dict[str, Perm] = {}
     for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
-        if value.name not in pinned or value in graph.initializers:
+        name = value.name
+        if name in turned or value in graph.initializers:
             continue
-        rank = len(value.shape or ())
-        layout = finder.layout(value) if rank in IMAGE_RANKS else None
-        if layout and layout.perm_to(channels_first=True):
-            names["channels_first"].append(value.name)
-        elif layout and layout.perm_to(channels_first=False):
-            names["channels_last"].append(value.name)
-        wish = wishes.get(value.name)
-        if wish and not (layout and wish in (layout.perm_to(True), layout.perm_to(False))):
-            perms[value.name] = wish
-    yield from (Lever(keyword, tuple(each)) for keyword, each in names.items() if each)
-    if perms:
-        yield Lever("permute", perms)
+        layout = finder.layout(value) if len(value.shape or ()) in IMAGE_RANKS else None
+        to_first, to_last = (layout and layout.perm_to(front) for front in (True, False))
+        if to_first:
+            (first if name in wishes else behind).append(name)
+        elif to_last and name in wishes:
+            last.append(name)
+        if (wish := wishes.get(name)) and wish != (to_first or to_last):
+            perms[name] = wish
+    levers = [
+        Lever("channels_first", tuple(first)),
+        Lever("channels_first", tuple(behind)),
+        Lever("channels_last", tuple(last)),
+        Lever("permute", perms),
+    ]
+    return [lever for lever in levers if lever.setting]

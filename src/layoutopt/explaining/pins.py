@@ -18,14 +18,18 @@ from layoutopt.graph.ir import Model, Node, Value
 from layoutopt.graph.names import Perm
 from layoutopt.options import Options
 from layoutopt.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
-from layoutopt.plan.candidates import Candidates, End
-from layoutopt.plan.edges import allowance
+from layoutopt.plan.candidates import Candidates, End, Layer
+from layoutopt.plan.edges import Way, allowance, limits_of, route
 from layoutopt.rules.model import is_constant
-from layoutopt.strip import Crossed, Source, Stripped, Use
+from layoutopt.strip import Crossed, Slot, Source, Stripped, Use
+
+Layouts = tuple[Layout, ...]
+"""One for each port of a layer."""
 
 _AGAINST = 8
 """What a step against the direction of the push costs, so that the pin in line is found first."""
 _MAX_STEPS = 2000
+_TORN = "joins two paths that would then have different layouts"
 
 
 class Conflict(NamedTuple):
@@ -49,8 +53,8 @@ class PinFinder:
         self.stripped = Stripped(model, options)
         self.candidates = Candidates(self.stripped)
         self.reasons = Reasons(self.candidates)
-        self.wishes: dict[str, Perm] = {}
-        """For inputs and outputs that were found as pins, a perm that would set them free."""
+        self.wishes: dict[str, Perm | None] = {}
+        """Each input and output that a push has met, with a perm that would free it, if any."""
         self._behind: dict[Node, list[Use]] = defaultdict(list)
         for source in self.stripped.transposed:
             for use in source.uses:
@@ -79,47 +83,71 @@ class PinFinder:
     ) -> Pin | None:
         """The nearest end, other than `besides`, that cannot meet what `demands` lead to.
 
-        Failing that, it is a layer by which the demands come back round to where they began.
+        Failing that, it is another Transpose that cannot absorb this one, or a layer by which the
+        demands come back round to where they began.
         """
         arrival, home = count(), demands[0].source
         queue = [(0, next(arrival), demand) for demand in demands]
-        seen: set[object] = set()
-        fallback = None
-        while queue and len(seen) < _MAX_STEPS:
+        followed: dict[Layer, Layouts] = {}
+        found = circle = None
+        while queue and len(followed) < _MAX_STEPS:
             distance, _, demand = heapq.heappop(queue)
             source, use, layout = demand
             end = self._end(demand)
-            if end and end[0] in seen:
+            if end and end[0] in followed:
+                if followed[end[0]][end[1]].order != layout.order:
+                    circle = circle or self.reasons.end(source, use, _TORN)
                 continue
             if use and source.value.weight and not (forward and source is home):
-                return self.reasons.tied(source.value)
-            further = self._consequences(end, layout) if end else None
-            if further is None:
+                return found or self.reasons.tied(source.value)
+            choice = _lightest_choice(end, layout) if end else None
+            if end is None or choice is None:
                 pin = self.reasons.pin(source, use, end, layout)
-                self._note_wish(pin, demand)
-                if pin != besides:
-                    return pin
+                found = found or (pin if pin != besides else None)
+                if pin.kind in ("input", "output"):
+                    self._note_wish(pin.name, demand)  # and go on: others may have to turn with it
+                elif found:
+                    return found
                 continue
-            assert end is not None
-            seen.add(end[0])
-            for each in further:
+            followed[end[0]] = choice
+            for each in _consequences(end, choice):
                 if each.source is home:
-                    both = "is tied to the same data in the other layout"
-                    fallback = fallback or self.reasons.end(source, use, both)
+                    circle = circle or self.reasons.end(source, use, _TORN)
                     continue
-                in_line = (each.use is not None) == forward == (use is not None)
-                step = _MAX_STEPS if is_constant(each.source.value) else 1 if in_line else _AGAINST
+                step = 1 if (each.use is not None) == forward == (use is not None) else _AGAINST
+                step = _MAX_STEPS if is_constant(each.source.value) else step
                 heapq.heappush(queue, (distance + step, next(arrival), each))
-        return fallback
+        return found or next(self._blockers(followed), circle)
 
-    def _note_wish(self, pin: Pin, demand: _Demand) -> None:
-        if pin.kind in ("input", "output"):
-            source, use, layout = demand
-            held = use.layout if use else natural(source.value)
-            order = between(held.order, layout.order)
-            shape = order and shape_after(held.shape, order)
-            if order and shape and (perm := as_perm(held.shape, Layout(order, shape))):
-                self.wishes.setdefault(pin.name, perm)
+    def _blockers(self, followed: dict[Layer, Layouts]) -> Iterator[Pin]:
+        """The Transposes that could no longer be one node, if these layers took these layouts."""
+        written: dict[Source, Layout] = {}
+        read: dict[Slot, Layout] = {}
+        sources: dict[Source, None] = {}
+        for layer, choice in followed.items():
+            for port, layout in zip(layer.ports, choice):
+                if port.source:
+                    sources[port.source] = None
+                    if port.slot:
+                        read[port.slot] = layout
+                    else:
+                        written[port.source] = layout
+        for source in sources:
+            start, limits = (
+                written.get(source, natural(source.value)),
+                limits_of(source, self.stripped),
+            )
+            for use in source.uses:
+                if route(start, read.get(use.slot, use.layout), limits)[0] is Way.NONE:
+                    yield from (self.reasons.blocker(node, limits.rank) for node in _way_to(use))
+
+    def _note_wish(self, name: str, demand: _Demand) -> None:
+        source, use, layout = demand
+        held = use.layout if use else natural(source.value)
+        order = between(held.order, layout.order)
+        shape = shape_after(held.shape, order) if order else None
+        perm = as_perm(held.shape, Layout(order, shape)) if order and shape else None
+        self.wishes[name] = self.wishes.get(name) or perm
 
     def _end(self, demand: _Demand) -> End | None:
         """The layer at that end, if it has a rule."""
@@ -129,23 +157,6 @@ class PinFinder:
             return candidates.writers.get(demand.source.value)
         return candidates.readers.get(demand.use.slot)
 
-    def _consequences(self, end: End, layout: Layout) -> list[_Demand] | None:
-        """What a layer asks of its neighbours if one port takes `layout`. None if it cannot."""
-        layer, index = end
-        own = layer.layouts[0]
-
-        def demands(layouts: tuple[Layout, ...]) -> list[_Demand]:
-            return [
-                demand
-                for other, (port, old, new) in enumerate(zip(layer.ports, own, layouts))
-                if other != index and port.source and old.order != new.order
-                for demand in _followers(port.source, old.order, new)
-                if (demand.use and demand.use.slot) != port.slot
-            ]
-
-        ways = [demands(each) for each in layer.layouts if each[index].order == layout.order]
-        return min(ways, key=_burden, default=None)
-
     def _borders_a_group(self, source: Source) -> bool:
         """Whether a neighbour of `source` has an edge on which no Transpose may be put."""
         ports = [port for layer, _ in self.candidates.ends(source) for port in layer.ports]
@@ -153,8 +164,25 @@ class PinFinder:
         return any(allowance(use) is not Crossed.TRANSPOSE for use in uses)
 
 
-def _burden(demands: list[_Demand]) -> int:
-    return sum(not is_constant(demand.source.value) for demand in demands)
+def _lightest_choice(end: End, layout: Layout) -> Layouts | None:
+    """The candidate with `layout` at this end that asks least of the layer's other neighbours."""
+    layer, index = end
+
+    def burden(choice: Layouts) -> int:
+        return sum(not is_constant(each.source.value) for each in _consequences(end, choice))
+
+    fitting = (choice for choice in layer.layouts if choice[index].order == layout.order)
+    return min(fitting, key=burden, default=None)
+
+
+def _consequences(end: End, choice: Layouts) -> Iterator[_Demand]:
+    """What a choice asks of the layer's neighbours, but for those at `end`."""
+    layer, index = end
+    for other, (port, old, new) in enumerate(zip(layer.ports, layer.layouts[0], choice)):
+        if other != index and port.source and old.order != new.order:
+            for demand in _followers(port.source, old.order, new):
+                if (demand.use and demand.use.slot) != port.slot:
+                    yield demand
 
 
 def _followers(source: Source, old: Order, new: Layout) -> Iterator[_Demand]:

@@ -17,7 +17,7 @@ from layoutopt.strip import KEPT, Source, Use
 
 _INTERFACE = "its layout is part of the model's interface"
 _EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"
-_BOUNDARY = "no other layout can pass in or out"
+_BOUNDARY = "the other layout cannot pass in or out"
 
 _NEEDS = {
     "Conv": "needs batch and channels first",
@@ -64,6 +64,10 @@ class Reasons:
         reason = "is also needed as it is, and is too large to store twice"
         return Pin("weight", weight.name, None, reason)
 
+    @staticmethod
+    def blocker(transpose: Node, rank: int) -> Pin:
+        return _layer(transpose, f"cannot absorb it, as no Transpose up to rank {rank} does both")
+
     def end(self, source: Source, use: Use | None, reason: str) -> Pin:
         """The writer of `source`, or the reader at `use`, with a reason."""
         if use is None:
@@ -102,7 +106,8 @@ class Reasons:
     def _limit(self, node: Node, end: End, layout: Layout) -> str:
         """Why a node that has a rule has no candidate with `layout` at this end."""
         if node.callee or node.bodies:
-            return _BOUNDARY
+            stacks = len({len(port.value.shape or ()) for port in end[0].ports}) > 1
+            return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
         offers, limit = self._offers(node, end, layout), self.stripped.max_rank
         if not offers:
             return _need(node) or _misfit(end, layout)
@@ -167,9 +172,8 @@ class Reasons:
     @staticmethod
     def stalemate(quantized: bool) -> str:
         """Why a Transpose stays although one side of it is free."""
-        if quantized:
-            return "moving it would put a node inside a quantized group, or save nothing"
-        return "moving it would take as many Transposes, or move more bytes"
+        no_gain = "the planner found no way to move it that saves a Transpose and adds no bytes"
+        return no_gain + ", given that no node may enter a quantized group" * quantized
 
 
 def _need(node: Node) -> str | None:

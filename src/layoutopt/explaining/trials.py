@@ -16,7 +16,7 @@ from layoutopt.graph.ir import Node
 from layoutopt.optimizer import optimize
 
 MAX_TRIALS = 40
-_MAX_PARTS = 8
+_MAX_PARTS = 6
 
 Levers = tuple[Lever, ...]
 
@@ -33,7 +33,7 @@ class Trials:
         self.made: list[Trial] = []
         self.warnings: list[str] = []
         self._removed: dict[Levers, set[Node]] = {}
-        self._harmless: set[Levers] = set()
+        self._left: dict[Levers, int] = {}
 
     def search(self, levers: Sequence[Lever], pinning_ops: Collection[str | None]) -> None:
         """Tries each lever, and then combinations for the Transposes that no single one removes."""
@@ -42,16 +42,20 @@ class Trials:
         later = [x for x in levers if x.keyword == "elementwise" and x.setting not in named]
         singles = [lever for lever in levers if lever not in later]
         for lever in singles:
-            self._credit(lever)
-        # Turning one tensor may help where turning all of them does not.
-        parts = [part for x in singles if not self._run((x,)) for part in x.parts()][:_MAX_PARTS]
-        for part in parts:
-            self._credit(part)
-        usable = [lever for lever in levers if lever in later or (lever,) in self._harmless]
-        # --permute and --channels-first refuse to name one tensor together.
-        kinds = [[x for x in usable if x.keyword.startswith(k)] for k in ("permute", "channels")]
-        for left_out in kinds if all(kinds) else [[]]:
-            self._combine(tuple(lever for lever in usable if lever not in left_out))
+            self._run((lever,))
+        for lever in singles:
+            # Turning one tensor may be enough, or may help where turning them all does not.
+            parts = lever.parts()[:_MAX_PARTS]
+            by_parts = {node for part in parts for node in self._credit(part)}
+            self._credit(lever, besides=by_parts)
+        ran = [lever for lever in levers if lever in later or (lever,) in self._left]
+        count = len(self.base.transposes)
+        harmless = [lever for lever in ran if self._left.get((lever,), 0) <= count]
+        for usable in (harmless, ran):
+            # --permute and --channels-first refuse to name one tensor together.
+            kinds = [[x for x in usable if x.keyword.startswith(k)] for k in ("permute", "channel")]
+            for left_out in kinds if all(kinds) else [[]]:
+                self._combine(tuple(lever for lever in usable if lever not in left_out))
 
     def _open(self) -> list[Node]:
         return [node for node in self.base.transposes if node not in self.fixes]
@@ -70,9 +74,11 @@ class Trials:
                 for each in self._run(needed).intersection(self._open()):
                     self.fixes[each].append(flags_of(needed))
 
-    def _credit(self, lever: Lever) -> None:
-        for node in self._run((lever,)):
+    def _credit(self, lever: Lever, besides: Collection[Node] = ()) -> set[Node]:
+        removed = self._run((lever,)).difference(besides)
+        for node in removed:
             self.fixes[node].append(str(lever))
+        return removed
 
     def _run(self, levers: Levers) -> set[Node]:
         """The Transposes that these levers remove. None count as removed unless fewer are left."""
@@ -92,8 +98,7 @@ class Trials:
             return removed
         left, count = result.report.after.transposes, len(self.base.transposes)
         self.made.append(Trial(flags, left))
-        if left <= count:
-            self._harmless.add(levers)
+        self._left[levers] = left
         if left < count:
             survey = self.places.survey(import_draft(result._draft))
             removed.update(self.base.transposes.keys() - self.places.successors(self.base, survey))
