@@ -23,6 +23,7 @@ from layoutopt.rules.model import PENALTIES_PER_TRANSPOSE
 from layoutopt.strip import Crossed, Source
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
+_BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
 _LARGE_BYTES = 1 << 18  # from here on, the time that a scattering Transpose takes shows
 
 _Layouts = tuple[Layout, ...]
@@ -186,7 +187,8 @@ class Problem:
         for net in nets:
             cost = per_transpose + round(net.bytes / total * _BYTE_LEVELS)
             cost += per_penalty * net.penalty
-            self._add_net(net, _Rates(cost, cost + per_penalty * net.scatter_penalty, per_penalty))
+            scatter = cost + per_penalty * net.scatter_penalty
+            self._add_net(net, _Rates(cost, scatter, round(cost * _BLOCKS_SHARE)))
 
     def _add_net(self, net: Net, rates: _Rates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
