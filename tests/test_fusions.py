@@ -81,6 +81,18 @@ def test_attention_with_one_head_keeps_its_matmul():
     assert left(model, rewrite_ops=True) == 0
 
 
+@pytest.mark.parametrize(("tokens", "op"), [(5, "Gemm"), (4096, "MatMul")])
+def test_only_a_small_batched_projection_becomes_a_gemm(tokens, op):
+    model = parse(
+        f"""(float[1,16,{tokens}] x) => (float[1,{tokens},3] y) {{
+            a = Transpose <perm = [0, 2, 1]> (x)
+            y = MatMul (a, w)
+        }}""",
+        w=(16, 3),
+    )
+    assert op in op_types(model)
+
+
 def windowed_keys(side):
     """A projection between a Transpose that makes windows and one that makes heads."""
     return parse(

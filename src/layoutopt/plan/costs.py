@@ -19,12 +19,11 @@ from layoutopt.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
 from layoutopt.plan.edges import Limits, Way, allowance, is_fused, limits_of, route, scatters
 from layoutopt.plan.solver import Factor
-from layoutopt.rules.model import PENALTIES_PER_TRANSPOSE
+from layoutopt.rules.model import LARGE_BYTES, PENALTIES_PER_TRANSPOSE
 from layoutopt.strip import Crossed, Source
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
-_LARGE_BYTES = 1 << 18  # from here on, the time that a scattering Transpose takes shows
 
 _Layouts = tuple[Layout, ...]
 _Flags = tuple[bool, ...]
@@ -83,7 +82,7 @@ class Net:
         ]
         self.penalty = int(is_fused(source))
         scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
-        matters = self.bytes >= _LARGE_BYTES and not scattered
+        matters = self.bytes >= LARGE_BYTES and not scattered
         self.scatter_penalty = candidates.context.slowdown + 1 if matters else 0
 
     def transposes(self, picks: Mapping[Layer, int]) -> int | None:

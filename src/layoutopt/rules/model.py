@@ -15,6 +15,9 @@ from layoutopt.orders import Layout
 PENALTIES_PER_TRANSPOSE = 4096
 """So many units of penalty are worth one Transpose."""
 
+LARGE_BYTES = 1 << 18
+"""From this size on, a slow way to move a tensor shows in a model's time."""
+
 _WRAPPERS = (
     families.RESHAPES
     | families.QUANTIZE

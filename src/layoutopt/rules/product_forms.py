@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.graph.dims import batch_factors
+from layoutopt.graph.dims import batch_factors, nominal, numel
 from layoutopt.orders import Layout
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
-from layoutopt.rules.model import Context
+from layoutopt.rules.model import LARGE_BYTES, Context
 
 A, B, ADDEND, RESULT = 0, 1, 2, -1
 """The ports of a product. It may have no addend."""
@@ -191,10 +191,17 @@ def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
     # Runtimes pack a constant second factor once, and lose that if it comes first.
     rewrites = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
-    penalty = 3 * len(rewrites)
-    if product.op == "MatMul" and not product.weighted and len(product.signature.letters) > 3:
-        penalty += product.context.slowdown  # runtimes find attention by its batched MatMuls
+    penalty = 3 * len(rewrites) + product.context.slowdown * _is_slower_as_gemm(product)
     return product.spelling("Gemm", axes, attributes, penalty, rewrites, swapped)
+
+
+def _is_slower_as_gemm(product: Product) -> bool:
+    """Runtimes find attention by its batched MatMuls. And OpenVINO gives a weighted Gemm its
+    Transpose back, as a 2-D one, which is slower on large data."""
+    if product.op != "MatMul" or len(product.signature.letters) == 3:
+        return False
+    elements = nominal(numel(product.signature.operands[A].shape))
+    return not product.weighted or 4 * elements >= LARGE_BYTES
 
 
 def _conv(product: Product, parts: Parts) -> Spelling | None:
