@@ -41,16 +41,22 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
     names = {value.name for graph in model.scopes() for value in graph.values()}
     namer = Namer([*names, *(node.name for node in model.nodes())])
     copied: set[int] = set()
+    pinning: set[Node] = set()
     while counts.transposes:
         copied |= unshare(outcome.model, options.keep)  # the last round may have added readers
         progress(f"choosing layouts: {counts.transposes:,} Transposes left")
-        step, outcome.proven = _round(outcome.model, options, namer)
+        step, outcome.proven = _round(outcome.model, options, namer, pinning)
         if step is None:
             break
         _settle(step.model, options)
         if not _improves(after := measure(step.model), counts):
+            # Without a node that pinned a dim, that dim counts at its nominal size. Leave those
+            # nodes in place and try once more, rather than lose the gains of all other regions.
             _settle(outcome.model, options)
-            break
+            if pinning or not (pinning := {n for n in outcome.model.nodes() if n.pins_dims}):
+                break
+            continue
+        pinning = set()
         outcome.model, outcome.changed, counts = step.model, True, after
         outcome.renamed = _followed(outcome.renamed, step.renamed)
         outcome.rewritten += step.rewritten
@@ -67,9 +73,10 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
     return outcome
 
 
-def _round(model: Model, options: Options, namer: Namer) -> tuple[Rewrite | None, bool]:
+def _round(
+    model: Model, options: Options, namer: Namer, frozen: set[Node]
+) -> tuple[Rewrite | None, bool]:
     """One plan, carried out, and whether it is proven. None if nothing can improve."""
-    frozen: set[Node] = set()
     while True:
         stripped = Stripped(model, options, frozen)
         plan = make_plan(stripped)

@@ -8,12 +8,11 @@ from collections import Counter
 from pathlib import Path
 
 from .campaign import Sandbox, verdict_on, verdict_with_lost_gains
+from .case import REGRESSIONS
 from .generate import generate
 from .generators import GENERATORS
 from .sabotage import hunt, targets
 from .shrink import shrink
-
-REGRESSIONS = Path(__file__).parents[2] / "fixtures" / "regressions"
 
 
 def run(sandbox, args):

@@ -3,12 +3,15 @@
 import json
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from layoutopt import AxisRule
+
+REGRESSIONS = Path(__file__).parents[2] / "fixtures" / "regressions"
 
 MAX_SPELLED = 256
 """A fixture leaves a larger initializer empty, and `noise` fills it in again."""

@@ -27,7 +27,8 @@ def opsets_of(op):
     """The opsets that have `op`: those that onnxruntime runs, or else the newer ones."""
     known = range(7, onnx.defs.onnx_opset_version() + 1)
     opsets = [opset for opset in known if "." in op or schema_of(op, opset)]
-    return [opset for opset in opsets if opset <= newest_opset()] or opsets
+    has_kernel = op != "SwiGLU"
+    return [opset for opset in opsets if (opset <= newest_opset()) == has_kernel] or opsets
 
 
 @cache

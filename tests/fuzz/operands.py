@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from operator import floordiv, mul
+from operator import add, floordiv, mul
 
 import numpy as np
 from onnx import TensorProto as Types
@@ -16,6 +16,10 @@ def permutation(b, rank):
     perm = b.rng.sample(range(rank), rank)
     if rank > 2 and b.chance(0.5):  # channels first to last, or back
         perm = b.pick([0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)])
+    elif rank > 3 and b.chance(0.4):  # as ops allow that fix the first or last two axes
+        ends = b.pick(slice(None, -2), slice(2, None), slice(None, -1))
+        perm = list(range(rank))
+        perm[ends] = perm[ends][::-1]
     return perm if perm != sorted(perm) or b.chance(0.1) else perm[::-1]
 
 
@@ -207,12 +211,12 @@ def _measured(b, dim, x):
 def _computed(b, dim, x):
     if dim in x.shape or any(dim in t.shape for t in b.tensors):
         return _measured(b, dim, x)
-    for known in (size for size in x.shape if not isinstance(size, int)):
-        for other in (*x.shape, 2, 3, 4):
-            for op, function in (("Mul", mul), ("Div", floordiv), ("Add", int.__add__)):
-                if (op != "Div" or each(bool, other) is True) and each(
-                    function, known, other
-                ) == dim:
+    dynamic = [(axis, size) for axis, size in enumerate(x.shape) if not isinstance(size, int)]
+    for axis, known in dynamic:
+        for other in (*x.shape[:axis], *x.shape[axis + 1 :], 2, 3, 4):
+            ops = {"Mul": mul, "Add": add} | ({"Div": floordiv} if np.min(other) else {})
+            for op, function in ops.items():
+                if each(function, known, other) == dim:
                     return b.op(op, _measured(b, known, x), sizes(b, [other], x))
     raise Unfit
 

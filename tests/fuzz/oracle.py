@@ -41,16 +41,17 @@ def expect(condition, kind, detail=""):
 
 
 def run_original(case):
-    """Each trial in which the model runs, as its feeds and all its tensors. Raises CannotRun."""
-    runner, runs, errors = Runner(case.model), [], []
-    for trial in case.trials:
-        feeds = case.feeds(trial)
+    """Each trial in which the model runs, as its feeds and all its tensors.
+
+    Raises CannotRun if the first fails: a model that runs only when empty is an accident.
+    """
+    runner, runs = Runner(case.model), []
+    for feeds in map(case.feeds, case.trials):
         try:
             runs.append((feeds, runner.run(feeds)))
-        except CannotRun as error:
-            errors.append(error)
-    if not runs:
-        raise errors[0]
+        except CannotRun:
+            if not runs:
+                raise
     return runs
 
 
@@ -171,9 +172,10 @@ def _check_runs(case, result, runs):
     except CannotRun as error:
         raise Failure("does not run", error) from error
     tolerance = 0.05 if _has_halves(case.model) else 1e-3
+    tested = {n.input[0] for n in case.model.graph.node if n.op_type in ("IsInf", "IsNaN")}
     for old, new in pairs:
         old, new = _constants(case.model) | old, _constants(after) | new
-        floats = [array for array in old.values() if array.dtype.kind == "f"]
+        floats = [a for name, a in old.items() if a.dtype.kind == "f" and name not in tested]
         # What an op makes of a NaN or an infinity is up to the runtime, and may vary with layout.
         allowed = tolerance if all(np.isfinite(array).all() for array in floats) else None
         for info in after.graph.output:
@@ -210,6 +212,7 @@ def _compare(old, new, tolerance, kind, name):
     expect(types[0] == types[1], kind, f"{name} was {types[0]}, is {types[1]}")
     if tolerance is not None and not np.array_equal(old, new):
         expect(old.dtype.kind == "f", kind, f"{name} differs")
+        old, new = (np.nan_to_num(array, nan=-99, posinf=99, neginf=-98) for array in (old, new))
         error = np.abs(old.astype(float) - new).max() / max(np.abs(old).max(), 1)
         expect(error <= tolerance, kind, f"{name} is off by {error:.2g}")
 

@@ -26,13 +26,13 @@ MICROSOFT = "com.microsoft."
 
 def shared(b, x):
     """`x`, perhaps with a second reader. Only then does an activation of it need a rule."""
-    if b.chance(0.5):
+    if b.chance(0.7):
         b.loose.append(x)
     return x
 
 
-@generates("""Abs Asinh Atan BitwiseNot Ceil Celu Elu Erf Floor Gelu HardSigmoid HardSwish IsInf
-    IsNaN LeakyRelu Mish Neg Not Relu Round Selu Shrink Sigmoid Sign Softplus Softsign Swish Tanh
+@generates("""Abs Asinh Atan BitwiseNot Ceil Celu Elu Erf Floor Gelu HardSigmoid HardSwish
+    LeakyRelu Mish Neg Not Relu Round Selu Shrink Sigmoid Sign Softplus Softsign Swish Tanh
     ThresholdedRelu""")
 def unary(b, x, op):
     x = shared(b, typed_for(b, x, op))
@@ -48,6 +48,15 @@ def unary_near_zero(b, x, op):
 @generates("Acosh Log Reciprocal Sqrt")
 def unary_above_one(b, x, op):
     return b.op(op, shared(b, positive(b, typed_for(b, x, op, FLOATS))))
+
+
+@generates("IsInf IsNaN")
+def is_not_finite(b, x, op):
+    require(not x.noisy)
+    x = clipped(b, cast(b, x, Types.FLOAT), 0, 1)
+    quotient = b.op("Div", x if op == "IsNaN" else b.constant(1, x.dtype), x)
+    b.tensors.remove(quotient)  # nothing else may read it
+    return b.op(op, replace(quotient, noisy=False))
 
 
 def positive(b, x):
@@ -234,7 +243,7 @@ def quantized_concat(b, x, op):
 @generates("QLinearGlobalAveragePool", MICROSOFT)
 def quantized_global_pool(b, x, op):
     x = eight_bit(b, x)
-    require(x.rank > 2 and all(np.min(dim) for dim in x.shape))
+    require(x.rank > 3 and all(np.min(dim) for dim in x.shape))
     last, ones = b.pick(0, 0, 1), [1] * (x.rank - 2)
     shape = (x.shape[0], *ones, x.shape[-1]) if last else (*x.shape[:2], *ones)
     return b.op(op, x, *grid(b, x), *grid(b, x), channels_last=last, like=replace(x, shape=shape))

@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutopt.plan import candidates
 from layoutopt.rules import convolving, indexing, pointwise, sizing
-from layoutopt.rules.model import Out, Step, itself
+from layoutopt.rules.model import In, Step, itself
 from layoutopt.rules.table import RULED, rule_for
 
 from .campaign import verdict_on
@@ -20,25 +20,26 @@ _KEEP_THE_NODE = (
 )
 """The rules whose recipe is always the node as it was, which therefore cannot go stale."""
 
-_SYMPTOMS = ("wrong output", "does not run", "checker")
-
 
 def flipped(node, rule, choice):
-    """The rule's own recipe, but the result is back to front along its longest known axis."""
-    shape = choice.layouts[len(rule.inputs)].shape
+    """The rule's own recipe, but it reads an operand back to front along its longest axis."""
+    shape, operand = choice.layouts[0].shape, In(rule.inputs[0])
     size, axis = max(((d, i) for i, d in enumerate(shape) if isinstance(d, int)), default=(0, 0))
     if size < 2:
         return choice.recipe()
-    *steps, last = choice.recipe()
-    result = Out(rule.outputs[0])
-    outputs = ["unflipped" if output == result else output for output in last.outputs]
-    flip = Step("Gather", ["unflipped", np.arange(size)[::-1]], [result], {"axis": axis})
-    return [*steps, replace(last, outputs=outputs), flip]
+    steps = [Step("Gather", [operand, np.arange(size)[::-1]], ["flipped"], {"axis": axis})]
+    for step in choice.recipe():
+        inputs = ["flipped" if isinstance(i, In) and i == operand else i for i in step.inputs]
+        steps.append(replace(step, inputs=inputs))
+    return steps
 
 
 def stale(node, rule, choice):
     """The node as it was, though its operands have moved."""
     return [itself(node)]
+
+
+_SYMPTOMS = {flipped: ["wrong output"], stale: ["wrong output", "does not run", "checker"]}
 
 
 def targets():
@@ -47,7 +48,7 @@ def targets():
         if ops := sorted(filter(opsets_of, family.ops)):
             if family.make not in _KEEP_THE_NODE:
                 yield stale, ops
-            if family.make is not sizing.constant_of_shape:  # it is the same from either end
+            if family.make is not sizing.constant_of_shape:  # it has no operand
                 yield from ((flipped, [op]) for op in ops)
 
 
@@ -74,6 +75,10 @@ def hunt(sandbox, fault, ops, limit):
     for seed in range(limit):
         op = ops[seed % len(ops)]
         failure = sandbox.judge_seed(seed, op, judge, confirm=False).failure
-        if failure and failure.kind in _SYMPTOMS and not sandbox.judge_seed(seed, op).failure:
+        if (
+            failure
+            and failure.kind in _SYMPTOMS[fault]
+            and not sandbox.judge_seed(seed, op).failure
+        ):
             return seed + 1, failure
     return None

@@ -27,11 +27,11 @@ def _formal(body, like):
     return tensor
 
 
-def _close(body, results):
+def _close(body, results, may_pass=False):
+    """With `may_pass`, an input can be an output with no Identity between."""
     for tensor in results:
         written = any(tensor.name in node.output for node in body.graph.node)
-        direct = body.chance(0.3) and any(tensor.name == info.name for info in body.graph.input)
-        passed = direct and not body.in_function
+        passed = may_pass and any(tensor.name == info.name for info in body.graph.input)
         if not (written or passed) or any(tensor.name == info.name for info in body.graph.output):
             tensor = body.op("Identity", tensor)
         body.graph.output.append(body.declare(tensor, exact=body.chance(0.7)))
@@ -67,10 +67,10 @@ def _results(b, op, inputs, attributes, like):
 
 
 def branch(b, x, inner):
-    """The branch that is not taken may give another shape."""
+    """From opset 11, the branch that is not taken may give another shape."""
     taken, other = _open(b), _open(b)
     y, z = _work(taken, x, inner), _work(other, x, inner)
-    if (z.dtype, z.rank) != (y.dtype, y.rank) or b.chance(0.5):
+    if (z.dtype, z.rank) != (y.dtype, y.rank) or b.opset < 11 or b.chance(0.5):
         z = _same_type(other, z, y) or operand(other, y.dtype, y.shape, y.home)
     truth, count = b.chance(0.5), b.pick(1, 1, 2)
     graphs = [_close(taken, [y] * count), _close(other, [z] * count)][:: 1 if truth else -1]
@@ -94,9 +94,11 @@ def loop(b, x, inner):
     carried = _same_type(body, y, x)
     results = [carried or states[0], *states[1:]][:: b.pick(1, 1, -1)]
     scanned = [y] if not carried or b.chance(0.3) else []
+    require(y.dtype != Types.STRING)  # onnxruntime empties a string that two trips scan out
     like = [*initial, *(_stacked(tensor, 0, trips) for tensor in scanned)]
     inputs = [argument(b, trips), b.constant(True), *initial]
-    return _results(b, "Loop", inputs, {"body": _close(body, [going, *results, *scanned])}, like)
+    graph = _close(body, [going, *results, *scanned], may_pass=b.chance(0.3))
+    return _results(b, "Loop", inputs, {"body": graph}, like)
 
 
 def growing_loop(b, x, inner):

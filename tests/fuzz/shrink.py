@@ -58,8 +58,8 @@ def _edits(case, runs):
         yield _start_at, name, arrays[name]
     for index in range(len(list(all_nodes(case.model)))):
         yield _bypass, index
-    for trial in case.trials:
-        yield _keep_trials, [trial]
+    for index in range(1, len(case.trials)):
+        yield _keep_trials, case.trials[:index] + case.trials[index + 1 :]
     for name in case.keywords:
         yield _drop_keyword, name
     yield (lambda case: case.model.graph.ClearField("value_info"),)

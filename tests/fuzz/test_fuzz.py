@@ -1,19 +1,17 @@
 """The quick form of the fuzzer, and the replay of what it has found."""
 
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from fuzz.campaign import Sandbox
-from fuzz.case import Case, all_nodes
+from fuzz.case import REGRESSIONS, Case, all_nodes
 from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
 
+import layoutopt
 from layoutopt.rules.table import RULED
-
-REGRESSIONS = sorted((Path(__file__).parents[2] / "fixtures" / "regressions").glob("*.txt"))
 
 # Python warns of a fork as soon as numpy has started its threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -40,12 +38,17 @@ def test_random_graphs(sandbox):
     assert outcomes["improved"] > 0.6 * outcomes.total()
 
 
-@pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(REGRESSIONS.glob("*.txt")), ids=lambda path: path.stem)
 def test_regression(sandbox, path):
     verdict = sandbox.judge(Case.from_text(path.read_text()))
     assert verdict.failure is None
     if verdict.outcome == "unrunnable":
         pytest.skip("this onnxruntime cannot run the original")
+
+
+def test_a_round_that_measures_worse_does_not_cost_the_other_gains():
+    case = Case.from_text((REGRESSIONS / "pinned_dim_spoils_the_round.txt").read_text())
+    assert layoutopt.optimize(case.model).report.after.transposes == 1
 
 
 def test_each_rule_is_caught_when_it_goes_stale(sandbox):

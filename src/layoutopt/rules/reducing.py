@@ -155,6 +155,8 @@ def channel_norm(node: Node, context: Context) -> Rule:
 
 def global_pool(node: Node, context: Context) -> Rule:
     """``n c h w -> n c 1 1``"""
+    if node.attribute("channels_last", 0):
+        raise Unknown("it is set to read channels last")
     spatial = list(range(2, len(input_shape(node))))
 
     def fits(arrangement: Arrangement) -> bool:

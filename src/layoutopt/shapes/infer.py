@@ -77,13 +77,14 @@ class _Inference:
             if value.shape is None and value in ranks:
                 value.shape = ops.unknown_dims(ranks[value])
         for node in graph.nodes:
-            if facts.bound:
+            if known := len(facts.bound):
                 for value in node.reads():
                     facts.apply(value)
             try:
                 self._node(node, facts)
             except Exception as error:
                 raise blame(node, error) from error
+            node.pins_dims = len(facts.bound) > known
             for output in node.outputs:
                 if output and output.data is None:
                     if output.shape is None and output in ranks:
