@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from layoutopt.counting import measure
-from layoutopt.graph.ir import Model, Node
+from layoutopt.graph.ir import Graph, Model, Node
 from layoutopt.graph.names import Namer, compose
 from layoutopt.options import Options
 from layoutopt.plan.planner import make_plan
@@ -38,7 +39,8 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
     outcome, counts = Outcome(model), measure(model)
     if not counts.transposes:
         return outcome
-    names = {value.name for graph in model.scopes() for value in graph.values()}
+    names = Counter(name for graph in model.scopes() for name in _names(graph))
+    shared = {name for name, scopes in names.items() if scopes > 1}
     namer = Namer([*names, *(node.name for node in model.nodes())])
     copied: set[int] = set()
     pinning: set[Node] = set()
@@ -58,13 +60,14 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
             continue
         pinning = set()
         outcome.model, outcome.changed, counts = step.model, True, after
-        outcome.renamed = _followed(outcome.renamed, step.renamed)
+        outcome.renamed = _followed(outcome.renamed, _unambiguous(step, shared))
         outcome.rewritten += step.rewritten
     reshare(outcome.model, copied, namer)
     if outcome.changed:
         link(outcome.model)
         separate_names(outcome.model, namer)
-        left = {value.name for graph in outcome.model.scopes() for value in graph.values()}
+        left = {name for graph in outcome.model.scopes() for name in _names(graph)} - shared
+        left |= _names(outcome.model.graph)
         outcome.renamed = {
             old: new
             for old, new in outcome.renamed.items()
@@ -98,6 +101,16 @@ def _settle(model: Model, options: Options) -> None:
 def _improves(new: Counts, old: Counts) -> bool:
     gains = (old.transposes - new.transposes, old.bytes_transposed - new.bytes_transposed)
     return min(gains) >= 0 and max(gains) > 0
+
+
+def _names(graph: Graph) -> set[str]:
+    return {value.name for value in graph.values()}
+
+
+def _unambiguous(step: Rewrite, shared: set[str]) -> dict[str, Renamed]:
+    """A round's renamings. A name that several scopes share means the main graph's tensor."""
+    inside = step.renamed_inside.items()
+    return {a: b for a, b in inside if shared.isdisjoint((a, b.name))} | step.renamed
 
 
 def _followed(earlier: dict[str, Renamed], later: dict[str, Renamed]) -> dict[str, Renamed]:

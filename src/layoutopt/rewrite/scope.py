@@ -29,6 +29,8 @@ class Rewrite:
 
     model: Model
     renamed: dict[str, Renamed] = field(default_factory=dict)
+    renamed_inside: dict[str, Renamed] = field(default_factory=dict)
+    """Likewise for bodies and functions, whose names need not be unique in the model."""
     rewritten: list[Rewritten] = field(default_factory=list)
     stuck: set[Node] = field(default_factory=set)
 
@@ -80,8 +82,10 @@ class _Scope:
                 raise blame(node, error) from error
         outputs = [self._outgoing((graph, i), value) for i, value in enumerate(graph.outputs)]
         kept = [self._outgoing((value, KEPT), value) for value in self.kept]
+        is_main = graph is self.stripped.model.graph
+        renamed = self.result.renamed if is_main else self.result.renamed_inside
         for edges in self.edges.values():
-            self.result.renamed |= {a.name: Renamed(b.name, perm) for a, b, perm in edges.gone()}
+            renamed |= {a.name: Renamed(b.name, perm) for a, b, perm in edges.gone()}
             self.result.rewritten += [*edges.rewritten, *edges.dissolved()]
         built = replace(
             graph,
