@@ -3,6 +3,7 @@
 A figure is the median, over rounds, of optimized time / original time. Times are the CPU time of
 one thread, which other work on the machine disturbs less than it does the clock. A second copy of
 the original runs too: how far it lands from 1 shows the noise of loading the same model twice.
+A mode that leaves a model unchanged is not timed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import statistics
 import tempfile
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -54,13 +56,16 @@ def variants(args, used_kinds):
 
 
 def write_variants(path, folder, args):
-    """Yield each variant's name, file and report. Equal models share one file."""
+    """Yield each variant's name, file (None if unchanged) and report. Equal models share one."""
     kinds = []
     if args.each_kind:
         report = layoutopt.optimize(path, rewrite_ops=True, skip_rewrite=args.skip_rewrite).report
         kinds = sorted({rewritten.kind for rewritten in report.rewritten})
     for name, options in variants(args, kinds).items():
         result = layoutopt.optimize(path, **options)
+        if result.report.after == result.report.before:
+            yield name, None, result.report
+            continue
         digest = hashlib.sha256(result.model.SerializeToString()).hexdigest()
         target = Path(folder, f"{digest}.onnx")
         result.save(target)
@@ -69,7 +74,7 @@ def write_variants(path, folder, args):
 
 def interleave(runs, seconds):
     """Each run's times, over rounds in shuffled order, until `seconds` have passed."""
-    for run in 2 * list(runs.values()):  # memory is planned and caches fill in the first calls
+    for run in runs.values():  # onnxruntime plans its memory on the second call
         run()
     times = {key: [] for key in runs}
     order, rng = list(runs), random.Random(0)
@@ -113,14 +118,25 @@ def time_runtime(load, path, files, seconds):
     return {name: figures[files.get(name, name)] for name in (ORIGINAL, CONTROL, *files)}
 
 
+def time_apart(load, path, files, seconds):
+    """`time_runtime` in a process of its own, so that a runtime's crash is a result too."""
+    with ProcessPoolExecutor(1) as pool:
+        try:
+            return pool.submit(time_runtime, load, path, files, seconds).result()
+        except BrokenProcessPool:
+            return {name: {"error": "the runtime crashed"} for name in (ORIGINAL, *files)}
+
+
 def time_model(path, args):
     with tempfile.TemporaryDirectory() as scratch:
         files, transposes = {}, {}
         for name, file, report in write_variants(path, scratch, args):
-            files[name] = file
-            transposes |= {ORIGINAL: report.before.transposes, name: report.after.transposes}
+            transposes[ORIGINAL] = report.before.transposes
+            if file:
+                files[name], transposes[name] = file, report.after.transposes
         runtimes = {
-            name: time_runtime(RUNTIMES[name], path, files, args.seconds) for name in args.runtimes
+            name: time_apart(RUNTIMES[name], path, files, args.seconds) if files else {}
+            for name in args.runtimes
         }
     return {"transposes": transposes, "runtimes": runtimes}
 
