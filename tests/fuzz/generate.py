@@ -127,7 +127,8 @@ def _finish(b, op):
 
 
 def _declare_inputs(b):
-    """Dims that are equal in every trial may share a name. Others have none that counts."""
+    """Dims that are equal in every trial may share a name. Others have none that counts,
+    and a few inputs have not even a rank."""
     names = {}
     for tensor in b.fed:
         dims = [
@@ -136,6 +137,8 @@ def _declare_inputs(b):
         ]
         if b.chance(0.1):
             dims = [dim if isinstance(dim, int) else b.pick(None, "?") for dim in dims]
+        if tensor.rank > 1 and b.chance(0.02):
+            dims = None
         b.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.dtype, dims))
     if b.ir_version < 4:
         for tensor in b.graph.initializer:
@@ -203,11 +206,11 @@ def generate(seed, op=None):
     else:
         raise RuntimeError(f"no graph with {op} could be built from seed {seed}")
     model = _model(b, outputs)
-    names = {info.name for info in model.graph.input}
-    dynamic = [t for t in b.fed if t.name in names and tuple(t.shape_at(0)) != t.shape]
+    names = {info.name: info for info in model.graph.input}
+    dynamic = [t for t in b.fed if t.name in names and names[t.name] != b.declare(t)]
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
     keywords = _keywords(b, model)
     if opset < 14 or "rewrite_ops" in keywords:  # then no dim but the batch may be empty
         trials[1:] = [t for t in trials[1:] if not any(0 in shape[1:] for shape in t.values())]
     values = {name: contents for name, contents in b.values.items() if name in names}
-    return Case(model, keywords, trials if dynamic else [{}], values)
+    return Case(model, keywords, trials if trials[1:] != trials[:-1] else trials[:1], values)

@@ -42,6 +42,9 @@ def layer_norm(b, x, op):
         inputs.append(parameter(b, x, inputs[1].shape))
     attributes = {"axis": spelled(b, axis, x.rank), "epsilon": _EPSILON}
     y, *statistics = b.node(op, inputs, attributes, count)
+    if statistics and b.chance(0.3):
+        b.graph.node[-1].output[1] = ""
+        b.tensors.remove(statistics.pop(0))
     b.loose += statistics
     return y
 
@@ -190,7 +193,7 @@ def einsum(b, x, op):
     x = typed_for(b, x, op)
     require(x.rank)
     hidden = b.pick(0, 0, 0, b.rng.randrange(x.rank))
-    dots, dims = "..." * (hidden > 0), dict(zip("dbFcage", x.shape[hidden:]))
+    dots, dims = "..." * (hidden > 0), dict(zip("dbfcage", x.shape[hidden:]))
     terms, inputs = [dots + "".join(dims)], [x]
     if b.chance(0.75):
         shared = b.rng.sample(list(dims), b.rng.randint(1, len(dims)))

@@ -73,7 +73,10 @@ def weight(b, dtype, shape):
         both = weight(b, dtype, (*shape[:-1], 2 * shape[-1]))
         count = 2 if b.opset >= 18 else None
         return b.pick(*b.node("Split", [both], {"axis": len(shape) - 1, "num_outputs": count}, 2))
-    if way == 6 and b.ir_version > 3:
+    if way == 6 and dtype == Types.FLOAT and b.opset >= 21:
+        nibbles = b.constant(noise(b.name("nibbles"), np.int8, shape), Types.INT4)
+        return dequantized(b, nibbles)
+    if way == 7 and b.ir_version > 3:
         x = b.input(dtype, shape)
         default = noise(x.name, helper.tensor_dtype_to_np_dtype(dtype), shape)
         b.root.graph.initializer.append(numpy_helper.from_array(default, x.name))
@@ -235,6 +238,10 @@ def sizes(b, dims, x):
     return replace(vector, values=tuple(values))
 
 
+def _filled(shape):
+    return math.prod(filter(None, shape))
+
+
 def _means_what_it_says(had, has, target, literal):
     """Whether a Reshape of an empty tensor gives the shape that it would in the limit.
 
@@ -244,7 +251,7 @@ def _means_what_it_says(had, has, target, literal):
     zeros = [axis for axis, size in enumerate(has) if size == 0 and target[axis] != -1]
     if not literal:
         return all(had[axis : axis + 1] == [0] for axis in zeros)
-    alike = math.prod(filter(None, had)) == math.prod(filter(None, has))
+    alike = _filled(had) == _filled(has)
     return not zeros or -1 not in target or (alike and len(zeros) == has.count(0))
 
 
@@ -260,6 +267,7 @@ def reshape(b, x, shape):
         target[b.pick(*dynamic or range(len(shape)))] = -1
     for trial in b.trials:
         had, has = x.shape_at(trial), [at(dim, trial) for dim in shape]
+        require(trial or _filled(had) == _filled(has))  # or it would fit only by being empty
         if 0 in had and not _means_what_it_says(had, has, target, literal):
             b.give_up(trial)
     like = replace(x, shape=tuple(shape))

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto as Types
 from onnx import helper, numpy_helper
 
-import layoutopt
+from layoutopt import LayoutoptError, optimize
 from layoutopt.files.load import load
 from layoutopt.graph.dims import never_negative
 from layoutopt.graph.importer import import_model
@@ -77,8 +77,8 @@ def check(case):
 
 def _optimize(model, case):
     try:
-        return layoutopt.optimize(model, **case.arguments())
-    except layoutopt.LayoutoptError as error:
+        return optimize(model, **case.arguments())
+    except LayoutoptError as error:
         raise Failure(type(error).__name__, error) from error
 
 
@@ -204,7 +204,8 @@ def _has_halves(model):
 
 
 def _constants(model):
-    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    tensors = (tensor for tensor in model.graph.initializer if tensor.data_type != Types.INT4)
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
 
 
 def _compare(old, new, tolerance, kind, name):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from onnx import GraphProto, helper
+from onnx import AttributeProto, GraphProto, helper
 from onnx import TensorProto as Types
 
 from .builder import FLOATS, Tensor, each, require
@@ -66,16 +66,33 @@ def _results(b, op, inputs, attributes, like):
     return outputs[0]
 
 
+def _after_impossible_step(body, z, x):
+    """`z`, by way of a Squeeze that would fail. Nothing may be concluded from it outside."""
+    axis = body.pick(*(axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)))
+    require(body.opset >= 13 and z.dtype == x.dtype == Types.FLOAT)
+    like = replace(x, shape=x.shape[:axis] + x.shape[axis + 1 :])
+    squeezed = body.op("Squeeze", x, body.constant([axis]), like=like)
+    return body.op("Add", z, body.op("ReduceSum", squeezed, keepdims=0))
+
+
 def branch(b, x, inner):
     """From opset 11, the branch that is not taken may give another shape."""
     taken, other = _open(b), _open(b)
     y, z = _work(taken, x, inner), _work(other, x, inner)
     if (z.dtype, z.rank) != (y.dtype, y.rank) or b.opset < 11 or b.chance(0.5):
         z = _same_type(other, z, y) or operand(other, y.dtype, y.shape, y.home)
+    if b.chance(0.3):
+        z = other.attempt(_after_impossible_step, z, x) or z
     truth, count = b.chance(0.5), b.pick(1, 1, 2)
     graphs = [_close(taken, [y] * count), _close(other, [z] * count)][:: 1 if truth else -1]
     attributes = dict(zip(("then_branch", "else_branch"), graphs))
     return _results(b, "If", [argument(b, truth, Types.BOOL)], attributes, [y] * count)
+
+
+def _counters(body):
+    """Declares a Loop body's trip number and condition, and returns the latter."""
+    _formal(body, Tensor("", Types.INT64, (), ()))
+    return _formal(body, Tensor("", Types.BOOL, (), ()))
 
 
 def _stacked(y, axis, length):
@@ -86,8 +103,7 @@ def _stacked(y, axis, length):
 def loop(b, x, inner):
     """Its body reads the state or a capture. It may pass a second state on unchanged."""
     body, trips = _open(b), b.pick(1, 2, 2, 3)
-    _formal(body, Tensor("", Types.INT64, (), ()))
-    going = _formal(body, Tensor("", Types.BOOL, (), ()))
+    going = _counters(body)
     initial = [x, *([operand(b, x.dtype, x.shape, x.home)] if b.chance(0.3) else [])]
     states = [_formal(body, tensor) for tensor in initial]
     y = _work(body, b.pick(*states, states[0], x), inner)
@@ -96,16 +112,31 @@ def loop(b, x, inner):
     scanned = [y] if not carried or b.chance(0.3) else []
     require(y.dtype != Types.STRING)  # onnxruntime empties a string that two trips scan out
     like = [*initial, *(_stacked(tensor, 0, trips) for tensor in scanned)]
+    if not scanned and b.chance(0.15):
+        trips = 0
     inputs = [argument(b, trips), b.constant(True), *initial]
     graph = _close(body, [going, *results, *scanned], may_pass=b.chance(0.3))
     return _results(b, "Loop", inputs, {"body": graph}, like)
 
 
+def turning_loop(b, x, inner):
+    """Its state comes back transposed, so its shape differs from trip to trip."""
+    body, perm, like = _open(b), permutation(b, x.rank), x
+    going = _counters(body)
+    state = _formal(body, x)
+    graph = _close(body, [going, transpose(body, body.op("Identity", state), perm)])
+    for info in (graph.input[-1], graph.output[-1]):
+        for dim in info.type.tensor_type.shape.dim:
+            dim.Clear()
+    for _ in range(trips := b.pick(1, 2, 3)):
+        like = replace(x, shape=tuple(like.shape[axis] for axis in perm))
+    return _results(b, "Loop", [argument(b, trips), b.constant(True), x], {"body": graph}, [like])
+
+
 def growing_loop(b, x, inner):
     """Its state doubles along one axis on every trip."""
     body, axis, perm = _open(b), any_axis(b, x.rank), permutation(b, x.rank)
-    _formal(body, Tensor("", Types.INT64, (), ()))
-    going = _formal(body, Tensor("", Types.BOOL, (), ()))
+    going = _counters(body)
     y = transpose(body, _formal(body, x), perm)
     y = body.op("Concat", y, y, axis=perm.index(axis))
     graph = _close(body, [going, transpose(body, y, list(map(perm.index, range(x.rank))))])
@@ -138,6 +169,20 @@ def scan(b, x, inner):
     return _results(b, "Scan", [*initial, x], attributes, like)
 
 
+def _left_to_caller(b, graph):
+    """Turns one axis or perm into a reference, and returns what a caller must set it to."""
+    names = ("axis", "axes", "perm")
+    attributes = [each for node in graph.node for each in node.attribute if each.name in names]
+    if not attributes:
+        return {}
+    attribute = b.pick(*attributes)
+    setting = helper.get_attribute_value(attribute)
+    attribute.CopyFrom(
+        AttributeProto(name=attribute.name, type=attribute.type, ref_attr_name="set")
+    )
+    return {"set": setting}
+
+
 def call(b, x, inner):
     """A function, called once or twice. Whatever its steps read from outside is a parameter."""
     require(b.ir_version >= 8 and b.opset >= 9)
@@ -152,7 +197,10 @@ def call(b, x, inner):
     )
     name, imports = b.name("Function"), opset_imports(b.opset)
     parameters, results = [formal.name, *outer], [graph.output[0].name]
-    b.functions.append(helper.make_function(DOMAIN, name, parameters, results, graph.node, imports))
+    given = _left_to_caller(b, graph) if b.chance(0.3) else {}
+    b.functions.append(
+        helper.make_function(DOMAIN, name, parameters, results, graph.node, imports, list(given))
+    )
     others = [known[each] for each in outer]
     if b.chance(0.4):
         shape, like = x.shape, y
@@ -161,8 +209,8 @@ def call(b, x, inner):
             shape = with_dim(shape, axis := any_axis(b, x.rank), b.pick(1, 5))
             like = replace(y, shape=with_dim(y.shape, y.home.index(x.home[axis]), shape[axis]))
         second = operand(b, x.dtype, shape, x.home)
-        b.loose.append(_results(b, f"{DOMAIN}.{name}", [second, *others], {}, [like]))
-    return _results(b, f"{DOMAIN}.{name}", [x, *others], {}, [y])
+        b.loose.append(_results(b, f"{DOMAIN}.{name}", [second, *others], given, [like]))
+    return _results(b, f"{DOMAIN}.{name}", [x, *others], given, [y])
 
 
 def reuse_names(model):
@@ -196,4 +244,4 @@ def opset_imports(opset):
     return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
 
 
-SCOPES = (branch, branch, loop, loop, growing_loop, scan, call, call)
+SCOPES = (branch, branch, loop, loop, turning_loop, growing_loop, scan, call, call)

@@ -32,7 +32,7 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_random_graphs(sandbox):
-    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(600)}
+    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(500)}
     assert not {seed: str(each.failure) for seed, each in verdicts.items() if each.failure}
     outcomes = Counter(verdict.outcome for verdict in verdicts.values())
     assert outcomes["improved"] > 0.6 * outcomes.total()

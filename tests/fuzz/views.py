@@ -194,6 +194,15 @@ def windowed(b, x, inner):
     return b.op("Slice", y, b.constant([0]), size, b.constant([axis]))
 
 
+def listed(b, x, inner):
+    """Into a sequence and out again, which no layout passes."""
+    require(b.opset >= 11)
+    sequence = b.op("SequenceConstruct", x, x, like=x)
+    b.tensors.remove(sequence)
+    y = b.op("SequenceAt", sequence, b.constant(1), like=x)
+    return replace(y, home=x.home, noisy=x.noisy)
+
+
 def copied(b, x, inner):
     return b.op("Identity", x)
 
@@ -205,5 +214,5 @@ MOVES = (
 VIEWS = (
     *MOVES,
     *(transposed, transposed, merged, split, shuffled, grouped, grouped),
-    *(residual, joined, forked, measured, windowed, copied),
+    *(residual, joined, forked, measured, windowed, listed, copied),
 )
