@@ -12,7 +12,7 @@ from layoutopt.graph.names import Namer, compose
 from layoutopt.options import Options
 from layoutopt.plan.planner import make_plan
 from layoutopt.report import Counts, Renamed, Rewritten
-from layoutopt.rewrite.cleanup import link, separate_names
+from layoutopt.rewrite.cleanup import link, separate_names, unlink
 from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
 from layoutopt.shapes import infer_shapes
@@ -50,11 +50,11 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
         step, outcome.proven = _round(outcome.model, options, namer, pinning)
         if step is None:
             break
-        _settle(step.model, options)
+        _settle(step.model, outcome.model, options)
         if not _improves(after := measure(step.model), counts):
             # Without a node that pinned a dim, that dim counts at its nominal size. Leave those
             # nodes in place and try once more, rather than lose the gains of all other regions.
-            _settle(outcome.model, options)
+            _settle(outcome.model, step.model, options)
             if pinning or not (pinning := {n for n in outcome.model.nodes() if n.pins_dims}):
                 break
             continue
@@ -83,17 +83,18 @@ def _round(
     while True:
         stripped = Stripped(model, options, frozen)
         plan = make_plan(stripped)
-        if not plan.changes:
-            return None, plan.proven
-        step = rewrite(stripped, plan, namer)
-        if not step.stuck:
+        step = rewrite(stripped, plan, namer) if plan.changes else None
+        stripped.release()
+        if step is None or not step.stuck:
             return step, plan.proven
         if step.stuck <= frozen:
             return None, False
         frozen = frozen | step.stuck
 
 
-def _settle(model: Model, options: Options) -> None:
+def _settle(model: Model, instead_of: Model, options: Options) -> None:
+    """The two models share values, which can describe only one of them at a time."""
+    unlink(instead_of)
     link(model)
     infer_shapes(model, options)
 

@@ -22,6 +22,7 @@ from layoutopt.graph.ir import Model
 from layoutopt.options import AxisRule
 from layoutopt.pausing import collection_paused
 from layoutopt.report import InterfaceChange, Report
+from layoutopt.rewrite.cleanup import unlink
 from layoutopt.settings import Names, listed, settle, unmatched
 from layoutopt.shapes import infer_shapes
 
@@ -138,6 +139,7 @@ def optimize(
         )
         changed = outcome.changed or edited or input_shape or changes
         draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
+        unlink(outcome.model)
         return _result(draft, report, model)
     except (LayoutoptError, MemoryError):
         raise

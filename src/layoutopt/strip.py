@@ -122,6 +122,11 @@ class Stripped:
         for graph in model.scopes():
             self._scope(graph)
 
+    def release(self) -> None:
+        """Breaks the cycles between sources and uses, so that their memory is free at once."""
+        for use in self.uses.values():
+            use.alias.source.uses = []
+
     def may_change(self, node: Node) -> bool:
         options = self.options
         if node in self.frozen:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from onnx import TensorProto as Types
 
-from layoutopt.graph.dims import nominal
+from layoutopt.graph.dims import Shape, nominal
 from layoutopt.graph.ir import Value
 
 INDEX_TYPES = frozenset({Types.INT32, Types.INT64})
@@ -37,9 +39,12 @@ _BITS = {number: _bits(name) for name, number in Types.DataType.items()}
 
 def nominal_bytes(value: Value) -> int:
     """The size of a tensor, with unknown dims at their nominal size. 0 if its rank is unknown."""
-    if value.shape is None:
-        return 0
-    size = _BITS.get(value.dtype, 32) / 8
-    for dim in value.shape:
+    return 0 if value.shape is None else _bytes(value.dtype, value.shape)
+
+
+@lru_cache(maxsize=1 << 12)
+def _bytes(dtype: int, shape: Shape) -> int:
+    size = _BITS.get(dtype, 32) / 8
+    for dim in shape:
         size *= nominal(dim)
     return round(min(abs(size), IMPOSSIBLE_BYTES))

@@ -34,6 +34,14 @@ def link(model: Model) -> None:
                     output.producer = node
 
 
+def unlink(model: Model) -> None:
+    """Undoes `link`. With no cycles left, the graph's memory is free as soon as it is dropped."""
+    for node in model.nodes():
+        for output in node.outputs:
+            if output:
+                output.producer = None
+
+
 def separate_names(model: Model, namer: Namer) -> None:
     """Renames each tensor whose name is already visible where it is defined.
 

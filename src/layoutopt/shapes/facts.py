@@ -27,21 +27,26 @@ class Facts:
 
     def resolve(self, dim: Dim) -> Dim:
         """`dim` with every atom that is known to equal something else replaced."""
-        while isinstance(dim, Product) and any(atom in self.bound for atom in dim.atoms):
+        while isinstance(dim, Product) and not self.bound.keys().isdisjoint(dim.atoms):
             atoms, dim = dim.atoms, dim.coefficient
             for atom in atoms:
                 dim = dim * self.bound.get(atom, product(1, (atom,)))
         return dim
 
     def resolve_shape(self, shape: Shape) -> Shape:
-        return tuple(map(self.resolve, shape)) if Product in map(type, shape) else shape
+        for dim in shape:
+            if type(dim) is Product and not self.bound.keys().isdisjoint(dim.atoms):
+                return tuple(map(self.resolve, shape))
+        return shape
 
     def apply(self, value: Value) -> None:
-        if value.shape is not None:
+        if value.shape:
             value.shape = self.resolve_shape(value.shape)
         data = value.data
-        if data is not None and data.dtype == object:
-            value.data = np.array(list(map(self.resolve, data.flat)), object).reshape(data.shape)
+        if data is not None and data.dtype.hasobject:
+            entries = tuple(data.flat)
+            if (resolved := self.resolve_shape(entries)) != entries:
+                value.data = np.array(resolved, object).reshape(data.shape)
 
     def equate(self, left: Dim, right: Dim) -> Dim:
         """Records that two sizes are equal, where that defines an atom, and returns the size."""

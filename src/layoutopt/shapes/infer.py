@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import onnx
 
 from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import Dim, Shape, next_serial, symbol
+from layoutopt.graph.dims import Dim, Shape, next_serial, static, symbol
+from layoutopt.graph.dtypes import INDEX_TYPES
 from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
 from layoutopt.graph.operands import Unknown, behind_identities, input_shape, wrap_axis
 from layoutopt.options import Options
@@ -64,7 +65,8 @@ class _Inference:
     def scope(self, graph: Graph) -> None:
         """Infers a scope whose inputs and captures have their types."""
         self.visits_left -= len(graph.nodes)
-        facts = Facts(always_runs=graph is self.model.graph)
+        is_main = graph is self.model.graph
+        facts = Facts(always_runs=is_main)
         ranks = {
             node.inputs[0]: len(perm)
             for node in graph.nodes
@@ -77,6 +79,8 @@ class _Inference:
             if value.shape is None and value in ranks:
                 value.shape = ops.unknown_dims(ranks[value])
         for node in graph.nodes:
+            if is_main and _is_settled(node):
+                continue
             if known := len(facts.bound):
                 for value in node.reads():
                     facts.apply(value)
@@ -217,12 +221,29 @@ def nominal_trips(loop: Node) -> int:
     return count if isinstance(count, int) and 0 < count < 2**20 else 16
 
 
+def _is_settled(node: Node) -> bool:
+    """Whether an earlier inference left nothing to learn: all is static, and it reads real data."""
+    output = node.outputs[0] if len(node.outputs) == 1 else None
+    if output is None or not output.dtype or output.data is not None or node.bodies:
+        return False
+    if static(output.shape) is None:
+        return False
+    reads_data = False
+    for value in node.reads():
+        if static(value.shape) is None or (value.data is not None and value.data.dtype.hasobject):
+            return False
+        reads_data |= value.data is None
+    return reads_data and output.dtype not in INDEX_TYPES
+
+
 def _apply(function: ops.ShapeFunction, node: Node, facts: Facts) -> None:
     try:
         result = function(node, facts)
         shapes: Sequence[Shape | None] = result if isinstance(result, list) else [result]
-        if any(type(dim) is int and dim < 0 for shape in shapes for dim in shape or ()):
-            raise Unknown("a size is negative")
+        for shape in shapes:
+            for dim in shape or ():
+                if type(dim) is int and dim < 0:
+                    raise Unknown("a size is negative")
     except Unknown:
         first = _type(node.input(0))[1] if node.op in ops.KEEPS_RANK else None
         shapes = [first and ops.unknown_dims(len(first)) for _ in node.outputs]
