@@ -107,7 +107,7 @@ def optimize(
     loaded = load(model, lazy=True)
     try:
         graph = import_model(loaded)
-        if reason := _reason_to_leave(graph):
+        if reason := reason_to_leave(graph):
             infer_shapes(graph)
             counts = measure(graph)
             report = Report(counts, counts, proven=False, warnings=(reason,))
@@ -158,7 +158,7 @@ def _result(draft: Draft, report: Report, argument: object) -> Result:
     return result
 
 
-def _reason_to_leave(model: Model) -> str | None:
+def reason_to_leave(model: Model) -> str | None:
     """Why the model as a whole must come back as it is."""
     newest = onnx.defs.onnx_opset_version()
     opsets = [graph.opset for graph in (model.graph, *model.functions.values())]

@@ -151,6 +151,7 @@ def invert(order: Order) -> Order:
     return permuted(tuple(size for size, _ in order), tuple(_nesting(order)))
 
 
+@_cached
 def between(source: Order, target: Order) -> Order | None:
     """What turns a tensor stored in the order `source` into one stored in the order `target`."""
     return UNCHANGED if source == target else compose(invert(source), target)
@@ -185,6 +186,7 @@ def as_perm(shape: Shape, layout: Layout) -> Perm | None:
     return None if None in perm else tuple(axis for axis in perm if axis is not None)
 
 
+@_cached
 def shape_after(shape: Shape, order: Order) -> Shape | None:
     """The shape after the whole axes of `shape` are put in `order`, with size-1 axes in place."""
     sizes = []

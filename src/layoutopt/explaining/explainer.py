@@ -17,7 +17,7 @@ from layoutopt.explaining.trials import Trials
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.graph.importer import import_model
 from layoutopt.graph.ir import Node
-from layoutopt.optimizer import Result, _reason_to_leave, optimize
+from layoutopt.optimizer import Result, reason_to_leave, optimize
 from layoutopt.settings import settle
 from layoutopt.shapes import infer_shapes
 
@@ -65,7 +65,7 @@ class Inquiry:
         sizes = dict(sorted(transposes(model), key=lambda entry: -entry[1]))
         finder = PinFinder(model, self.options)
         conflicts = {node: finder.conflict(node) for node in sizes}
-        left_alone = _reason_to_leave(model)
+        left_alone = reason_to_leave(model)
         if not left_alone:
             pins = [pin for each in conflicts.values() for pin in (each.before, each.after)]
             turned = {change.name for change in result.report.interface}

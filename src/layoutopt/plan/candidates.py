@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from layoutopt.graph import families
 from layoutopt.graph.blame import blame
+from layoutopt.graph.dims import Shape
 from layoutopt.graph.ir import Node, Value
 from layoutopt.graph.operands import Unknown
 from layoutopt.orders import UNCHANGED, Layout, Order, between, compose, natural
@@ -25,6 +26,7 @@ MAX_CHOICES = 32
 
 _MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
 _MAX_LAYOUTS = 48  # per source
+_QUANTIZING = families.QUANTIZE | families.DEQUANTIZE
 
 
 class Port(NamedTuple):
@@ -233,9 +235,9 @@ class Candidates:
         if layout == layer.layouts[0][index] or len(layer.choices) >= MAX_CHOICES:
             return
         order = between(layer.ports[index].view, layout.order)
-        if order is None:
-            return
         limit, naturals = self.context.max_rank, layer.choices[0].layouts
+        if order is None or (not order and _is_idle(layer, naturals[index].shape, layout.shape)):
+            return
         try:
             for proposer in layer.proposers:
                 for choice in proposer(index, Layout(order, layout.shape)):
@@ -247,6 +249,17 @@ class Candidates:
                         yield layer.layouts[-1]
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
+
+
+def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
+    """Whether taking on another shape in the same order is not worth a candidate.
+
+    Merged or split axes could save at most a Reshape, and would spread through the whole graph.
+    Only a quantized group needs them, as it may have no Reshape inside.
+    """
+    if layer.node is None or layer.node.op in _QUANTIZING:
+        return False
+    return len(own) != len(proposed) and 1 not in own[1:]
 
 
 def _stored_any_way(port: int, layout: Layout) -> list[Choice]:

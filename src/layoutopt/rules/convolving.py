@@ -15,7 +15,7 @@ from layoutopt.graph import families
 from layoutopt.graph.dims import Dim, numel, static
 from layoutopt.graph.ir import Node, Value
 from layoutopt.graph.operands import Unknown, input_shape, operand
-from layoutopt.orders import EMPTY, Layout, natural, permuted
+from layoutopt.orders import EMPTY, Layout, natural, permuted, shape_after
 from layoutopt.rules.axiswise import vector, whole
 from layoutopt.rules.letters import Axis, Kind, Operand, Piece, signature
 from layoutopt.rules.model import Choice, Context, Proposer, Rule, is_constant, itself
@@ -27,10 +27,12 @@ _BATCH, _FILTERS, _CHANNELS = 0, 1, 2
 
 def _reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
     """Every operand keeps its shape; the letters of kind ONE_AXIS may be shuffled."""
-    shared = signature(tuple(operands), tuple(kinds.items()))
     shuffles: list[Axis] = []
 
     def propose(port: int, layout: Layout) -> Iterator[Choice]:
+        if shape_after(operands[port].shape, layout.order) is not None:
+            return  # it moves whole axes, as nearly every proposal does
+        shared = signature(tuple(operands), tuple(kinds.items()))
         axes = list(filter(None, shared.pieces(port, layout) or []))
         present = [letter for letter, size in shared.sizes[port].items() if size != 1]
         fresh = [axis for axis in axes if len(axis) > 1 and axis not in shuffles]
