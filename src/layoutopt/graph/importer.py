@@ -24,6 +24,7 @@ NEWEST_OPSET = 29
 """The last opset whose operators the rules were written against."""
 
 _STANDARD = ("", "ai.onnx")
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _PLAIN_CONSTANTS = {
     "value_int": (TensorProto.INT64, np.int64),
     "value_ints": (TensorProto.INT64, np.int64),
@@ -119,7 +120,7 @@ class _Importer:
         graph = Graph(proto, opset, inputs, [], fed, list(proto.output), captures=scope.captures)
         overridable = set(inputs)
         for name, weight in weights:
-            if any(dim < 0 for dim in weight.shape):
+            if isinstance(weight, SparseWeight) and min(weight.shape, default=0) < 0:
                 raise ModelError(f"the initializer {name!r} has a negative dimension")
             # Of initializers that share a name, runtimes use the last.
             value = scope.names.get(name) or scope.define(name)
@@ -150,7 +151,7 @@ class _Importer:
         op, domain = proto.op_type, proto.domain
         if not isinstance(op, str) or not isinstance(domain, str):
             raise ModelError("an op type or domain is not valid UTF-8")
-        outputs = [scope.define(name) if name else None for name in proto.output]
+        outputs = [scope.define(name) if name else None for name in proto.output[:]]
         node = Node(op, proto.name, [], outputs, opset, proto)
         if domain in _STANDARD:
             node.opaque = not _is_known(op, opset)
@@ -174,9 +175,11 @@ class _Importer:
         assert node.proto is not None
         known = scope.names.get
         node.inputs = [
-            (known(name) or _need(scope, name, node)) if name else None for name in node.proto.input
+            (known(name) or _need(scope, name, node)) if name else None
+            for name in node.proto.input[:]
         ]
-        if bodies := graph_attributes(node.proto):
+        plain = not node.opaque and node.op not in _CONTROL_FLOW and "." not in node.op
+        if not plain and (bodies := graph_attributes(node.proto)):
             node.bodies = tuple(
                 self._graph(body, _Scope(scope), node.opset, depth + 1) for body in bodies
             )
