@@ -192,6 +192,12 @@ def _keywords(b, model):
     return keywords
 
 
+def _is_open(info):
+    tensor = info.type.tensor_type
+    sized = (dim.HasField("dim_value") for dim in tensor.shape.dim)
+    return not tensor.HasField("shape") or not all(sized)
+
+
 def generate(seed, op=None):
     """The case of a seed, which tests `op` if one is given."""
     rng = random.Random(seed)
@@ -207,7 +213,7 @@ def generate(seed, op=None):
         raise RuntimeError(f"no graph with {op} could be built from seed {seed}")
     model = _model(b, outputs)
     names = {info.name: info for info in model.graph.input}
-    dynamic = [t for t in b.fed if t.name in names and names[t.name] != b.declare(t)]
+    dynamic = [t for t in b.fed if t.name in names and _is_open(names[t.name])]
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
     keywords = _keywords(b, model)
     if opset < 14 or "rewrite_ops" in keywords:  # then no dim but the batch may be empty

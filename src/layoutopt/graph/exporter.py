@@ -91,7 +91,11 @@ class _Exporter:
         source = node.proto
         if source is None:
             proto = onnx.NodeProto(op_type=node.op, name=node.name or None)
-        elif node.edits or node.bodies or (source.input, source.output) != (inputs, outputs):
+        elif (
+            node.edits
+            or node.bodies
+            or (source.input, source.output, source.name) != (inputs, outputs, node.name)
+        ):
             proto = onnx.NodeProto()
             proto.CopyFrom(source)
         else:

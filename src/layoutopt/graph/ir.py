@@ -76,7 +76,7 @@ class Node:
     opaque: bool = False
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
     pins_dims: bool = False
-    """It would fail at other sizes, and shape inference learned what some dim is from that."""
+    """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     attribute_names: tuple[str, ...] | None = None
     """Those of `proto`, read when the first is asked for."""
 

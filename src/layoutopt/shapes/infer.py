@@ -72,12 +72,18 @@ class _Inference:
             for node in graph.nodes
             if node.op == "Transpose" and not node.opaque and (perm := node.attribute("perm"))
         }
+        ranked_by_perm: set[Value | None] = set()
+
+        def take_rank(value: Value) -> None:
+            if value.shape is None and value in ranks:
+                value.shape = ops.unknown_dims(ranks[value])
+                ranked_by_perm.add(value)
+
         for value in graph.initializers:
             if value.weight:
                 values.set_stored(value)
         for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
-            if value.shape is None and value in ranks:
-                value.shape = ops.unknown_dims(ranks[value])
+            take_rank(value)
         for node in graph.nodes:
             if is_main and _is_settled(node):
                 continue
@@ -88,11 +94,12 @@ class _Inference:
                 self._node(node, facts)
             except Exception as error:
                 raise blame(node, error) from error
-            node.pins_dims = len(facts.bound) > known
+            node.pins_dims = len(facts.bound) > known or (
+                node.op == "Transpose" and node.input(0) in ranked_by_perm
+            )
             for output in node.outputs:
                 if output and output.data is None:
-                    if output.shape is None and output in ranks:
-                        output.shape = ops.unknown_dims(ranks[output])
+                    take_rank(output)
                     output.data = values.unknown_data(output)
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
