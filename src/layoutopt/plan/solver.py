@@ -23,6 +23,7 @@ MAX_TABLE = 1 << 18
 """The most cells that an exact elimination step may need."""
 
 _FALLBACK_TABLE = 1 << 15
+_KEPT_CELLS, _KEPT_CELLS_PER_VARIABLE = 1 << 21, 32
 _MAX_SWEEPS = 8
 
 
@@ -42,14 +43,18 @@ class Solution(NamedTuple):
 def solve(sizes: Sequence[int], factors: Sequence[Factor], limit: int = MAX_TABLE) -> Solution:
     """Picks a choice below ``sizes[v]`` for each variable `v`.
 
-    If that needs a table of more than `limit` cells, the result is not proven: it is the better of
-    two local searches, one from all zeros and one from an approximate elimination.
+    If that needs a table of more than `limit` cells, or too many large ones, the result is not
+    proven. It is then the best of three local searches: from all zeros, from all ones (where no
+    single change pays, but all together do), and from an approximate elimination.
     """
-    order, proven = _elimination_order(sizes, factors, limit)
-    choices = _eliminate(sizes, factors, order, math.inf if proven else min(limit, _FALLBACK_TABLE))
+    order, fits = _elimination_order(sizes, factors, limit)
+    choices, proven = _eliminate(
+        sizes, factors, order, limit if fits else min(limit, _FALLBACK_TABLE)
+    )
     if proven:
         return Solution(choices, True)
-    found = [_descend(sizes, factors, start) for start in ([0] * len(sizes), choices)]
+    starts = [0] * len(sizes), [min(size - 1, 1) for size in sizes], choices
+    found = [_descend(sizes, factors, start) for start in starts]
     totals = np.array([total_cost(factors, each) for each in found])
     return Solution(found[int(totals.argmin())], False)
 
@@ -73,7 +78,7 @@ def _elimination_order(
         group.discard(variable)
     heap = [(weight, variable) for variable, weight in enumerate(weights)]
     heapq.heapify(heap)
-    order, fits, most = [], True, math.log2(limit) * 1024 + 32
+    order, fits, most = [], True, math.log2(limit) * 1024
     while heap:
         weight, variable = heapq.heappop(heap)
         if weight != weights[variable]:
@@ -94,9 +99,12 @@ def _elimination_order(
 
 
 def _eliminate(
-    sizes: Sequence[int], factors: Sequence[Factor], order: list[int], limit: float
-) -> list[int]:
-    """Bucket elimination. A bucket past `limit` is split, which makes the result approximate."""
+    sizes: Sequence[int], factors: Sequence[Factor], order: list[int], limit: int
+) -> Solution:
+    """Bucket elimination. A bucket past `limit` is split, which makes the result approximate.
+
+    The tables that are kept for the way back share a budget, so time and memory stay linear.
+    """
     rank = {variable: index for index, variable in enumerate(order)}
     buckets: list[dict[tuple[int, ...], NDArray[Any]]] = [{} for _ in order]
 
@@ -109,14 +117,22 @@ def _eliminate(
         scope = sorted(ranks)
         put(tuple(scope), table if scope == ranks else table.transpose([*map(ranks.index, scope)]))
     extent = [sizes[variable] for variable in order]
-    for bucket in buckets:
-        for joint, members in _groups(bucket, extent, limit):
+    budget, exact = _KEPT_CELLS, True
+    for bucket, size in zip(buckets, extent):
+        budget += _KEPT_CELLS_PER_VARIABLE
+        groups = _groups(
+            bucket, extent, min(limit, size * max(budget // 8, _KEPT_CELLS_PER_VARIABLE))
+        )
+        exact = exact and len(groups) <= 1
+        for joint, members in groups:
             if len(joint) > 1:
                 tables = [
                     bucket[member].reshape([extent[v] if v in member else 1 for v in joint])
                     for member in members
                 ]
-                put(joint[1:], np.minimum.reduce(sum(tables[1:], tables[0])))
+                best = np.minimum.reduce(sum(tables[1:], tables[0]))
+                budget -= best.size
+                put(joint[1:], best)
     picked = [0] * len(order)
     for index in reversed(range(len(order))):
         rows = [
@@ -125,18 +141,16 @@ def _eliminate(
         ]
         if rows:
             picked[index] = int(sum(rows[1:], rows[0]).argmin())
-    return [picked[rank[variable]] for variable in range(len(sizes))]
+    return Solution([picked[rank[variable]] for variable in range(len(sizes))], exact)
 
 
 def _groups(
-    bucket: dict[tuple[int, ...], NDArray[Any]], extent: list[int], limit: float
+    bucket: dict[tuple[int, ...], NDArray[Any]], extent: list[int], limit: int
 ) -> list[tuple[tuple[int, ...], list[tuple[int, ...]]]]:
     """The bucket's scopes, in as few runs as keep each joint table within `limit`."""
     groups: list[tuple[set[int], list[tuple[int, ...]]]] = []
     for scope in bucket:
-        if groups and (
-            limit == math.inf or math.prod(extent[v] for v in groups[-1][0].union(scope)) <= limit
-        ):
+        if groups and math.prod(map(extent.__getitem__, groups[-1][0].union(scope))) <= limit:
             groups[-1][0].update(scope)
             groups[-1][1].append(scope)
         else:
