@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
 
 
 def _limited(function, *arguments):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller
     signal.alarm(_SECONDS_PER_CALL)  # ends the process, which the caller sees as a crash
     try:
         return function(*arguments)

@@ -18,6 +18,7 @@ from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.elements import output_types
 from layoutopt.shapes.facts import Facts
+from layoutopt.shapes.ranks import Ranks
 
 _UNKNOWN: Type = (0, None)
 
@@ -67,23 +68,12 @@ class _Inference:
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
         facts = Facts(always_runs=is_main)
-        ranks = {
-            node.inputs[0]: len(perm)
-            for node in graph.nodes
-            if node.op == "Transpose" and not node.opaque and (perm := node.attribute("perm"))
-        }
-        ranked_by_perm: set[Value | None] = set()
-
-        def take_rank(value: Value) -> None:
-            if value.shape is None and value in ranks:
-                value.shape = ops.unknown_dims(ranks[value])
-                ranked_by_perm.add(value)
-
+        ranks = Ranks(graph)
         for value in graph.initializers:
             if value.weight:
                 values.set_stored(value)
         for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
-            take_rank(value)
+            ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
             if is_main and _is_settled(node):
                 continue
@@ -94,12 +84,10 @@ class _Inference:
                 self._node(node, facts)
             except Exception as error:
                 raise blame(node, error) from error
-            node.pins_dims = len(facts.bound) > known or (
-                node.op == "Transpose" and node.input(0) in ranked_by_perm
-            )
+            node.pins_dims = len(facts.bound) > known or node in ranks.tellers
             for output in node.outputs:
                 if output and output.data is None:
-                    take_rank(output)
+                    ranks.fill(output)
                     output.data = values.unknown_data(output)
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
