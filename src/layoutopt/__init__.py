@@ -59,6 +59,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("layoutopt.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'layoutopt' has no attribute {name!r}")
     return getattr(import_module(f"layoutopt.{_HOMES[name]}"), name)

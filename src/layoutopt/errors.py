@@ -21,7 +21,11 @@ class InternalError(LayoutoptError):
     """A bug in layoutopt. No model is produced."""
 
     def __init__(self, where: str, cause: object) -> None:
-        super().__init__(
+        super().__init__(where, str(cause))  # as they are, so that it can cross between processes
+
+    def __str__(self) -> str:
+        where, cause = self.args
+        return (
             f"internal error at {where}: {cause}. No model was produced; "
             "please report this, with the model if you can"
         )

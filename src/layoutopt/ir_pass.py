@@ -36,9 +36,7 @@ class LayoutPass(ir.passes.InPlacePass):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        inspect.signature(optimize).bind(
-            None, **options
-        )  # a misspelt keyword fails here, not later
+        inspect.signature(optimize).bind(None, **options)  # a misspelt keyword fails early
         self._options = options
         self.report: Report | None = None
         """The report of the latest call."""

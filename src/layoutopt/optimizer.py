@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import onnx
 
@@ -15,33 +13,24 @@ from layoutopt.driver import Progress, remove_transposes
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.files.save import save
 from layoutopt.graph.exporter import draft_unchanged, export_model
 from layoutopt.graph.importer import OLDEST_OPSET, import_model
 from layoutopt.graph.ir import Model
 from layoutopt.options import AxisRule
 from layoutopt.pausing import collection_paused
+from layoutopt.product import Product
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.rewrite.cleanup import unlink
 from layoutopt.settings import Names, listed, settle, unmatched
 from layoutopt.shapes import infer_shapes
 
 
-class Result:
+class Result(Product):
     """An optimized model, and the report on it. Made by `optimize`."""
 
-    def __init__(self, draft: Draft, report: Report) -> None:
-        self._draft = draft
+    def __init__(self, draft: Draft, report: Report, source: object) -> None:
+        super().__init__(draft, source)
         self.report = report
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """The optimized model, with all its weights in memory. `save` needs far less."""
-        return self._draft.build()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model whole or not at all. Raises ModelError if it cannot be written."""
-        save(self._draft, path)
 
 
 @collection_paused()
@@ -109,9 +98,9 @@ def optimize(
         graph = import_model(loaded)
         if reason := reason_to_leave(graph):
             infer_shapes(graph)
-            counts = measure(graph)
-            report = Report(counts, counts, proven=False, warnings=(reason,))
-            return _result(draft_unchanged(loaded), report, model)
+            counts, nominal = measure(graph), rests_on_nominal_sizes(graph)
+            report = Report(counts, counts, proven=False, nominal_sizes=nominal, warnings=(reason,))
+            return Result(draft_unchanged(loaded), report, model)
         warnings = unmatched(options, graph)
         edited = freeze_initializers and boundary.freeze_initializers(graph)
         if input_shape:
@@ -140,7 +129,7 @@ def optimize(
         changed = outcome.changed or edited or input_shape or changes
         draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
         unlink(outcome.model)
-        return _result(draft, report, model)
+        return Result(draft, report, model)
     except (LayoutoptError, MemoryError):
         raise
     except Exception as error:
@@ -149,13 +138,6 @@ def optimize(
 
 def _tensors(given: bool | Names | None) -> bool | tuple[str, ...]:
     return bool(given) if given is None or isinstance(given, bool) else listed(given)
-
-
-def _result(draft: Draft, report: Report, argument: object) -> Result:
-    result = Result(draft, report)
-    if isinstance(argument, onnx.ModelProto):  # the caller may edit it later, so copy it now
-        result._draft = draft_unchanged(Loaded(result.model))
-    return result
 
 
 def reason_to_leave(model: Model) -> str | None:

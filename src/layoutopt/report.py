@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from layoutopt.graph.names import inverse
+from layoutopt.serializing import Serializable
 from layoutopt.text import human_bytes, printable, shape_text
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class InterfaceChange:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Serializable):
     """Transposes, nodes and bytes before and after, and what a user must know about the result."""
 
     before: Counts
@@ -74,14 +71,6 @@ class Report:
     interface: tuple[InterfaceChange, ...] = ()
     hints: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON report as Python data; docs/report.md lists the keys."""
-        data: dict[str, Any] = json.loads(self.to_json())
-        return data
-
-    def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure's label, with its value before and after."""
@@ -98,7 +87,7 @@ class Report:
         lines = [str(change) for change in self.interface]
         lines += [f"rewrote {r.op} {r.node!r} ({r.kind})" for r in self.rewritten]
         if not self.proven:
-            lines.append("note: a region was too tangled to solve exactly, so more might go")
+            lines.append("note: not all was solved exactly, so the count is not proven minimal")
         lines += [f"hint: {hint}" for hint in self.hints]
         lines += [f"warning: {warning}" for warning in self.warnings]
         return [printable(line) for line in lines]

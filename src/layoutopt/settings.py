@@ -37,6 +37,8 @@ def settle(
     if max_rank is not None and (not isinstance(max_rank, int) or max_rank < 1):
         raise OptionError(f"the highest rank must be a positive integer, not {max_rank!r}")
     for op, rule in (rules or {}).items():
+        if not isinstance(op, str):
+            raise OptionError(f"name a custom op as DOMAIN.OP, not {op!r}")
         if not isinstance(rule, AxisRule) or not rule.inputs or not rule.outputs:
             raise OptionError(f"the rule for {op!r} must be an AxisRule with inputs and outputs")
     for op in sorted({*pointwise, *(rules or {})}):

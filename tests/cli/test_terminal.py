@@ -1,5 +1,4 @@
 import io
-import json
 import os
 import select
 import sys
@@ -59,11 +58,6 @@ def test_an_ascii_terminal_gets_escapes(monkeypatch):
     terminal.print_lines("é")
     terminal.flush()
     assert sys.stdout.buffer.getvalue() == b"\\xe9\n"
-
-
-def test_json_holds_no_nan(capsys):
-    terminal.print_json({"a": [float("nan"), float("inf"), 1.5]})
-    assert json.loads(capsys.readouterr().out) == {"a": [None, None, 1.5]}
 
 
 def test_progress_shows_on_a_terminal_and_is_wiped(monkeypatch):

@@ -237,7 +237,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "t.csv").read_text() == result.to_csv()
     pair = json.loads(printed("m.onnx", "m.onnx", "--json", "--input-shape", "x:1,5,7,3"))
     assert pair["after"]["totals"]["mult_adds"] == 700
-    assert main(["summary", "--csv", "m.onnx", "m.onnx"]) == 2
+    assert main(["summary", "m.onnx", "--csv", "t.txt"]) == 2
     assert onnx.load("m.onnx") == channels_last_model()
 
 

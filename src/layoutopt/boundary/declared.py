@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 import onnx
 
@@ -57,6 +57,12 @@ def require_names(wanted: Iterable[str], known: Iterable[str], kind: str) -> Non
             if len(real) > _MOST_LISTED:
                 listed += f" and {len(real) - _MOST_LISTED} more"
             raise OptionError(f"the model has no {kind} {name!r}; it has {listed}")
+
+
+def require_sequences(given: object, keyword: str) -> None:
+    """Raises OptionError unless `given` maps each name to several values."""
+    if not isinstance(given, Mapping) or not all(isinstance(v, Sized) for v in given.values()):
+        raise OptionError(f"{keyword} must map each name to a list of numbers, not {given!r}")
 
 
 def _declared_dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

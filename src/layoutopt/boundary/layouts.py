@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 
 from layoutopt.boundary.channels import IMAGE_RANKS, ChannelFinder
-from layoutopt.boundary.declared import declared_shape, require_names, transposed
+from layoutopt.boundary.declared import declared_shape, require_names, require_sequences, transposed
 from layoutopt.boundary.record import is_perm, record
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import PermutedWeight
@@ -67,6 +67,7 @@ def _choose_perms(
 ) -> tuple[dict[str, Perm], list[str]]:
     if first is True and last is True:
         raise OptionError("--channels-first and --channels-last cannot both apply to every tensor")
+    require_sequences(permute, "permute")
     values = _interface(graph)
     to_first = {**dict.fromkeys(_names(first), True), **dict.fromkeys(_names(last), False)}
     named = [*_names(first), *_names(last), *permute]

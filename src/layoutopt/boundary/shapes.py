@@ -7,7 +7,7 @@ from numbers import Integral
 
 import onnx
 
-from layoutopt.boundary.declared import declared_shape, require_names, with_shape
+from layoutopt.boundary.declared import declared_shape, require_names, require_sequences, with_shape
 from layoutopt.errors import OptionError
 from layoutopt.graph.ir import Model
 from layoutopt.text import shape_text
@@ -36,6 +36,7 @@ def named_sizes(
     inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, int]:
     """The size that `shapes` give to each dim name. Raises OptionError if they fit no input."""
+    require_sequences(shapes, "input_shape")
     infos = {info.name: info for info in inputs}
     require_names(shapes, infos, "input")
     sizes: dict[str, int] = {}

@@ -8,13 +8,13 @@ from layoutopt.boundary.record import perms_between
 from layoutopt.checking.compare import compare, overall, worst
 from layoutopt.checking.locate import first_difference
 from layoutopt.checking.result import CheckResult, Comparison, Difference
-from layoutopt.checking.subject import Subject, Tensors
 from layoutopt.checking.tolerance import Tolerance, tolerance_for
 from layoutopt.checking.trials import RandomTrials, Trial, given_trial
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.running.given import Inputs, given_feeds
 from layoutopt.running.runner import runtime_name
+from layoutopt.running.subject import Subject, Tensors
 
 
 def check(

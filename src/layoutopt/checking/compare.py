@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -19,15 +18,7 @@ _MARGIN = 4
 _GRAVITY: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
 
 
-def as_array(result: Any) -> Array:
-    """What a runtime returned, as one array. Sequences, maps and optionals are flattened."""
-    if isinstance(result, dict):
-        result = [result[key] for key in sorted(result)]
-    if not isinstance(result, list):
-        return np.zeros(0) if result is None else np.asarray(result)
-    return np.concatenate([as_array(part).ravel() for part in result] or [np.zeros(0)])
-
-
+@np.errstate(all="ignore")  # the gap between two float64 can overflow
 def compare(
     name: str, expected: Array, actual: Array, contrast: Array | None, tolerance: Tolerance
 ) -> Comparison:
@@ -87,8 +78,8 @@ def _change(values: Array, contrast: Array | None) -> Array:
         centre = np.median(values[finite]) if np.count_nonzero(finite) > 1 else 0.0
         contrast = np.full_like(values, centre)
     both = finite & np.isfinite(contrast)
-    change: Array = np.abs(np.subtract(values, contrast, out=np.zeros_like(values), where=both))
-    return change
+    change = np.abs(np.subtract(values, contrast, out=np.zeros_like(values), where=both))
+    return np.asarray(np.minimum(change, np.finfo(np.float64).max))
 
 
 def _why_blind(values: Array, change: Array, allowed: Array, size: int) -> str | None:

@@ -14,13 +14,13 @@ import numpy as np
 
 from layoutopt.checking.compare import compare
 from layoutopt.checking.result import Difference
-from layoutopt.checking.subject import Subject, Tensors
 from layoutopt.checking.tolerance import Tolerance
 from layoutopt.files.weights import Array
 from layoutopt.graph.dtypes import NUMPY_TYPES, nominal_bytes
 from layoutopt.graph.ir import Graph, Node, Value
 from layoutopt.graph.names import Perm, compose, inverse, origin
 from layoutopt.running.feeds import Feeds
+from layoutopt.running.subject import Subject, Tensors
 from layoutopt.shapes import infer_shapes
 
 _BATCH_BYTES = 2**29

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from layoutopt.running.runner import REFERENCE
+from layoutopt.serializing import Serializable
 from layoutopt.text import printable, shape_text
 
-FORMAT_VERSION = 1
 HEADERS = ("output", "abs error", "rel error", "atol", "rtol", "result")
 
 Status = Literal["equal", "differs", "inconclusive"]
@@ -47,7 +46,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Serializable):
     """The verdict of `layoutopt.check`. It is true only if `status` is ``"equal"``."""
 
     status: Status
@@ -61,14 +60,6 @@ class CheckResult:
 
     def __bool__(self) -> bool:
         return self.status == "equal"
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON result as Python data; docs/check.md lists the keys."""
-        data: dict[str, Any] = json.loads(self.to_json())
-        return data
-
-    def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
 
     def rows(self) -> list[tuple[str, ...]]:
         """A row under `HEADERS` for each output."""

@@ -12,7 +12,6 @@ import onnx
 
 from layoutopt.boundary.declared import declared_shape, with_shape
 from layoutopt.checking.compare import compare, overall
-from layoutopt.checking.subject import Subject, Tensors
 from layoutopt.checking.tolerance import Tolerance
 from layoutopt.errors import RunError
 from layoutopt.running.feeds import (
@@ -25,6 +24,7 @@ from layoutopt.running.feeds import (
 )
 from layoutopt.running.runner import Runner
 from layoutopt.running.sizes import Shapes, candidate_shapes
+from layoutopt.running.subject import Subject, Tensors
 from layoutopt.text import shape_text
 
 _SIZES = 2

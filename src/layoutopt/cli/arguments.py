@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from layoutopt.errors import OptionError
@@ -17,11 +18,39 @@ def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_selection(parser: argparse._ActionsContainer, verb: str = "take") -> None:
+def add_output(parser: argparse._ActionsContainer, tag: str) -> None:
+    """Adds ``-o``. See `output_path`."""
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help=f"where to write the model, or - for stdout (default: NAME.{tag}.onnx beside MODEL)",
+    )
+
+
+def output_path(given: str | None, path: str, tag: str) -> str:
+    """Where to write what is made of the model at `path`, if ``-o`` was `given` or not."""
+    from layoutopt.files.formats import form_for
+
+    if given is not None:
+        return given
+    if path == "-":
+        return path
+    model = Path(path)
+    return str(model.with_name(f"{model.stem if form_for(model) else model.name}.{tag}.onnx"))
+
+
+def add_seed(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--seed", type=natural, metavar="N", help="the seed of the random inputs (default: 0)"
+    )
+
+
+def add_selection(parser: argparse._ActionsContainer, verb: str, what: str) -> None:
     """Adds ``--include`` and ``--exclude``, which give lists of patterns."""
-    only = f"{verb} only the nodes whose name has this prefix or matches this glob"
+    only = f"{verb} only the {what} whose name has this prefix or matches this glob"
     _add_repeatable(parser, "--include", "PATTERN", only)
-    _add_repeatable(parser, "--exclude", "PATTERN", f"do not {verb} the nodes that match")
+    _add_repeatable(parser, "--exclude", "PATTERN", f"do not {verb} the {what} that match")
 
 
 def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") -> None:
@@ -73,7 +102,7 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
     _add_repeatable(further, "--elementwise", "DOMAIN.OP", "a custom op that runs in any layout")
 
     limits = parser.add_argument_group("limiting what changes")
-    add_selection(limits, "change")
+    add_selection(limits, "change", "nodes")
     _add_repeatable(limits, "--exclude-op", "TYPE", "keep every op of this type in its layout")
     _add_repeatable(limits, "--keep", "NAME", "keep this inner tensor's name and layout")
     limits.add_argument(
@@ -106,7 +135,7 @@ def natural(text: str) -> int:
 def _take_path(name_lists: list[list[str]]) -> str:
     """Removes the path from the end of one of the lists, preferring a word that names a file."""
     if not name_lists:
-        raise OptionError("no model was given (see 'layoutopt --help')")
+        raise OptionError("no model was given (see --help)")
     return max(name_lists, key=lambda names: names[-1] == "-" or os.path.exists(names[-1])).pop()
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import OptionError, RunError
+from layoutopt.serializing import versioned
 
 if TYPE_CHECKING:
     from layoutopt.checking.result import CheckResult
@@ -58,15 +60,18 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     _add_tuning(group)
 
 
+def refuse_idle_tuning(args: argparse.Namespace) -> None:
+    """Raises OptionError for a flag that tunes a check which was not asked for."""
+    if not args.check and (tuning := _tuning(args)):
+        raise OptionError(f"--{next(iter(tuning))} needs --check")
+
+
 def check_before_saving(args: argparse.Namespace, original: Loaded, draft: Draft) -> Outcome | None:
     """Holds `draft`, as it would be written, against `original`; None without ``--check``.
 
     The caller saves only if the outcome's `exit_code` is 0.
     """
-    tuning = _tuning(args)
     if not args.check:
-        if tuning:
-            raise OptionError(f"--{next(iter(tuning))} needs --check")
         return None
 
     from layoutopt.checking.checker import check
@@ -75,7 +80,9 @@ def check_before_saving(args: argparse.Namespace, original: Loaded, draft: Draft
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         save(draft, path)
-        return _attempt(lambda say: check(original, path, progress=say, **tuning))
+        return _attempt(
+            lambda say: check(original, path, progress=say, **_tuning(args)), args.quiet
+        )
 
 
 class Outcome:
@@ -87,30 +94,26 @@ class Outcome:
         self.exit_code = EXIT_CODES[self.status]
 
     def to_dict(self) -> dict[str, Any]:
-        from layoutopt.checking.result import FORMAT_VERSION
-
         if isinstance(self.found, RunError):
-            return {
-                "format_version": FORMAT_VERSION,
-                "status": self.status,
-                "error": str(self.found),
-            }
+            return versioned({"status": self.status, "error": str(self.found)})
         return self.found.to_dict()
 
     def show(self, quiet: bool = False) -> None:
-        """Prints an error to stderr, and unless `quiet`, a result to stdout."""
+        """Prints an error or warnings to stderr, and unless `quiet`, a result to stdout."""
         from layoutopt.checking.result import HEADERS
 
         if isinstance(self.found, RunError):
             terminal.print_error(str(self.found))
-        elif not quiet:
+            return
+        if not quiet:
             terminal.print_table(HEADERS, self.found.rows(), right=HEADERS[1:-1])
-            terminal.print_lines(*self.found.notes())
+            terminal.print_lines(*replace(self.found, warnings=()).notes())
+        terminal.print_warnings(self.found.warnings)
 
 
-def _attempt(check: Callable[[Callable[[str], None]], CheckResult]) -> Outcome:
+def _attempt(check: Callable[[Callable[[str], None]], CheckResult], quiet: bool = False) -> Outcome:
     try:
-        with terminal.progress() as say:
+        with terminal.progress(not quiet) as say:
             return Outcome(check(say))
     except RunError as error:
         return Outcome(error)
@@ -124,9 +127,7 @@ def _add_tuning(parser: argparse._ActionsContainer) -> None:
         parser.add_argument(
             flag, type=float, metavar="X", help=f"the {kind} tolerance (default: to suit the model)"
         )
-    parser.add_argument(
-        "--seed", type=arguments.natural, metavar="N", help="of the random inputs (default: 0)"
-    )
+    arguments.add_seed(parser)
 
 
 def _tuning(args: argparse.Namespace) -> dict[str, Any]:

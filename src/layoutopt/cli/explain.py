@@ -33,7 +33,5 @@ def run(args: argparse.Namespace) -> int:
         terminal.print_json(explanation.to_dict())
     else:
         terminal.print_lines(*str(replace(explanation, warnings=())).splitlines())
-    terminal.flush()
-    for warning in explanation.warnings:
-        terminal.print_warning(warning)
+    terminal.print_warnings(explanation.warnings)
     return 0

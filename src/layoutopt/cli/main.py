@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import os
+import re
 import signal
 import sys
 import traceback
@@ -33,6 +34,29 @@ _BROKEN_PIPE = 141
 
 
 class _Parser(argparse.ArgumentParser):
+    advice = ""
+    """Follows the complaint about a word too many."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self._negative_number_matcher = re.compile(r"-(\.?[0-9]|inf$)")  # -1e9 is no flag
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        """A command's list of `paths` may have flags in its midst, which argparse forbids."""
+        args, extra = self.parse_known_args(words)
+        if flags := [word for word in extra if word.startswith("-") and word != "-"]:
+            self.error(f"unrecognized arguments: {' '.join(flags)}")
+        if hasattr(args, "paths"):
+            args.paths = [*args.paths, *extra]
+        elif extra:
+            self.error(f"unrecognized arguments: {' '.join(extra)}{self.advice}")
+        return args
+
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message} (see '{self.prog} --help')")
 
@@ -69,18 +93,14 @@ def console() -> NoReturn:
 def _run(words: list[str]) -> int:
     name = words.pop(0) if words and words[0] in COMMANDS else "optimize"
     command = import_module(f"layoutopt.cli.{name}")
-    parser = _Parser(
-        prog=f"layoutopt {name}" if name in COMMANDS else "layoutopt",
-        description=COMMANDS.get(name),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = _Parser(f"layoutopt {name}" if name in COMMANDS else "layoutopt", COMMANDS.get(name))
     command.add_arguments(parser)
     if name not in COMMANDS:
         parser.add_argument("--version", action="version", version=f"layoutopt {__version__}")
+        parser.advice = "; a command comes first, and the output follows -o"
         listing = "".join(f"\n  {other:9}{purpose}" for other, purpose in COMMANDS.items())
         parser.epilog = f"other commands, each with its own --help:{listing}\n\n{parser.epilog}"
-    code: int = command.run(parser.parse_args(words))
+    code: int = command.run(parser.parse(words))
     return code
 
 

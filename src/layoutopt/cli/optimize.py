@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,12 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [-o OUT] [options]\n       %(prog)s COMMAND ..."
     parser.description = "Remove Transposes from an ONNX model, leaving its results the same."
     parser.epilog = _EPILOG
-    parser.add_argument(
-        "-o",
-        "--output",
-        metavar="OUT",
-        help="where to write the model, or - for stdout (default: NAME.opt.onnx beside MODEL)",
-    )
+    arguments.add_output(parser, "opt")
     parser.add_argument("--dry-run", action="store_true", help="write no model")
     parser.add_argument("--report", metavar="FILE.html", help="also write a report with a picture")
     parser.add_argument(
@@ -55,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path, keywords = arguments.pass_arguments(args)
+    check.refuse_idle_tuning(args)
 
     from layoutopt.files.atomic import write_bytes
     from layoutopt.files.load import load
@@ -65,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
     with terminal.progress(not args.quiet) as say:
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
-        output = _output(args, path)
+        output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
         if output is not None:
             check_destination(output, original.folder)
-        if args.report:
+        if args.report is not None:
             _check_distinct(args.report, path, output)
             check_destination(args.report, original.folder)
         result = optimize(original, progress=say, **keywords)
@@ -88,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if page and not refused:
         write_bytes(args.report, page.encode())
 
-    with redirect_stdout(sys.stderr if terminal.is_stdout(output) else sys.stdout):
+    with terminal.clear_of(output):
         _show(args, result.report, outcome, None if refused else output, data_file)
     if outcome and refused:
         terminal.print_error(f"the check did not pass ({outcome.status}), so nothing was written")
@@ -103,21 +98,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _output(args: argparse.Namespace, path: str) -> str | None:
-    from layoutopt.files.formats import form_for
-
-    if args.dry_run:
-        return None
-    if args.output is not None:
-        return str(args.output)
-    if path == "-":
-        return path
-    model = Path(path)
-    return str(model.with_name(f"{model.stem if form_for(model) else model.name}.opt.onnx"))
-
-
 def _check_distinct(report: str, path: str, output: str | None) -> None:
-    if report == "-":
+    if report in ("", "-"):
         raise OptionError("--report needs the name of a file")
     if os.path.realpath(report) in map(os.path.realpath, filter(None, (path, output))):
         raise OptionError(f"--report {report} would overwrite the model")
@@ -135,11 +117,17 @@ def _show(
         extra = {"output": output, "data_file": data_file and str(data_file)}
         terminal.print_json({**report.to_dict(), **extra, "check": outcome and outcome.to_dict()})
     if not silent:
-        terminal.print_lines(*str(replace(report, warnings=())).splitlines())
+        _show_figures(replace(report, warnings=()))
     if outcome:
         outcome.show(quiet=args.json or (args.quiet and not outcome.exit_code))
-    if output and not silent and not terminal.is_stdout(output):
-        terminal.print_lines(f"wrote {output}" + (f" and {data_file}" if data_file else ""))
-    terminal.flush()
-    for warning in report.warnings:
-        terminal.print_warning(warning)
+    if not silent and not (outcome and outcome.exit_code):
+        terminal.print_written(output, data_file, args.report)
+    terminal.print_warnings(report.warnings)
+
+
+def _show_figures(report: Report) -> None:
+    if sys.stdout.isatty():
+        terminal.print_table(("", "before", "after"), report.rows(), right=("before", "after"))
+        terminal.print_lines(*report.notes())
+    else:
+        terminal.print_lines(*str(report).splitlines())

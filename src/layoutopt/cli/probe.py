@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 
 from layoutopt.cli import arguments, terminal
+from layoutopt.serializing import versioned
 
 _EPILOG = """\
 Each new output, <tensor>_summary, holds [min, max, mean, unbiased std].
@@ -19,31 +18,32 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
     parser.add_argument("model", metavar="MODEL", help="an ONNX file, or - for stdin")
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", help="where to write, or - for stdout"
-    )
+    arguments.add_output(parser, "probed")
     parser.add_argument("--weights", action="store_true", help="probe weights, not activations")
-    arguments.add_selection(parser, "probe")
+    arguments.add_selection(parser, "probe", "tensors")
     arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from layoutopt.files.load import load
+    from layoutopt.files.save import check_destination, save
     from layoutopt.inspection.prober import probe
 
     with terminal.progress() as say:
         say(f"reading {args.model}")
-        result = probe(args.model, include=args.include, exclude=args.exclude, weights=args.weights)
-        say(f"writing {args.output}")
-        result.save(args.output)
-    piped = terminal.is_stdout(args.output)
-    with redirect_stdout(sys.stderr if piped else sys.stdout):
+        original = load(args.model, lazy=True)
+        output = arguments.output_path(args.output, args.model, "probed")
+        check_destination(output, original.folder)
+        result = probe(original, include=args.include, exclude=args.exclude, weights=args.weights)
+        say(f"writing {output}")
+        data_file = save(result._draft, output)
+    with terminal.clear_of(output):
         if args.json:
-            terminal.print_json(
-                {"output": args.output, "summaries": result.summaries, "warnings": result.warnings}
-            )
+            files = {"output": output, "data_file": data_file and str(data_file)}
+            found = {"summaries": result.summaries, "warnings": result.warnings}
+            terminal.print_json(versioned({**files, **found}))
         else:
-            terminal.print_lines(f"probes: {len(result.summaries):,}", f"wrote {args.output}")
-        terminal.flush()
-    for warning in result.warnings:
-        terminal.print_warning(warning)
+            terminal.print_lines(f"probes: {len(result.summaries):,}")
+            terminal.print_written(output, data_file)
+        terminal.print_warnings(result.warnings)
     return 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from typing import TYPE_CHECKING
 
 from layoutopt.cli import arguments, terminal
@@ -18,14 +17,14 @@ examples:
   layoutopt stats batches/                         a folder of .npy or .npz files
   layoutopt stats zpull://127.0.0.1:7881 -c 100    a tensorcom stream
   layoutopt stats batches/ --model model.onnx --include '*Relu*' --every 10
-  layoutopt stats --model model.onnx --model model.opt.onnx"""
+  layoutopt stats --model model.onnx model.opt.onnx"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
     add = parser.add_argument
     add(
-        "sources",
+        "paths",
         nargs="*",
         metavar="SOURCE",
         help=".npy or .npz files, test_data_set_* folders, folders of those, or tensorcom URLs "
@@ -61,17 +60,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="report on the tensors inside this model; given twice, on those that both have",
     )
     add("--every", type=int, metavar="N", help="also print the figures after every N batches")
-    add("--seed", type=int, default=0, help="the seed of the random batches (default: 0)")
+    arguments.add_seed(parser)
     arguments.add_input_shape(parser, "for random batches, set")
-    arguments.add_selection(parser, "report on")
+    arguments.add_selection(parser, "report on", "tensors")
     arguments.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from layoutopt.inspection.gatherer import Gatherer
 
+    # In `--model a.onnx b.onnx`, argparse takes the second model for a source.
+    more = [path for path in args.paths if args.model and path.lower().endswith(".onnx")]
     gatherer = Gatherer(
-        args.model,
+        [*(args.model or ()), *more],
         args.include,
         args.exclude,
         unbatched=args.unbatched,
@@ -80,10 +81,10 @@ def run(args: argparse.Namespace) -> int:
     )
     printer = _Printer(args.json, repeats=args.every is not None)
     every = 1 if args.every is None else args.every
-    source = args.sources or None
+    source = [path for path in args.paths if path not in more] or None
     try:
         for _ in gatherer.gather(
-            source, args.count, args.input_shape, args.seed, args.timeout, every
+            source, args.count, args.input_shape, args.seed or 0, args.timeout, every
         ):
             if args.every:
                 printer.show(gatherer.result())
@@ -106,20 +107,14 @@ class _Printer:
         self.shown: int | None = None
 
     def show(self, figures: Stats) -> None:
-        if self.as_json and self.repeats:
-            terminal.print_lines(json.dumps(figures.to_dict()))
-        elif self.as_json:
-            terminal.print_json(figures.to_dict())
+        if self.as_json:
+            terminal.print_json(figures.to_dict(), one_line=self.repeats)
         else:
-            gap = "" if self.shown else None
-            for table in figures._tables():
-                terminal.print_table(table.headers, table.rows, right=table.figures, title=gap)
-            terminal.print_lines(*figures._notes())
+            terminal.print_tables(figures._tables(), figures._notes(), gap=bool(self.shown))
         terminal.flush()
         self.shown = figures.batches
 
     def finish(self, figures: Stats) -> None:
         if figures.batches != self.shown:
             self.show(figures)
-        for warning in figures.warnings:
-            terminal.print_warning(warning)
+        terminal.print_warnings(figures.warnings)

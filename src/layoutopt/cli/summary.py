@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import OptionError
@@ -17,26 +20,29 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [OTHER] [options]"
     parser.epilog = _EPILOG
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="one ONNX file, or two")
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        action="extend",
+        default=[],
+        metavar="MODEL",
+        help="one ONNX file, or two",
+    )
     arguments.add_input_shape(parser)
-    arguments.add_selection(parser, "list")
+    arguments.add_selection(parser, "list", "layers")
     arguments.add_json(parser)
     parser.add_argument(
         "--csv",
         nargs="?",
         const="-",
+        action=_CsvFile,
         metavar="FILE.csv",
         help="print the table as CSV, or write that to a file",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    models, destination = args.models, args.csv
-    if destination not in (None, "-") and not destination.lower().endswith(".csv"):
-        # In `--csv model.onnx`, argparse takes the model for the file to write.
-        if models:
-            raise OptionError(f"--csv writes only a file that ends in .csv, not {destination}")
-        models, destination = [destination], "-"
+    models, destination = args.paths, args.csv
     if len(models) not in (1, 2):
         raise OptionError("expected one model or two (see 'layoutopt summary --help')")
     if destination == "-" and args.json:
@@ -57,11 +63,26 @@ def run(args: argparse.Namespace) -> int:
     elif args.json:
         terminal.print_json(result.to_dict())
     else:
-        for index, table in enumerate(result._tables()):
-            gap = "" if index else None
-            terminal.print_table(table.headers, table.rows, right=table.figures, title=gap)
-        terminal.print_lines(*result._notes())
-    terminal.flush()
-    for warning in result.warnings:
-        terminal.print_warning(warning)
+        terminal.print_tables(result._tables(), result._notes())
+        terminal.print_written(destination)
+    terminal.print_warnings(result.warnings)
     return 0
+
+
+class _CsvFile(argparse.Action):
+    """In ``--csv model.onnx``, argparse takes the model for the file to write."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        word: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        name = str(word)
+        if name == "-" or name.lower().endswith(".csv"):
+            namespace.csv = name
+        elif os.path.isfile(name) or not namespace.paths:
+            namespace.csv, namespace.paths = "-", [*namespace.paths, name]
+        else:
+            raise argparse.ArgumentError(self, f"writes only a file that ends in .csv, not {name}")

@@ -11,11 +11,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from layoutopt.errors import LayoutoptError
 from layoutopt.text import aligned, printable
+
+if TYPE_CHECKING:
+    from layoutopt.inspection.tables import Table
 
 _PROGRESS_DELAY = 0.5  # seconds; work that is done sooner shows no progress at all
 _PROGRESS_INTERVAL = 0.1
@@ -29,11 +32,10 @@ def print_lines(*lines: str) -> None:
         sys.stdout.write("".join(f"{printable(line)}\n" for line in lines))
 
 
-def print_json(data: Any) -> None:
-    """Prints `data` as ASCII JSON. NaN and the infinities, which JSON lacks, become null."""
-    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
+def print_json(data: Any, one_line: bool = False) -> None:
+    """Prints `data` as ASCII JSON."""
     with _writing():
-        print(json.dumps(finite, indent=2))
+        print(json.dumps(data, indent=None if one_line else 2))
 
 
 def print_table(
@@ -41,7 +43,6 @@ def print_table(
     rows: Iterable[Sequence[str]],
     *,
     right: Collection[str] = (),
-    title: str | None = None,
 ) -> None:
     """Prints a table. The columns whose headers are in `right` hold figures.
 
@@ -50,8 +51,6 @@ def print_table(
     """
     cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
     figures = [header in right for header in headers]
-    if title is not None:
-        print_lines(title)
     if sys.stdout.isatty():
         _print_rich_table(cells, figures)
     else:
@@ -61,7 +60,7 @@ def print_table(
 def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Table as RichTable
     from rich.text import Text
 
     console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
@@ -72,7 +71,7 @@ def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
             named = zip(cells[0][1:], others)
             print_lines(first, *(f"  {header}: {cell}" for header, cell in named if cell))
         return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header, figure in zip(cells[0], figures):
         side: Literal["left", "right"] = "right" if figure else "left"
         table.add_column(Text(header), justify=side, no_wrap=figure, overflow="fold")
@@ -81,8 +80,31 @@ def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
     console.print(table)
 
 
-def print_warning(message: str) -> None:
-    _print_message(f"warning: {message}")
+def print_tables(tables: Iterable[Table], notes: Iterable[str], gap: bool = False) -> None:
+    """Prints the tables with an empty line between them, or with `gap` before each, then notes."""
+    for index, table in enumerate(tables):
+        if gap or index:
+            print_lines("")
+        print_table(table.headers, table.rows, right=table.figures)
+    print_lines(*notes)
+
+
+def print_written(*paths: str | os.PathLike[str] | None) -> None:
+    """Says which files were written. None stands for one that was not."""
+    if names := [os.fspath(path) for path in paths if path and not _is_stdout(path)]:
+        print_lines(f"wrote {' and '.join(names)}")
+
+
+def clear_of(output: str | None) -> AbstractContextManager[object]:
+    """Within it, what is printed goes to stderr if the model `output` goes to stdout."""
+    return redirect_stdout(sys.stderr if _is_stdout(output) else sys.stdout)
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    """Prints them to stderr, after all that has been printed to stdout."""
+    flush()
+    for warning in warnings:
+        _print_message(f"warning: {warning}")
 
 
 def print_error(message: str) -> None:
@@ -140,10 +162,15 @@ class _Status(threading.Thread):
 
 
 def prepare_streams() -> None:
-    """Makes a character that the terminal's encoding lacks print as an escape, not raise."""
+    """Makes printing safe: for a stream that is closed, and a character that it cannot encode."""
+    sys.stdout, sys.stderr = sys.stdout or _nowhere(), sys.stderr or _nowhere()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+
+
+def _nowhere() -> TextIO:
+    return open(os.devnull, "w")
 
 
 def flush() -> None:
@@ -167,5 +194,5 @@ def _writing() -> Iterator[None]:
         raise LayoutoptError(f"cannot write to standard output: {error.strerror}") from error
 
 
-def is_stdout(path: str | None) -> bool:
+def _is_stdout(path: object) -> bool:
     return path in ("-", "/dev/stdout", "/dev/fd/1")

@@ -17,7 +17,7 @@ from layoutopt.explaining.trials import Trials
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.graph.importer import import_model
 from layoutopt.graph.ir import Node
-from layoutopt.optimizer import Result, reason_to_leave, optimize
+from layoutopt.optimizer import Result, optimize, reason_to_leave
 from layoutopt.settings import settle
 from layoutopt.shapes import infer_shapes
 

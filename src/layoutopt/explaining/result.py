@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from layoutopt.boundary.declared import DeclaredShape
-from layoutopt.report import FORMAT_VERSION
+from layoutopt.serializing import Serializable
 from layoutopt.text import human_bytes, printable, shape_text
 
 
@@ -75,7 +74,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Serializable):
     """Why each Transpose is left after optimizing, and what would remove it. Made by `explain`."""
 
     given: int
@@ -97,16 +96,12 @@ class Explanation:
         return list(groups.values())
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form as Python data; docs/explain.md lists the keys."""
-        data: dict[str, Any] = json.loads(self.to_json())
-        return data
-
-    def to_json(self) -> str:
-        data = {"format_version": FORMAT_VERSION, **asdict(self)}
+        """What ``--json`` prints, as Python data. Each Transpose also has its `group`."""
+        data = super().to_dict()
         numbers = {id(each): index for index, group in enumerate(self.groups) for each in group}
         for each, entry in zip(self.transposes, data["transposes"]):
             entry["group"] = numbers[id(each)]
-        return json.dumps(data, indent=2)
+        return data
 
     def verdict(self) -> list[str]:
         """How many Transposes go and stay, and whether fewer could."""

@@ -84,7 +84,7 @@ class Draft:
             if isinstance(source, PendingTensor):
                 header, payload = source.detach()
                 tensor.CopyFrom(header)
-                if payload and payload.size >= SMALLEST_EXTERNAL and self._has_data_files():
+                if payload and payload.size >= SMALLEST_EXTERNAL and self.has_data_files():
                     payload = replace(payload, external=True)
             elif payload := _large_raw_data(source):
                 _copy_header(source, tensor)
@@ -94,7 +94,7 @@ class Draft:
             found.append((tensor, payload))
         return model, [(tensor, payload) for tensor, payload in found if payload]
 
-    def _has_data_files(self) -> bool:
+    def has_data_files(self) -> bool:
         return isinstance(self.folder, Folder) and bool(self.folder.data_files)
 
     def _without_initializers(self) -> onnx.ModelProto:

@@ -83,9 +83,7 @@ def _read(path: Path) -> memoryview:
             _refuse_foreign(head)  # before reading what may be gigabytes
         if not stat.S_ISREG(status.st_mode):
             return memoryview(file.read())
-        buffer = np.empty(
-            status.st_size, np.uint8
-        ).data  # numpy asks for huge pages, which is faster
+        buffer = np.empty(status.st_size, np.uint8).data  # faster, as numpy asks for huge pages
         return buffer[: file.readinto(buffer)]
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from layoutopt.inspection.accumulator import TensorStats
-from layoutopt.inspection.tables import UNKNOWN, Table, as_data, as_text
+from layoutopt.inspection.tables import UNKNOWN, Table, as_text
+from layoutopt.serializing import Serializable
 from layoutopt.text import human_bytes, shape_text
 
 _FIGURES = ("batches", "elements", "min", "max", "mean", "std", "NaN", "Inf", "active")
@@ -14,7 +14,7 @@ _SHAPES_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Stats:
+class Stats(Serializable):
     """The figures so far. With two models, both dicts go by the first model's names."""
 
     batches: int
@@ -32,10 +32,6 @@ class Stats:
     renamed: dict[str, str]
     """The second model's name for a tensor, where it has another."""
     warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What ``--json`` prints."""
-        return as_data(self)
 
     def _tables(self) -> list[Table]:
         rows = []

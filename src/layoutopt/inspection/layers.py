@@ -7,7 +7,8 @@ from typing import Any
 
 from layoutopt.boundary.declared import DeclaredShape
 from layoutopt.inspection.operands import RECURRENT
-from layoutopt.inspection.tables import UNKNOWN, Table, as_csv, as_data, as_frame, as_text
+from layoutopt.inspection.tables import UNKNOWN, Table, as_csv, as_frame, as_text
+from layoutopt.serializing import Serializable
 from layoutopt.text import human_bytes, shape_text
 
 _LAYER_COLUMNS = {
@@ -59,21 +60,18 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Serializable):
     """One model's layers, with totals over all of them and by op type."""
 
     layers: tuple[Layer, ...]
     totals: Totals
     ops: dict[str, Totals]
     transposes: int
-    bytes_transposed: int
+    bytes_transposed: int | None
+    """None if not even the rank of some Transpose is known."""
     nominal_sizes: bool
     """The bytes rest on a nominal size for some dim that is not known."""
     warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What ``--json`` prints."""
-        return as_data(self)
 
     def to_csv(self) -> str:
         """A line for each layer, safe to open in a spreadsheet."""
@@ -113,16 +111,12 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class SummaryPair:
+class SummaryPair(Serializable):
     """Two models, shown side by side by op type."""
 
     before: Summary
     after: Summary
     warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What ``--json`` prints."""
-        return as_data(self)
 
     def to_csv(self) -> str:
         """A line for each op type, safe to open in a spreadsheet."""
@@ -211,7 +205,7 @@ def _totals_table(summaries: dict[str, Summary]) -> Table:
         [
             *(_text(summary.totals, key) for key in keys),
             f"{summary.transposes:,}",
-            human_bytes(summary.bytes_transposed),
+            UNKNOWN if summary.bytes_transposed is None else human_bytes(summary.bytes_transposed),
         ]
         for summary in summaries.values()
     ]

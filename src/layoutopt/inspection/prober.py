@@ -5,25 +5,22 @@ They use only ops whose form is the same in every opset from 7 on, so there is o
 
 from __future__ import annotations
 
-import os
 import re
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
 from layoutopt.errors import ModelError
 from layoutopt.files.draft import Draft
-from layoutopt.files.load import ModelSource, load
-from layoutopt.files.save import save
+from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.files.weights import Array, ArrayWeight
 from layoutopt.graph.exporter import export_model
 from layoutopt.graph.importer import OLDEST_OPSET, import_model
 from layoutopt.graph.ir import Model, Node, Value
 from layoutopt.graph.names import Namer
 from layoutopt.inspection.tensors import choose_tensors
+from layoutopt.product import Product
 from layoutopt.selection import Selection
 from layoutopt.settings import Names, listed
 from layoutopt.shapes import infer_shapes
@@ -44,27 +41,20 @@ _CONSTANTS: dict[str, Array] = {
 }
 
 
-class Probed:
+class Probed(Product):
     """A model with probes. Made by `probe`."""
 
-    def __init__(self, draft: Draft, summaries: dict[str, str], warnings: list[str]) -> None:
-        self._draft = draft
+    def __init__(
+        self, draft: Draft, summaries: dict[str, str], warnings: list[str], source: object
+    ) -> None:
+        super().__init__(draft, source)
         self.summaries = summaries
         """For each probed tensor, the name of the tensor that holds its four figures."""
         self.warnings = tuple(warnings)
 
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """The probed model, with all its weights in memory. `save` needs far less."""
-        return self._draft.build()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model whole or not at all. Raises ModelError if it cannot be written."""
-        save(self._draft, path)
-
 
 def probe(
-    model: ModelSource,
+    model: ModelSource | Loaded,
     *,
     include: Names = (),
     exclude: Names = (),
@@ -100,7 +90,7 @@ def probe(
         graph.outputs.append(result)
         graph.output_types.append(helper.make_tensor_value_info(result.name, _type(value), [4]))
     names = {value.name: result.name for value, result in summaries.items()}
-    return Probed(export_model(imported), names, warnings)
+    return Probed(export_model(imported), names, warnings, model)
 
 
 def _type(value: Value) -> int:

@@ -12,7 +12,7 @@ import onnx.inliner
 from layoutopt.boundary.freezing import freeze_initializers
 from layoutopt.boundary.record import perms_between
 from layoutopt.boundary.shapes import pin_input_shapes
-from layoutopt.counting import measure, rests_on_nominal_sizes
+from layoutopt.counting import measure, rests_on_nominal_sizes, transposes
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.graph.dims import Dim, Shape, divide, numel, static
@@ -85,6 +85,8 @@ def _summarize(loaded: Loaded, shapes: InputShapes, selection: Selection) -> Sum
     pin_input_shapes(model, shapes)
     infer_shapes(model)
     counts, nominal = measure(model), rests_on_nominal_sizes(model)
+    moved = (value for node, _ in transposes(model) for value in node.outputs if value)
+    sized = all(value.shape is not None for value in moved)
     if model.functions or not model.graph.initializers.keys().isdisjoint(model.graph.inputs):
         model = _spelled_out(loaded, shapes)
     traced = trace(model.graph)
@@ -100,7 +102,7 @@ def _summarize(loaded: Loaded, shapes: InputShapes, selection: Selection) -> Sum
         totals=counter.totals(rows),
         ops={op: counter.totals(by_op[op]) for op in sorted(by_op)},
         transposes=counts.transposes,
-        bytes_transposed=counts.bytes_transposed,
+        bytes_transposed=counts.bytes_transposed if sized else None,
         nominal_sizes=nominal,
         warnings=tuple(f"the pattern {pattern!r} matches no layer" for pattern in unmatched),
     )

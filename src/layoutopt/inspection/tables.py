@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from layoutopt.errors import LayoutoptError
@@ -32,12 +31,6 @@ class Table:
 
 def as_text(tables: Iterable[Table], notes: Iterable[str]) -> str:
     return "\n".join(["\n\n".join(map(str, tables)), *map(printable, notes)])
-
-
-def as_data(result: Any) -> dict[str, Any]:
-    """A dataclass as the lists and dicts that its JSON holds; NaN and Inf become None."""
-    data: dict[str, Any] = json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None)
-    return data
 
 
 def as_csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:

@@ -9,7 +9,6 @@ from collections.abc import Generator, Mapping, Sequence
 from onnx import helper
 
 from layoutopt.boundary.record import perms_between
-from layoutopt.checking.subject import Subject
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
@@ -20,6 +19,7 @@ from layoutopt.inspection.tensors import choose_tensors
 from layoutopt.running.feeds import Feeds, random_feeds, required_inputs
 from layoutopt.running.given import given_feeds
 from layoutopt.running.sizes import Shapes, candidate_shapes
+from layoutopt.running.subject import Subject
 from layoutopt.selection import Selection
 from layoutopt.shapes import infer_shapes
 

@@ -13,10 +13,12 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from layoutopt.errors import RunError
-from layoutopt.files.folder import Folder
+from layoutopt.files.draft import SMALLEST_EXTERNAL
+from layoutopt.files.folder import Folder, locate
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
-from layoutopt.files.walk import contents
+from layoutopt.files.walk import contents, tensors
+from layoutopt.files.wire import merge_into
 from layoutopt.graph.exporter import draft_unchanged
 
 ONNXRUNTIME = "onnxruntime"
@@ -52,7 +54,7 @@ class Runner:
         outputs = dict.fromkeys(info.name for info in loaded.proto.graph.output)
         self._extra = [name for name in dict.fromkeys(expose) if name not in outputs]
         self._names = [*outputs, *self._extra]
-        self._random = repeatable and any(map(_is_random, all_nodes(loaded.proto)))
+        self._random = repeatable and any(map(_is_random, _all_nodes(loaded.proto)))
         self._loaded = Loaded(_seeded(loaded.proto), loaded.folder) if self._random else loaded
         self._session: _Session | None = self._open()
 
@@ -70,7 +72,7 @@ class Runner:
             return opener(self._loaded, self._extra)
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """The nodes of the main graph, the functions, and every body within them."""
     scopes = (item for item in contents(model) if not isinstance(item, onnx.TensorProto))
     return (node for scope in scopes for node in scope.node)
@@ -115,10 +117,25 @@ def _serialized(loaded: Loaded) -> bytes | None:
     ):
         return None
     try:
-        serialized: bytes = loaded.proto.SerializeToString()
+        serialized: bytes = _with_small_tensors(loaded).SerializeToString()
     except (EncodeError, ValueError):
         return None
     return serialized if len(serialized) <= onnx.checker.MAXIMUM_PROTOBUF else None
+
+
+def _with_small_tensors(loaded: Loaded) -> onnx.ModelProto:
+    """The model with its small tensors inside, since onnxruntime reads no shape from a file."""
+    if not isinstance(loaded.folder, Folder) or not loaded.folder.data_files:
+        return loaded.proto
+    model = onnx.ModelProto()
+    model.CopyFrom(loaded.proto)
+    for tensor in tensors(model):
+        payload = locate(tensor, loaded.folder)
+        if payload and payload.size < SMALLEST_EXTERNAL:
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            tensor.ClearField("external_data")
+            merge_into(tensor, payload)
+    return model
 
 
 def _reference_session(loaded: Loaded, extra: list[str]) -> _Session:
@@ -143,7 +160,7 @@ def _seeded(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    for node in filter(_is_random, all_nodes(copy)):
+    for node in filter(_is_random, _all_nodes(copy)):
         if all(attribute.name != "seed" for attribute in node.attribute):
             seed = 1 if node.op_type == "Dropout" else 1.0
             node.attribute.append(onnx.helper.make_attribute("seed", seed))

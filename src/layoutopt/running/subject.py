@@ -1,15 +1,15 @@
-"""A model under test, seen through the interface of the first of the two."""
+"""One of the models that run side by side, seen through the interface of the first."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
 
 from layoutopt.boundary.declared import transposed
-from layoutopt.checking.compare import as_array
 from layoutopt.errors import RunError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import Array
@@ -51,7 +51,7 @@ class Subject:
                 perm = self._perm(value.name, array.ndim)
                 own[value.name] = np.ascontiguousarray(array.transpose(perm)) if perm else array
         with self._blamed():
-            results = {name: as_array(result) for name, result in runner.run(own).items()}
+            results = {name: _as_array(result) for name, result in runner.run(own).items()}
         return {
             name: array.transpose(inverse(perm))
             if (perm := self._perm(name, array.ndim))
@@ -69,3 +69,12 @@ class Subject:
             yield
         except RunError as error:
             raise RunError(f"could not run {self.label}: {error}") from error
+
+
+def _as_array(result: Any) -> Array:
+    """What a runtime returned, as one array. Sequences, maps and optionals are flattened."""
+    if isinstance(result, dict):
+        result = [result[key] for key in sorted(result)]
+    if not isinstance(result, list):
+        return np.zeros(0) if result is None else np.asarray(result)
+    return np.concatenate([_as_array(part).ravel() for part in result] or [np.zeros(0)])
