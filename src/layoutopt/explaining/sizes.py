@@ -14,7 +14,7 @@ from layoutopt.files.load import Loaded
 from layoutopt.graph import families
 from layoutopt.graph.dims import numel, static
 from layoutopt.graph.importer import import_model
-from layoutopt.graph.ir import Model, Node
+from layoutopt.graph.ir import Node
 from layoutopt.running.sizes import Shapes, candidate_shapes
 from layoutopt.shapes import infer_shapes
 
@@ -42,9 +42,7 @@ def fixed_shapes(original: Loaded, given: Mapping[str, Sequence[int]]) -> Shapes
         return {}
     pinned = [info for info in declared if info.name in given]
     for shapes in islice(candidate_shapes([*pinned, *ranked], given), _MAX_TRIES):
-        graph.input_types = declared
-        pin_input_shapes(model, shapes)
-        if _can_run(model):
+        if _can_run(original, shapes):
             return {info.name: shapes[info.name] for info in ranked}
     return {}
 
@@ -55,7 +53,9 @@ def _is_dynamic(info: onnx.ValueInfoProto) -> bool:
     return info.type.HasField("tensor_type") and not fixed
 
 
-def _can_run(model: Model) -> bool:
+def _can_run(original: Loaded, shapes: Shapes) -> bool:
+    model = import_model(original)  # afresh, since inference keeps the sizes that it has settled
+    pin_input_shapes(model, shapes)
     try:
         infer_shapes(model)
     except ModelError:
