@@ -86,7 +86,7 @@ class CheckResult(Serializable):
         lines += [f"warning: {warning}" for warning in self.warnings]
         for output in self.outputs:
             if output.status == "inconclusive":
-                lines.append(f"warning: output {output.name!r} proves nothing: {output.reason}")
+                lines.append(f"output {output.name!r} proves nothing: {output.reason}")
             elif output.status == "differs":
                 lines.append(f"output {output.name!r} differs: {output.reason}")
         if self.first_difference:
