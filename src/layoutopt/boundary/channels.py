@@ -5,7 +5,6 @@ Each axis is followed, with and against the flow of data, through the ops that h
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,6 +25,7 @@ from layoutopt.graph.families import (
 )
 from layoutopt.graph.ir import Graph, Node, Value
 from layoutopt.graph.names import Perm
+from layoutopt.graph.readers import readers_of
 
 IMAGE_RANKS = range(3, 6)
 
@@ -80,10 +80,7 @@ class ChannelFinder:
     """Answers for the tensors of one graph, whose shapes have been inferred."""
 
     def __init__(self, graph: Graph) -> None:
-        self.readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.reads():
-                self.readers[value].append(node)
+        self.readers = readers_of(graph.nodes)
         self._roles: dict[_Axis, set[int]] = {}
 
     def layout(self, value: Value) -> Layout | None:

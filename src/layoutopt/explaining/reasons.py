@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from layoutopt.explaining.graphs import scope_titles
 from layoutopt.explaining.result import Pin
 from layoutopt.graph import families
 from layoutopt.graph.dims import numel
 from layoutopt.graph.ir import Node, Value
+from layoutopt.graph.readers import readers_of
 from layoutopt.orders import Layout, between, dims_of, shape_after
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
 from layoutopt.rules.model import Choice
@@ -34,10 +33,7 @@ class Reasons:
         self.candidates, self.stripped = candidates, candidates.stripped
         self.model = self.stripped.model
         self.titles = scope_titles(self.model)
-        self.readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in self.model.nodes():
-            for value in node.reads():
-                self.readers[value].append(node)
+        self.readers = readers_of(self.model.nodes())
 
     def pin(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Pin:
         """The writer of `source`, or the reader at `use`, which cannot take `layout`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,8 @@ from onnx import helper
 
 from layoutopt.errors import RunError
 from layoutopt.files.weights import Array
-from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.graph.ir import Graph, Node
+from layoutopt.graph.readers import readers_of
 
 Feeds = dict[str, Array]
 Span = tuple[float, float]
@@ -115,10 +115,7 @@ def _sequence_length(shapes: Mapping[str, tuple[int, ...]]) -> int:
 
 def _table_rows(graph: Graph) -> dict[str, int]:
     """For each input that holds indices into constant tables, the rows of the shortest."""
-    readers: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for value in node.reads():
-            readers[value].append(node)
+    readers = readers_of(graph.nodes)
     rows = {}
     for source in graph.inputs:
         found, pending, seen = [], [source], {source}
