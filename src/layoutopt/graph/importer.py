@@ -13,6 +13,7 @@ from onnx import AttributeProto, TensorProto
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
+from layoutopt.graph import families
 from layoutopt.graph.ir import Capture, FunctionKey, Graph, Model, Node, Value
 
 MAX_NODES = 2_000_000
@@ -25,6 +26,7 @@ NEWEST_OPSET = 29
 
 _STANDARD = ("", "ai.onnx")
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_POINTWISE_HOWEVER_SET = families.ACTIVATIONS | {"BitShift", "Cast", "IsInf"}
 _PLAIN_CONSTANTS = {
     "value_int": (TensorProto.INT64, np.int64),
     "value_ints": (TensorProto.INT64, np.int64),
@@ -163,7 +165,7 @@ class _Importer:
                 if self.caller:
                     self.calls.add_edge(self.caller, key)
             if self.caller and any(attribute.ref_attr_name for attribute in proto.attribute):
-                node.opaque = True
+                node.opaque |= node.op not in _POINTWISE_HOWEVER_SET
         for value in outputs:
             if value:
                 value.producer = node

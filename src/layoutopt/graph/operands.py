@@ -135,7 +135,7 @@ def einsum_terms(node: Node) -> tuple[list[list[str]], list[str]]:
 
 def matrix_operands(node: Node) -> tuple[int, int]:
     """The input indexes of a matrix product's or a convolution's data and weights."""
-    return (0, 3) if node.op.startswith("QLinear") else (0, 1)
+    return (0, 3) if node.op.startswith(("QLinear", "com.microsoft.QGemm")) else (0, 1)
 
 
 def behind_identities(value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layoutopt.graph.dims import Dim, Shape, atoms_of, batch_factors, static
+from layoutopt.graph.dims import Dim, Shape, atoms_of, batch_factors, numel, static
 from layoutopt.graph.ir import Value
 from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
 
@@ -32,6 +32,10 @@ def reshape(sizes: SizeWriter, data: Value, output: Value) -> Value:
         return builder.add("Reshape", [data, builder.integers(target, "shape")], output)
     if [dim for dim in before if dim != 1] == [dim for dim in after if dim != 1]:
         return _move_unit_axes(sizes, data, output)
+    if len(after) == 2 and builder.opset >= 9:  # earlier, Flatten takes only floats
+        for axis in range(len(before) + 1):
+            if (numel(before[:axis]), numel(before[axis:])) == after:
+                return builder.add("Flatten", [data], output, {"axis": axis})
     dims: list[Dim] = list(after)
     hard = [axis for axis, dim in enumerate(dims) if not sizes.is_at_hand(dim, data)]
     hard.sort(key=lambda axis: sizes.can_write(dims[axis], data))

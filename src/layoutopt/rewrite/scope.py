@@ -10,6 +10,7 @@ from onnx import helper
 
 from layoutopt.graph import families
 from layoutopt.graph.blame import blame
+from layoutopt.graph.dims import static
 from layoutopt.graph.ir import Capture, Graph, Model, Node, Value
 from layoutopt.graph.names import Namer, moved
 from layoutopt.plan.planner import Plan
@@ -135,6 +136,12 @@ class _Scope:
             return value
         if held is value:
             return value
+        if value in self.known.replaced and slot not in self.plan.wanted:
+            is_new = held.producer is None and self.builder.writes(held)
+            if is_new and (held not in self.named or held.name == value.name):
+                held.name, held.shape = value.name, value.shape
+                self.named.add(held)
+                return held
         if slot in self.plan.wanted or value in self.builder.defined:
             passed_on = value in self.graph.inputs and held in self.inputs
             if held not in self.named and (passed_on or self.builder.writes(held)):
@@ -237,7 +244,11 @@ class _Scope:
             edges = self._edges(measured := node.input(0))
             if edges is None or measured in self.builder.defined:
                 return False
-            self.known.replace(output, subject=edges.held[edges.written])
+            subject = edges.held[edges.written]
+            if node.op == "Size" and static(subject.shape) is None:
+                self._emit(node, [subject], node.outputs)
+                return True
+            self.known.replace(output, subject)
         elif node in self.plan.folded or (
             self.known.is_better_replaced(node, output) and self.stripped.may_change(node)
         ):
@@ -261,7 +272,7 @@ class _Scope:
 def _retyped(info: onnx.ValueInfoProto, old: Value, new: Value) -> onnx.ValueInfoProto:
     """The declaration of a body's input or output, whose layout may have changed."""
     tensor = info.type.tensor_type
-    if new is old or not tensor.HasField("shape"):
+    if (new.name, new.shape) == (old.name, old.shape) or not tensor.HasField("shape"):
         return info
     dims = [dim if isinstance(dim, int) else None for dim in new.shape or ()]
     return helper.make_tensor_value_info(new.name, tensor.elem_type, dims, info.doc_string)

@@ -85,10 +85,11 @@ class SizeWriter:
         return self.is_at_hand(dim, subject) or self._formula(dim) is not None
 
     def _build(self, dims: Shape, subject: Value | None) -> Value:
-        if len(dims) > 1 and subject and subject.shape and set(dims) <= set(subject.shape):
-            measured = self._measure(subject)
-            return self._pick(measured, [subject.shape.index(dim) for dim in dims], subject.shape)
         places = [None if isinstance(dim, int) else self._place(dim, subject) for dim in dims]
+        for tensor in (subject, *(place.holder for place in places if place and place.in_shape)):
+            if len(dims) > 1 and tensor and tensor.shape and set(dims) <= set(tensor.shape):
+                measured = self._measure(tensor)
+                return self._pick(measured, list(map(tensor.shape.index, dims)), tensor.shape)
 
         def run(index: int) -> object:
             """Neighbours that are all constant, or all from one holder, are written together."""

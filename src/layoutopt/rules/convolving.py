@@ -25,7 +25,7 @@ from layoutopt.shapes.windows import Window
 _BATCH, _FILTERS, _CHANNELS = 0, 1, 2
 
 
-def _reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
+def reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
     """Every operand keeps its shape; the letters of kind ONE_AXIS may be shuffled."""
     shuffles: list[Axis] = []
 
@@ -67,7 +67,7 @@ def pool(node: Node, context: Context) -> Rule:
     letters = [_BATCH, *range(_CHANNELS, rank + 1)]
     operands = [whole(node.input(0), letters), whole(node.output(0), letters)]
     kinds = {letter: kind for letter, kind in _kinds(rank).items() if letter != _FILTERS}
-    return Rule((0,), (0,), (_reindexing(node, operands, kinds),))
+    return Rule((0,), (0,), (reindexing(node, operands, kinds),))
 
 
 def conv(node: Node, context: Context) -> Rule:
@@ -86,7 +86,7 @@ def conv(node: Node, context: Context) -> Rule:
         *([vector(node.input(2), _FILTERS)] if node.input(2) else []),
         whole(node.output(0), [_BATCH, _FILTERS, *spatial]),
     ]
-    proposers = [_reindexing(node, operands, kinds)]
+    proposers = [reindexing(node, operands, kinds)]
     if context.rewrites and groups == 1 and not any(EMPTY in each.shape for each in operands):
         window = Window(node, weights[2:])
         pointwise = numel(weights[2:]) == 1 and set(window.strides) == {1} and not any(window.pads)

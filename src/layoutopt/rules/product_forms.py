@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.graph.dims import batch_factors, nominal, numel
+from layoutopt.graph.dims import batch_factors, nominal, numel, static
 from layoutopt.orders import Layout
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
 from layoutopt.rules.model import LARGE_BYTES, Context
@@ -192,6 +192,9 @@ def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
     rewrites = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
     penalty = 3 * len(rewrites) + product.context.slowdown * _is_slower_as_gemm(product)
+    sizes = product.signature.sizes[RESULT]
+    if product.op == "Conv" and sum(static([sizes[piece.letter]]) is None for piece in left) > 1:
+        penalty += 2  # parting its rows again takes more nodes than a MatMul's Add
     return product.spelling("Gemm", axes, attributes, penalty, rewrites, swapped)
 
 

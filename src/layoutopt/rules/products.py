@@ -13,7 +13,16 @@ from layoutopt.graph.dims import numel
 from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import Unknown, input_shape, matrix_operands, operand
 from layoutopt.orders import EMPTY, Layout
-from layoutopt.rules.axiswise import aligned, whole
+from layoutopt.rules.axiswise import (
+    Form,
+    aligned,
+    axiswise,
+    only_if,
+    outputs_like,
+    vector,
+    whole,
+    with_attributes,
+)
 from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
 from layoutopt.rules.model import (
     Argument,
@@ -41,16 +50,23 @@ from layoutopt.rules.product_forms import (
     spellings,
 )
 
+_PER_COLUMN = {"MatMulInteger": {3}, "QLinearMatMul": {4, 5}}
+"""The inputs that may hold a scale or zero point for each column of the weights."""
+
 
 def matmul(node: Node, context: Context) -> Rule:
     """``b m k, b k n -> b m n``"""
     first, second = matrix_operands(node)
     a, b = input_shape(node, first), input_shape(node, second)
+    listed = {
+        index
+        for index, value in enumerate(node.inputs)
+        if value and index not in (first, second) and numel(input_shape(node, index)) != 1
+    }
+    if listed and (len(a) < 2 or len(b) != 2 or not listed <= _PER_COLUMN.get(node.op, set())):
+        raise Unknown("its scales or zero points are per row or per matrix")
     if min(len(a), len(b)) < 2:
-        raise Unknown("an operand is a vector")
-    for index, value in enumerate(node.inputs):
-        if value and index not in (first, second) and numel(input_shape(node, index)) != 1:
-            raise Unknown("its scales or zero points are per row or per column")
+        return _by_vector(node, context)
     batch = max(len(a), len(b)) - 2
     m, k, n = batch, batch + 1, batch + 2
     operands = [
@@ -58,7 +74,23 @@ def matmul(node: Node, context: Context) -> Rule:
         whole(node.input(second), [*range(batch + 2 - len(b), batch), k, n]),
         whole(node.output(0), [*range(batch), m, n]),
     ]
-    return Rule((first, second), (0,), (Suggestions(node, context, operands, m, k, n).propose,))
+    suggestions = Suggestions(node, context, operands, m, k, n, per_column=bool(listed))
+    return Rule((first, second), (0,), (suggestions.propose,))
+
+
+def _by_vector(node: Node, context: Context) -> Rule:
+    """``a b k, k -> a b`` or ``k, a k b -> a b``"""
+    first, second = matrix_operands(node)
+    ends_in_vector = len(input_shape(node, second)) == 1
+    index, other = (first, second) if ends_in_vector else (second, first)
+    data, from_end = whole(node.input(index)), 1 if ends_in_vector else 2
+    k = len(data.letters) - from_end
+    if k < 0 or EMPTY in data.shape:
+        raise Unknown("an operand is empty or a scalar")
+    form = Form(with_attributes(node), only_if(lambda a: a.position(k) == len(a.axes) - from_end))
+    inputs = {index: data, other: vector(node.input(other), k)}
+    outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
+    return axiswise(context, inputs, outputs, form, kinds={k: Kind.ONE_AXIS})
 
 
 def gemm(node: Node, context: Context) -> Rule:
@@ -83,16 +115,24 @@ class Suggestions:
     """
 
     def __init__(
-        self, node: Node, context: Context, operands: Sequence[Operand], m: int, k: int, n: int
+        self,
+        node: Node,
+        context: Context,
+        operands: Sequence[Operand],
+        m: int,
+        k: int,
+        n: int,
+        per_column: bool = False,
     ) -> None:
         """`operands` are the two factors, the addend if any, and the result."""
         if any(EMPTY in operand.shape for operand in operands):
             raise Unknown("an operand is empty")
         fitted = tuple(Operand(letters, shape, Fit.BROADCAST) for letters, shape, _ in operands)
         gains = ["alpha", "beta"] if len(operands) == 4 else ["alpha"]
+        kinds = (k, Kind.ONE_AXIS), (n, Kind.WHOLE if per_column else Kind.FREE)
         self.node, self.k = node, k
         self.product = Product(
-            signature(fitted, ((k, Kind.ONE_AXIS),), frozenset([n])),
+            signature(fitted, kinds, frozenset([n])),
             node.op,
             m,
             n,

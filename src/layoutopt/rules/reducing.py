@@ -12,7 +12,6 @@ from layoutopt.graph.operands import (
     Unknown,
     axis_of,
     input_shape,
-    operand,
     reduced_axes,
     wrap_axes,
 )
@@ -145,8 +144,7 @@ def channel_norm(node: Node, context: Context) -> Rule:
     spatial = list(data.letters[2:])
     forms = [Form(with_attributes(node), only_if(_channels_second))]
     if node.op == "BatchNormalization":
-        if all(operand(node, index).data is not None for index in range(1, 5)):
-            forms.append(_spelled(node, "batch-norm", spelled.batch_norm, spatial, 1))
+        forms.append(_spelled(node, "batch-norm", spelled.batch_norm, spatial, 1))
     elif node.op == "InstanceNormalization":
         forms.append(_spelled(node, "instance-norm", spelled.instance_norm, spatial, 4))
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
@@ -155,8 +153,6 @@ def channel_norm(node: Node, context: Context) -> Rule:
 
 def global_pool(node: Node, context: Context) -> Rule:
     """``n c h w -> n c 1 1``"""
-    if node.attribute("channels_last", 0):
-        raise Unknown("it is set to read channels last")
     spatial = list(range(2, len(input_shape(node))))
 
     def fits(arrangement: Arrangement) -> bool:

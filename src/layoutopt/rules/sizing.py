@@ -102,7 +102,7 @@ def expand(node: Node, context: Context) -> Rule:
         had, has = (real_dims(layout.shape) for layout in arrangement.layouts)
         had = (1,) * (len(has) - len(had)) + had
         dims: list[Dim] = [
-            1 if old == new else new if old == 1 else asked
+            new if old == 1 or isinstance(new, int) else 1 if old == new else asked
             for old, new, asked in zip(had, has, arrangement.spread(target, 1))
         ]
         return [itself(node, {1: Sizes(tuple(dims))})]
@@ -172,9 +172,10 @@ def resize(node: Node, context: Context) -> Rule:
 
 
 def _picked_argument(node: Node, index: int, indexes: list[int], steps: Recipe) -> Argument:
-    """Input `index` reordered: at once if it is a constant, or else by a step added to `steps`."""
+    """Input `index` reordered: at once if it is known, or else by a step added to `steps`."""
     data = operand(node, index).data
-    if data is not None and data.dtype != object:
-        return np.take(data, indexes)
+    if data is not None:
+        reordered = np.take(data, indexes)
+        return Sizes(tuple(reordered)) if data.dtype == object else reordered
     steps.append(picked(In(index), indexes, f"vector{index}"))
     return f"vector{index}"

@@ -105,6 +105,8 @@ def instance_norm(node: Node, over: list[int], arrangement: Arrangement) -> Reci
 
 def batch_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
     writer, shape = _Writer(node, []), _channel_shape(arrangement)
+    if any(operand(node, index).data is None for index in range(1, 5)):
+        return _batch_norm_at_run_time(writer, shape)
     scale, bias, mean, variance = (
         np.asarray(operand(node, index).data, np.float64).reshape(shape) for index in range(1, 5)
     )
@@ -112,6 +114,19 @@ def batch_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
         gain = scale / np.sqrt(variance + node.attribute("epsilon", 1e-5))
         scaled = writer.add("Mul", writer.wide(In(0)), writer.number(gain))
         writer.narrow(writer.add("Add", scaled, writer.number(bias - mean * gain)))
+    return writer.recipe()
+
+
+def _batch_norm_at_run_time(writer: _Writer, shape: tuple[int, ...]) -> Recipe:
+    scale, bias, mean, variance = (writer.wide(In(index)) for index in range(1, 5))
+    padded = writer.add("Add", variance, writer.number(writer.node.attribute("epsilon", 1e-5)))
+    gain = writer.add("Div", scale, writer.add("Sqrt", padded))
+    shift = writer.add("Sub", bias, writer.add("Mul", mean, gain))
+    result = writer.wide(In(0))
+    for op, factor in (("Mul", gain), ("Add", shift)):
+        column = writer.add("Reshape", factor, Sizes(shape)) if len(shape) > 1 else factor
+        result = writer.add(op, result, column)
+    writer.narrow(result)
     return writer.recipe()
 
 

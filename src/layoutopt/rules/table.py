@@ -8,7 +8,7 @@ from layoutopt.graph import families
 from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import Unknown
 from layoutopt.options import Options
-from layoutopt.rules import convolving, indexing, pointwise, products, reducing, sizing
+from layoutopt.rules import convolving, indexing, pointwise, products, quantized, reducing, sizing
 from layoutopt.rules.custom import declared
 from layoutopt.rules.einsum import einsum
 from layoutopt.rules.letters import Kind
@@ -87,10 +87,15 @@ RULED = (
         _CHANNELS_FIRST,
         reducing.channel_norm,
     ),
+    _family(families.GLOBAL_POOLS, _CHANNELS_FIRST, reducing.global_pool),
     _family(
-        families.GLOBAL_POOLS | {"com.microsoft.QLinearGlobalAveragePool"},
-        _CHANNELS_FIRST,
-        reducing.global_pool,
+        "com.microsoft.QLinearAveragePool com.microsoft.QLinearGlobalAveragePool",
+        "runs channels first or last",
+        quantized.average_pool,
+    ),
+    _family("com.microsoft.QLinearSoftmax", f"{_AXIS}, if set to opset 13", quantized.softmax),
+    _family(
+        "com.microsoft.QGemm", "keeps its axes, though its weights absorb a shuffle", quantized.gemm
     ),
     _family("Conv", f"{_CHANNELS_FIRST}, though its weights absorb a shuffle", convolving.conv),
     _family(families.POOLS, f"{_CHANNELS_FIRST}, shuffled or not", convolving.pool),

@@ -40,6 +40,8 @@ def output_types(node: Node) -> list[int]:
         return [like(2) if node.input(2) else node.attribute("output_dtype") or Types.UINT8]
     if op in families.DEQUANTIZE:
         return [node.attribute("output_dtype") or like(1)]
+    if op == "com.microsoft.QGemm":
+        return [like(8) if node.input(8) else Types.FLOAT]
     if op == "ConstantOfShape":
         fill = node.attribute("value")
         return [Types.FLOAT if fill is None else fill.data_type]

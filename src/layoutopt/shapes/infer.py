@@ -22,6 +22,12 @@ from layoutopt.shapes.ranks import Ranks
 
 _UNKNOWN: Type = (0, None)
 
+_SCALARS: dict[str, Type] = {
+    "value_float": (onnx.TensorProto.FLOAT, ()),
+    "value_int": (onnx.TensorProto.INT64, ()),
+}
+"""What a Constant is known to be, even if a function's caller sets it."""
+
 _MAX_PASSED_BYTES = 1024
 """A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
 layout like any other tensor, so that it is not stored twice."""
@@ -88,6 +94,7 @@ class _Inference:
             for output in node.outputs:
                 if output and output.data is None:
                     ranks.fill(output)
+                    node.leaves_dims_open |= static(output.shape) is None
                     output.data = values.unknown_data(output)
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
@@ -126,6 +133,8 @@ class _Inference:
             dtype, shape = _type(node.input(rule.inputs[0]))
             for value in filter(None, map(node.output, rule.outputs)):
                 value.dtype, value.shape = dtype, shape and ops.unknown_dims(len(shape))
+        elif node.op == "Constant" and node.opaque and node.proto:
+            _assign(node, [_SCALARS.get(each.name, _UNKNOWN) for each in node.proto.attribute])
         elif not node.opaque and "." not in node.op:
             ask_onnx(node)
 
@@ -221,7 +230,7 @@ def _is_settled(node: Node) -> bool:
     output = node.outputs[0] if len(node.outputs) == 1 else None
     if output is None or not output.dtype or output.data is not None or node.bodies:
         return False
-    if static(output.shape) is None:
+    if node.leaves_dims_open or static(output.shape) is None:
         return False
     reads_data = False
     for value in node.reads():

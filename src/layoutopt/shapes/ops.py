@@ -286,7 +286,7 @@ def _matmul(node: Node, facts: Facts) -> Shape:
 
 
 def _gemm(node: Node, facts: Facts) -> Shape:
-    a, b = operand(node, 0).shape, input_shape(node, 1)
+    a, b = operand(node, 0).shape, input_shape(node, matrix_operands(node)[1])
     if a is None and node.opset < 29:
         a = unknown_dims(2)
     if not a or len(b) != 2:
@@ -351,7 +351,7 @@ SHAPES: dict[str, ShapeFunction] = {
     **dict.fromkeys(["Concat", "com.microsoft.QLinearConcat"], _concat),
     **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], windows.conv),
     "com.microsoft.FusedConv": windows.conv,
-    "com.microsoft.FusedGemm": _gemm,
+    **dict.fromkeys(["com.microsoft.FusedGemm", "com.microsoft.QGemm"], _gemm),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _block_move),
     **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
     **dict.fromkeys(["Resize", "Upsample"], windows.resize),

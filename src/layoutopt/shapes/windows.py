@@ -61,9 +61,14 @@ def _image(node: Node, rank: int) -> Shape:
     shape = operand(node, 0).shape
     if shape is None:
         shape = (symbol(nominal=1), *(symbol() for _ in range(rank - 1)))
-    if len(shape) != rank or rank < 3 or node.attribute("channels_last", 0):
+    if len(shape) != rank or rank < 3:
         raise Unknown("its window does not fit its rank")
-    return shape
+    return (shape[0], shape[-1], *shape[1:-1]) if node.attribute("channels_last", 0) else shape
+
+
+def _stored(node: Node, batch: Dim, channels: Dim, sizes: list[Dim]) -> Shape:
+    last = node.attribute("channels_last", 0)
+    return (batch, *sizes, channels) if last else (batch, channels, *sizes)
 
 
 def conv(node: Node, facts: Facts) -> Shape:
@@ -71,7 +76,7 @@ def conv(node: Node, facts: Facts) -> Shape:
     batch, channels, *sizes = _image(node, len(weights))
     facts.equate(channels, weights[1] * node.attribute("group", 1))
     window = Window(node, weights[2:])
-    return (batch, weights[0], *(window.slide(*pair) for pair in enumerate(sizes)))
+    return _stored(node, batch, weights[0], [window.slide(*pair) for pair in enumerate(sizes)])
 
 
 def conv_transpose(node: Node, facts: Facts) -> Shape:
@@ -101,12 +106,12 @@ def pool(node: Node, facts: Facts) -> list[Shape]:
     dims = [window.slide(axis, size, ceil) for axis, size in enumerate(sizes)]
     if window.same and (ceil or max(window.dilations) > 1):
         dims = [symbol(nominal=nominal(dim)) for dim in dims]
-    return [(batch, channels, *dims)] * 2
+    return [_stored(node, batch, channels, dims)] * 2
 
 
 def global_pool(node: Node, facts: Facts) -> Shape:
-    shape = _image(node, len(input_shape(node)))
-    return (*shape[:2], *[1] * (len(shape) - 2))
+    batch, channels, *sizes = _image(node, len(input_shape(node)))
+    return _stored(node, batch, channels, [1] * len(sizes))
 
 
 def resize(node: Node, facts: Facts) -> Shape:

@@ -1,0 +1,42 @@
+"""A Transpose is not traded for a pile of shape arithmetic."""
+
+import onnx
+import pytest
+from core.models import ops, optimized, parse
+
+
+def between_transposes(body, inputs="float[n,3,h,w] x", **weights):
+    text = f"({inputs}) => (float[?,?,?,?] y) {{ a = TO_LAST(x) {body} y = TO_FIRST(b) }}"
+    return parse(text, **weights)
+
+
+TIDY = {
+    "Size Cast Div": between_transposes("s = Size(a) f = Cast <to = 1> (s) b = Div(a, f)"),
+    "Shape Expand Concat": between_transposes(
+        "s = Shape(a) e = Expand(k, s) b = Concat <axis = 3> (a, e)", k=(3,)
+    ),
+    "Shape Flatten Softmax Reshape": between_transposes(
+        "s = Shape(a) f = Flatten(a) m = Softmax(f) b = Reshape(m, s)"
+    ),
+    "Shape Resize Add": between_transposes(
+        "u = TO_LAST(z) s = Shape(u) r = Resize(a, , , s) b = Add(r, u)",
+        "float[n,3,2,2] x, float[n,3,h,w] z",
+    ),
+    "Shape Gather": parse("(float[n,3,h,w] x) => (int64[4] y) { a = TO_LAST(x) y = Shape(a) }"),
+}
+
+
+@pytest.mark.parametrize("expected", TIDY)
+def test_only_the_needed_nodes_are_left(expected):
+    result = optimized(TIDY[expected]).model
+    assert [node.op_type for node in result.graph.node] == expected.split()
+    assert result.graph.output == TIDY[expected].graph.output
+    onnx.checker.check_model(result, full_check=True)
+
+
+def test_a_pointwise_conv_on_a_dynamic_image_needs_no_reshape():
+    text = """(float[n,h,w,4] x) => (float[n,h,w,5] y) {
+        a = TO_FIRST(x) b = Conv(a, k, c) y = TO_LAST(b)
+    }"""
+    model = parse(text, k=(5, 4, 1, 1), c=(5,))
+    assert ops(optimized(model, rewrite_ops=True).model) == {"MatMul": 1, "Add": 1}
