@@ -54,7 +54,7 @@ def _is_dynamic(info: onnx.ValueInfoProto) -> bool:
 
 
 def _can_run(original: Loaded, shapes: Shapes) -> bool:
-    model = import_model(original)  # afresh, since inference keeps the sizes that it has settled
+    model = import_model(original)
     pin_input_shapes(model, shapes)
     try:
         infer_shapes(model)
