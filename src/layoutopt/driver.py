@@ -96,7 +96,7 @@ def _settle(model: Model, instead_of: Model, options: Options) -> None:
     """The two models share values, which can describe only one of them at a time."""
     unlink(instead_of)
     link(model)
-    infer_shapes(model, options)
+    infer_shapes(model, options, again=True)
 
 
 def _improves(new: Counts, old: Counts) -> bool:

@@ -1,6 +1,7 @@
 """What stays as it was, and what the caller can hold fixed."""
 
 import copy
+import itertools
 
 import numpy as np
 import onnx
@@ -180,3 +181,16 @@ def test_a_long_graph_needs_no_deep_recursion():
     text = f"""(float[2,3,4,5] x) => (float[2,3,4,5] y)
         {{ t0 = TO_LAST (x) {steps} y = TO_FIRST (t3000) }}"""
     assert layoutopt.optimize(parse(text)).report.after.transposes == 0
+
+
+def test_a_mesh_that_defeats_the_solver_still_improves_and_says_so():
+    side = 24
+    lines = [f"t0_{column} = TO_LAST (x{column})" for column in range(side)]
+    lines += [f"x{column} = MaxPool <kernel_shape = [1, 1]> (x)" for column in range(side)]
+    for row, column in itertools.product(range(1, side + 1), range(side)):
+        before = f"t{row}_{column - 1}" if column else f"t{row - 1}_{side - 1}"
+        lines.append(f"t{row}_{column} = Mean(t{row - 1}_{column}, {before})")
+    lines.append(f"y = TO_FIRST (t{side}_{side - 1})")
+    text = f"(float[n,3,4,5] x) => (float[n,3,4,5] y) {{ {' '.join(lines)} }}"
+    report = optimized(parse(text)).report
+    assert (report.after.transposes, report.proven) == (0, False)

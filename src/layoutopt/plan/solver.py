@@ -159,7 +159,10 @@ def _groups(
 
 
 def _descend(sizes: Sequence[int], factors: Sequence[Factor], start: list[int]) -> list[int]:
-    """Changes one variable at a time for as long as that lowers the cost."""
+    """Changes one variable at a time for as long as that lowers the cost.
+
+    It goes from the last to the first, so helpers that are listed last adapt to `start` first.
+    """
     choices = list(start)
     touching: list[list[Factor]] = [[] for _ in sizes]
     for factor in factors:
@@ -167,7 +170,7 @@ def _descend(sizes: Sequence[int], factors: Sequence[Factor], start: list[int]) 
             touching[variable].append(factor)
     for _ in range(_MAX_SWEEPS):
         before = list(choices)
-        for variable, own in enumerate(touching):
+        for variable, own in reversed(list(enumerate(touching))):
             rows = [
                 table[tuple(slice(None) if v == variable else choices[v] for v in variables)]
                 for variables, table in own

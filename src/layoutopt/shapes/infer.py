@@ -36,16 +36,17 @@ _VISITS_PER_NODE = 20
 """Loops and calls visit a body more than once. Past this average, their outputs go unknown."""
 
 
-def infer_shapes(model: Model, options: Options | None = None) -> None:
+def infer_shapes(model: Model, options: Options | None = None, *, again: bool = False) -> None:
     """Sets `dtype`, `shape` and `data` on every value, as far as they can be proven.
 
-    Only the graph inputs' declared types are believed: `value_info` is often stale.
+    Only the graph inputs' declared types are believed: `value_info` is often stale. With
+    `again`, the inputs are as at the last inference, so what was static then is not redone.
     """
     inference = _Inference(model, options or Options())
     read_inputs(model)
     for value in model.graph.inputs:
         value.data = values.unknown_data(value)
-    inference.scope(model.graph)
+    inference.scope(model.graph, again)
     calls: dict[FunctionKey, list[Node]] = defaultdict(list)
     if model.functions:
         _note_calls(model.graph, calls)
@@ -69,7 +70,7 @@ class _Inference:
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
 
-    def scope(self, graph: Graph) -> None:
+    def scope(self, graph: Graph, again: bool = False) -> None:
         """Infers a scope whose inputs and captures have their types."""
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
@@ -81,7 +82,7 @@ class _Inference:
         for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
             ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
-            if is_main and _is_settled(node):
+            if again and _is_settled(node):
                 continue
             if known := len(facts.bound):
                 for value in node.reads():
