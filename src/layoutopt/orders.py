@@ -211,10 +211,26 @@ def move(source: Layout, target: Layout) -> Move | None:
     order = between(source.order, target.order)
     if order is None:
         return None
-    for result in (target.shape, shape_after(source.shape, order)):
-        if result is not None and (perm := as_perm(source.shape, Layout(order, result))):
-            return Move(source.shape, perm)
-    start = shape_after(target.shape, invert(order))
-    if start is not None and (perm := as_perm(start, Layout(order, target.shape))):
-        return Move(start, perm)
-    return finest_move(order)
+    ends = [
+        (source.shape, target.shape),
+        (source.shape, shape_after(source.shape, order)),
+        (shape_after(target.shape, invert(order)), target.shape),
+    ]
+    moves = [
+        Move(start, perm)
+        for start, result in ends
+        if start and result and (perm := as_perm(start, Layout(order, result)))
+    ]
+
+    def arithmetic(step: Move) -> int:
+        return moved_unknowns(source.shape, step.shape) + moved_unknowns(step.result, target.shape)
+
+    return min(moves, key=arithmetic) if moves else finest_move(order)
+
+
+def moved_unknowns(before: Shape, after: Shape) -> int:
+    """How many dynamic dims a Reshape cannot copy from their position."""
+    return sum(
+        not isinstance(dim, int) and before[axis : axis + 1] != (dim,)
+        for axis, dim in enumerate(after)
+    )

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from layoutopt.counting import runs_of_scopes
 from layoutopt.graph import families
 from layoutopt.graph.dims import atoms_of, numel
-from layoutopt.graph.dtypes import IMPOSSIBLE_BYTES, nominal_bytes
+from layoutopt.graph.dtypes import IMPOSSIBLE_BYTES, is_packed, nominal_bytes
 from layoutopt.graph.ir import Graph, Model, Node, Value
 from layoutopt.graph.operands import Unknown, perm_of
 from layoutopt.options import Options
@@ -209,6 +209,9 @@ class Stripped:
                 return False
             if composed and loops_by_axis(Layout(composed, dims_of(written))) is None:
                 return False  # its axes cut across those that moved, so no layout can pass
+            reshapes = not composed and written.shape != source.value.shape
+            if reshapes and is_packed(read.dtype) and not source.value.weight:
+                return False
             order = composed
             moves = op == "Transpose" or op in BLOCK_OPS
             crossed = max(crossed, Crossed.TRANSPOSE if moves else Crossed.RESHAPE)

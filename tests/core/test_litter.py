@@ -1,5 +1,6 @@
 """A Transpose is not traded for a pile of shape arithmetic."""
 
+import numpy as np
 import onnx
 import pytest
 from core.models import ops, optimized, parse
@@ -40,3 +41,13 @@ def test_a_pointwise_conv_on_a_dynamic_image_needs_no_reshape():
     }"""
     model = parse(text, k=(5, 4, 1, 1), c=(5,))
     assert ops(optimized(model, rewrite_ops=True).model) == {"MatMul": 1, "Add": 1}
+
+
+def test_heads_are_split_where_the_dynamic_dims_need_no_arithmetic():
+    text = """(float[n,t,8] x) => (float[n,2,4,t] y) {
+        r = Reshape(x, dims)
+        heads = Transpose <perm = [0, 2, 1, 3]> (r)
+        y = Transpose <perm = [0, 1, 3, 2]> (heads)
+    }"""
+    model = parse(text, dims=np.array([0, 0, 2, 4]))
+    assert ops(optimized(model).model) == {"Reshape": 1, "Transpose": 1}

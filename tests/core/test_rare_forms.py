@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from core.models import left, parse
+from core.models import left, ops, optimized, parse
 
 MICROSOFT = ', "com.microsoft" : 1'
 GRID = {"s": np.float32(0.02), "z": np.uint8(0)}
@@ -90,3 +90,31 @@ def test_a_batch_norm_with_computed_statistics_is_spelled_out(before, after, siz
     }}"""
     model = parse(text, k=(size,), c=(size,))
     assert left(model, rewrite_ops=True) == 0
+
+
+MASKS = {
+    "scatter": ("m = ScatterND(k, i, u)", {"k": (4, 5), "i": np.array([[1], [-1]]), "u": (2, 5)}),
+    "triangle": ("m = Trilu <upper = 0> (k, i)", {"k": (4, 5), "i": np.array(1)}),
+    "pad": (
+        "p = Pad(k, i, u) m = Reshape(p, dims)",
+        {"k": (17,), "i": np.array([1, 2]), "u": (), "dims": np.array([4, 5])},
+    ),
+    "range": (
+        "p = Range(i, k, u) m = Reshape(p, dims)",
+        {"i": np.float32(41), "k": np.float32(2), "u": np.float32(-2), "dims": np.array([4, 5])},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_the_transpose_of_a_computed_mask_folds(name):
+    body, weights = MASKS[name]
+    text = f"(float[n,5,4] x) => (float[n,5,4] y) {{ {body} t = Transpose(m) y = Add(x, t) }}"
+    assert left(parse(text, **weights)) == 0
+
+
+def test_four_bit_integers_are_never_reshaped():
+    text = """(float[2,1,4,6] x) => (float[2,4,6,1] y) {
+        q = QuantizeLinear <output_dtype = 22> (x, s) a = TO_LAST(q) y = DequantizeLinear(a, s)
+    }"""
+    assert "Reshape" not in ops(optimized(parse(text, 21, 10, s=np.float32(0.2))).model)

@@ -37,6 +37,11 @@ def _bits(name: str) -> int:
 _BITS = {number: _bits(name) for name, number in Types.DataType.items()}
 
 
+def is_packed(dtype: int) -> bool:
+    """Whether elements share bytes. onnxruntime transposes such types, but cannot reshape them."""
+    return _BITS.get(dtype, 32) < 8
+
+
 def nominal_bytes(value: Value) -> int:
     """The size of a tensor, with unknown dims at their nominal size. 0 if its rank is unknown."""
     return 0 if value.shape is None else _bytes(value.dtype, value.shape)

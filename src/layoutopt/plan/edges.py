@@ -9,10 +9,10 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from layoutopt.graph import families
-from layoutopt.graph.dims import Product, Shape
+from layoutopt.graph.dims import Shape
 from layoutopt.graph.dtypes import MOVABLE_TYPES
 from layoutopt.graph.ir import Node
-from layoutopt.orders import Layout, Order, between, finest_move, move
+from layoutopt.orders import Layout, Order, between, finest_move, move, moved_unknowns
 from layoutopt.rules.blocks import block_move
 from layoutopt.rules.model import is_constant
 from layoutopt.strip import Crossed, Source, Stripped, Use
@@ -60,11 +60,7 @@ def route(written: Layout, read: Layout, limits: Limits) -> tuple[Way, int]:
 def _reshape_edits(before: Shape, after: Shape) -> int:
     if before == after:
         return 0
-    unknown = sum(
-        isinstance(dim, Product) and before[axis : axis + 1] != (dim,)
-        for axis, dim in enumerate(after)
-    )
-    return RESHAPE_EDITS + _COMPUTED_SHAPE_EDITS * (unknown > 1)
+    return RESHAPE_EDITS + _COMPUTED_SHAPE_EDITS * (moved_unknowns(before, after) > 1)
 
 
 @lru_cache(maxsize=1 << 12)

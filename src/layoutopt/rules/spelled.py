@@ -122,11 +122,9 @@ def _batch_norm_at_run_time(writer: _Writer, shape: tuple[int, ...]) -> Recipe:
     padded = writer.add("Add", variance, writer.number(writer.node.attribute("epsilon", 1e-5)))
     gain = writer.add("Div", scale, writer.add("Sqrt", padded))
     shift = writer.add("Sub", bias, writer.add("Mul", mean, gain))
-    result = writer.wide(In(0))
-    for op, factor in (("Mul", gain), ("Add", shift)):
-        column = writer.add("Reshape", factor, Sizes(shape)) if len(shape) > 1 else factor
-        result = writer.add(op, result, column)
-    writer.narrow(result)
+    if len(shape) > 1:
+        gain, shift = (writer.add("Reshape", each, Sizes(shape)) for each in (gain, shift))
+    writer.narrow(writer.add("Add", writer.add("Mul", writer.wide(In(0)), gain), shift))
     return writer.recipe()
 
 

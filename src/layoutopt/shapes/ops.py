@@ -46,6 +46,9 @@ ShapeFunction = Callable[[Node, Facts], Shape | list[Shape]]
 TO_THE_END = 1_000_000_000
 """A Slice bound this large is taken to reach the end of a dynamic axis, as converters mean it."""
 
+_EXACT_FLOAT = 1024
+"""Whole numbers up to this size add up exactly in float16 and wider types."""
+
 
 def unknown_dims(rank: int) -> Shape:
     return tuple(symbol() for _ in range(rank))
@@ -236,7 +239,12 @@ def _shape(node: Node, facts: Facts) -> Shape:
 def _range(node: Node, facts: Facts) -> Shape:
     data = [operand(node, index).data for index in range(3)]
     bounds = [item.item() for item in data if item is not None and item.size == 1]
-    if len(bounds) == 3 and not isinstance(bounds[0], float):
+    bounds = [
+        int(bound) if isinstance(bound, float) else bound
+        for bound in bounds
+        if not isinstance(bound, float) or (bound.is_integer() and abs(bound) <= _EXACT_FLOAT)
+    ]
+    if len(bounds) == 3:
         start, limit, step = bounds
         if static(bounds) and step:
             return (max(-((start - limit) // step), 0),)

@@ -162,7 +162,8 @@ def _divide_dims(left: Dim, right: Dim) -> Dim:
 
 
 def _mod(node: Node, shape: tuple[int, ...], left: Array, right: Array) -> Any:
-    if node.attribute("fmod", 0) or left.dtype.kind == "f" or (_plain(right) <= 0).any():
+    truncates = node.attribute("fmod", 0) and not all(map(never_negative, left.flat))
+    if truncates or left.dtype.kind == "f" or (_plain(right) <= 0).any():
         raise Unknown("only remainders of positive integers are evaluated")
     return left % right.astype(left.dtype)
 
@@ -244,6 +245,41 @@ def _reduce_prod(node: Node, shape: tuple[int, ...], array: Array, *axes: Array)
     return np.array(np.prod(array, tuple(reduced_axes(node, array.ndim)), keepdims=True))
 
 
+def _scatter_nd(
+    node: Node, shape: tuple[int, ...], array: Array, indices: Array, updates: Array
+) -> Array:
+    if node.attribute("reduction", "none") != "none" or not indices.size or not indices.ndim:
+        raise Unknown("only plain assignments are evaluated")
+    depth = indices.shape[-1]
+    if depth > len(shape) or updates.shape != indices.shape[:-1] + shape[depth:]:
+        raise Unknown("its operands do not fit")
+    rows, limits = _plain(indices).reshape(-1, depth), np.array(shape[:depth])
+    if ((rows < -limits) | (rows >= limits)).any():
+        raise Unknown("an index is out of range")
+    if len(np.unique(rows % limits, axis=0)) < len(rows):
+        raise Unknown("which of two updates wins is up to the runtime")
+    result = _plain(array).copy()
+    result[tuple(rows.T)] = _plain(updates).reshape(len(rows), *shape[depth:])
+    return result
+
+
+def _trilu(node: Node, shape: tuple[int, ...], array: Array, *offset: Array) -> Any:
+    diagonal = (integers(node, "k", 1) or [0])[0]
+    if array.ndim < 2 or abs(diagonal) >= 2**31:
+        raise Unknown("its operands do not fit")
+    return (np.triu if node.attribute("upper", 1) else np.tril)(_plain(array), diagonal)
+
+
+def _pad(node: Node, shape: tuple[int, ...], array: Array, *arguments: Array) -> Any:
+    pads, fill = integers(node, "pads", 1), node.input(2)
+    if node.attribute("mode", "constant") != "constant" or node.input(3):
+        raise Unknown("only constant padding of all axes is evaluated")
+    if not pads or min(pads) < 0 or (fill and arguments[1].size != 1):
+        raise Unknown("it crops, or its value is not one number")
+    number = _plain(arguments[1]).item() if fill else node.attribute("value", 0)
+    return np.pad(_plain(array), list(zip(pads, pads[array.ndim :])), constant_values=number)
+
+
 def _shape(node: Node, shape: tuple[int, ...]) -> Array:
     return np.array(input_shape(node)[node.attribute("start") : node.attribute("end")], object)
 
@@ -273,8 +309,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Neg": _pointwise(np.negative, operator.neg),
     "Not": _pointwise(np.logical_not),
     "Or": _pointwise(np.logical_or),
+    "Pad": _pad,
     "Range": _range,
     "ReduceProd": _reduce_prod,
+    "ScatterND": _scatter_nd,
     "Shape": _shape,
     "Size": lambda node, shape: np.array([numel(input_shape(node))], object),
     "Slice": _slice,
@@ -282,5 +320,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Sub": _pointwise(np.subtract, operator.sub),
     "Tile": lambda node, shape, array, _: np.tile(array, integers(node, "repeats", 1) or ()),
     "Transpose": lambda node, shape, array: array.transpose(perm_of(node, array.ndim)),
+    "Trilu": _trilu,
     "Where": lambda node, shape, *arrays: np.where(*arrays),
 }
