@@ -9,7 +9,7 @@ from onnx import helper
 
 from layoutopt.options import REWRITES
 
-from . import axis_ops, layer_ops, pointwise_ops  # noqa: F401  (they fill GENERATORS)
+from . import axis_ops, integer_ops, layer_ops, pointwise_ops  # noqa: F401  (they fill GENERATORS)
 from .builder import DTYPES, Builder, as_dim, schema_of
 from .case import Case, all_nodes, bodies, prune_model, retain
 from .generators import GENERATORS

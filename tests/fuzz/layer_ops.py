@@ -19,7 +19,6 @@ from .operands import (
     spelled,
     typed_for,
 )
-from .pointwise_ops import eight_bit, grid
 
 _EPSILON = 0.5  # large, so that a tensor that barely varies does not magnify rounding errors
 
@@ -142,7 +141,7 @@ def conv_transpose(b, x, op):
     return b.op(op, x, weights, **attributes)
 
 
-def _factors(b, x):
+def factors(b, x):
     """`x` and a second factor, on either side of it."""
     require(x.rank)
     size, left = b.pick(1, 2, 3, 4, 6, *x.shape[-2:]), b.chance(0.75) or x.rank < 2
@@ -158,19 +157,8 @@ def _factors(b, x):
 @generates("MatMul")
 def matmul(b, x, op):
     x = typed_for(b, x, op)
-    y = b.op(op, *_factors(b, x))
+    y = b.op(op, *factors(b, x))
     return replace(y, home=x.home) if y.rank == x.rank else y
-
-
-@generates("MatMulInteger QLinearMatMul")
-def integer_matmul(b, x, op):
-    first, second = _factors(b, eight_bit(b, x))
-    if op == "QLinearMatMul":
-        return b.op(op, first, *grid(b, first), second, *grid(b, second), *grid(b, first))
-    zero = grid(b, second)[1]
-    if second.rank == 2 and isinstance(second.shape[1], int) and b.chance(0.3):
-        zero = b.constant(noise(b.name("zero"), np.uint8, second.shape[1:]), second.dtype)
-    return b.op(op, first, second, grid(b, first)[1], zero)
 
 
 @generates("Gemm")

@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import numpy as np
 from onnx import TensorProto as Types
 
-from .builder import DTYPES, FLOATS, INTEGERS, require, schema_of
+from .builder import DTYPES, FLOATS, require, schema_of
 from .generators import generates
 from .operands import (
-    any_axis,
     argument,
     cast,
     clipped,
@@ -18,7 +16,6 @@ from .operands import (
     quantization,
     transpose,
     typed_for,
-    with_dim,
 )
 
 MICROSOFT = "com.microsoft."
@@ -199,60 +196,3 @@ def quantize(b, x, op):
 def dynamic_quantize(b, x, op):
     y, scale, zero = b.node(op, [cast(b, x, Types.FLOAT)], {}, 3)
     return b.op("DequantizeLinear", y, replace(scale, noisy=False), zero)
-
-
-def eight_bit(b, x):
-    return x if x.dtype in INTEGERS[2:] else cast(b, x, b.pick(*INTEGERS[2:]))
-
-
-def grid(b, x):
-    """A scale and zero point on which 8-bit arithmetic has no ties to round."""
-    return [b.constant(0.25, Types.FLOAT), b.constant(b.pick(0, 1, 3), x.dtype)]
-
-
-@generates("QLinearLeakyRelu QLinearSigmoid", MICROSOFT)
-def quantized_activation(b, x, op):
-    x = shared(b, eight_bit(b, x))
-    return b.op(op, x, *grid(b, x), *grid(b, x), like=x)
-
-
-@generates("QLinearAdd QLinearMul", MICROSOFT)
-def quantized_binary(b, x, op):
-    x = eight_bit(b, x)
-    first, second = b.rng.sample([x, partner(b, x)], 2)
-    whole = [b.constant(1.0, Types.FLOAT), b.constant(1, x.dtype)]
-    return b.op(op, first, *whole, second, *grid(b, x), *grid(b, x), like=x)
-
-
-@generates("QLinearWhere", MICROSOFT)
-def quantized_where(b, x, op):
-    x = eight_bit(b, x)
-    operands = [x, *grid(b, x), partner(b, x), *grid(b, x)]
-    return b.op(op, partner(b, x, Types.BOOL), *operands, *grid(b, x), like=x)
-
-
-@generates("QLinearConcat", MICROSOFT)
-def quantized_concat(b, x, op):
-    x, axis = eight_bit(b, x), any_axis(b, x.rank)
-    require(isinstance(x.shape[axis], int))
-    other = operand(b, x.dtype, with_dim(x.shape, axis, 2), x.home)
-    like = replace(x, shape=with_dim(x.shape, axis, x.shape[axis] + 2))
-    return b.op(op, *grid(b, x), x, *grid(b, x), other, *grid(b, x), axis=axis, like=like)
-
-
-@generates("QLinearGlobalAveragePool", MICROSOFT)
-def quantized_global_pool(b, x, op):
-    x = eight_bit(b, x)
-    require(x.rank > 3 and all(np.min(dim) for dim in x.shape))
-    last, ones = b.pick(0, 0, 1), [1] * (x.rank - 2)
-    shape = (x.shape[0], *ones, x.shape[-1]) if last else (*x.shape[:2], *ones)
-    return b.op(op, x, *grid(b, x), *grid(b, x), channels_last=last, like=replace(x, shape=shape))
-
-
-@generates("QLinearSoftmax", MICROSOFT)
-def declared_by_caller(b, x, op):
-    """An op that has no rule but the one that the caller gives."""
-    x = eight_bit(b, x)
-    b.keywords["rules"] = {op: {"axis_attributes": ["axis"]}}
-    result = [b.constant(1 / 256, Types.FLOAT), b.constant(0, x.dtype)]
-    return b.op(op, x, *grid(b, x), *result, axis=any_axis(b, x.rank), opset=13, like=x)

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from layoutopt.plan import candidates
-from layoutopt.rules import convolving, indexing, pointwise, sizing
+from layoutopt.rules import convolving, indexing, pointwise, quantized, sizing
 from layoutopt.rules.model import In, Step, itself
 from layoutopt.rules.table import RULED, rule_for
 
@@ -16,7 +16,7 @@ from .generate import opsets_of
 
 _KEEP_THE_NODE = (
     *(pointwise.unary, pointwise.dropout, pointwise.broadcasting, pointwise.biased_activation),
-    *(indexing.matrices, convolving.pool),
+    *(indexing.matrices, convolving.pool, quantized.gemm),
 )
 """The rules whose recipe is always the node as it was, which therefore cannot go stale."""
 
