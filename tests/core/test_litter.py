@@ -51,3 +51,10 @@ def test_heads_are_split_where_the_dynamic_dims_need_no_arithmetic():
     }"""
     model = parse(text, dims=np.array([0, 0, 2, 4]))
     assert ops(optimized(model).model) == {"Reshape": 1, "Transpose": 1}
+
+
+def test_a_value_info_entry_that_mixes_up_named_dims_is_dropped():
+    text = """(float[n,3,h,w] x) => (float[n,3,h,w] y) <float[n,3,w,h] r, float[n,3,h,other] s> {
+        r = Softmax(x) s = Softmax(r) u = Softmax(s) a = TO_LAST(u) y = TO_FIRST(a)
+    }"""
+    assert [info.name for info in optimized(parse(text)).model.graph.value_info] == ["s"]

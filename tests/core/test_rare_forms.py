@@ -118,3 +118,16 @@ def test_four_bit_integers_are_never_reshaped():
         q = QuantizeLinear <output_dtype = 22> (x, s) a = TO_LAST(q) y = DequantizeLinear(a, s)
     }"""
     assert "Reshape" not in ops(optimized(parse(text, 21, 10, s=np.float32(0.2))).model)
+
+
+@pytest.mark.parametrize("axis", [1, -3])
+def test_a_scan_along_an_inner_axis_passes_a_layout(axis):
+    text = f"""(float[n,t,3,4] x) => (float[n,t,3,4] y) {{
+        a = Transpose <perm = [2, 1, 3, 0]> (x)
+        b = Scan <
+            num_scan_inputs = 1, scan_input_axes = [{axis}], scan_output_axes = [{axis}],
+            body = step (float[3,4,n] p) => (float[3,4,n] q) {{ q = Softmax <axis = 1> (p) }}
+        > (a)
+        y = Transpose <perm = [3, 1, 0, 2]> (b)
+    }}"""
+    assert left(parse(text)) == 0

@@ -181,10 +181,11 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     if not graph.proto.value_info:
         return []
     values = {value.name: value for value in graph.values()}
+    named = {dim_name(dim) for value in graph.inputs for dim in value.shape or ()}
     entries = [
         info
         for info in graph.proto.value_info
-        if info.name in values and not _contradicts(info, values[info.name])
+        if info.name in values and not _contradicts(info, values[info.name], named)
     ]
     listed = {info.name for info in (*entries, *graph.input_types, *graph.output_types)}
     listed.update(value.name for value in (*graph.inputs, *graph.outputs))
@@ -195,14 +196,18 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     return entries
 
 
-def _contradicts(info: onnx.ValueInfoProto, value: Value) -> bool:
+def _contradicts(info: onnx.ValueInfoProto, value: Value, named: Collection[str | None]) -> bool:
+    """`named` holds the names of the inputs' dims. Any other name in `info` claims nothing."""
     declared = info.type.tensor_type
     if value.dtype and declared.elem_type not in (0, value.dtype):
         return True
     if value.shape is None or not declared.HasField("shape"):
         return False
+
+    def differs(old: onnx.TensorShapeProto.Dimension, dim: Dim) -> bool:
+        if name := dim_name(dim):
+            return old.dim_value > 0 or (old.dim_param in named and old.dim_param != name)
+        return isinstance(dim, int) and 0 < old.dim_value != dim
+
     dims = declared.shape.dim
-    return len(dims) != len(value.shape) or any(
-        old.dim_value > 0 and old.dim_value != dim and (isinstance(dim, int) or dim_name(dim))
-        for old, dim in zip(dims, value.shape)
-    )
+    return len(dims) != len(value.shape) or any(map(differs, dims, value.shape))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from layoutopt.graph.importer import OLDEST_OPSET, standard_opset
 from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
-from layoutopt.graph.operands import Unknown, shape_of
+from layoutopt.graph.operands import Unknown, shape_of, wrap_axis
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, only_if, whole
 from layoutopt.rules.letters import Kind
 from layoutopt.rules.model import Context, Rule
@@ -24,6 +25,8 @@ class Junction(NamedTuple):
     """The If, Loop or Scan, or every call of the function."""
     reads: list[Read]
     writes: list[Value | None]
+    scan_axis: int | None = None
+    """The axis that a scanned tensor has only outside the body."""
 
 
 def junctions(model: Model) -> Iterator[Junction]:
@@ -73,12 +76,12 @@ def _loop(node: Node) -> Iterator[Junction]:
     for index in range(states):
         reads = [_input(node, first + index), _output(body, skipped + index)]
         yield Junction([node], reads, [body.inputs[first + index], node.output(index)])
-    if not any(node.attribute("scan_input_axes", [])):
-        for index in range(first + states, len(node.inputs)):
-            yield Junction([node], [_input(node, index)], [body.inputs[index]])
-    if not any(node.attribute("scan_output_axes", [])):
-        for index in range(states, len(node.outputs)):
-            yield Junction([node], [_output(body, skipped + index)], [node.outputs[index]])
+    axes = node.attribute("scan_input_axes") or repeat(0)
+    for index, axis in zip(range(first + states, len(node.inputs)), axes):
+        yield Junction([node], [_input(node, index)], [body.inputs[index]], axis)
+    axes = node.attribute("scan_output_axes") or repeat(0)
+    for index, axis in zip(range(states, len(node.outputs)), axes):
+        yield Junction([node], [_output(body, skipped + index)], [node.outputs[index]], axis)
 
 
 def _function(function: Graph, callers: list[Node]) -> Iterator[Junction]:
@@ -89,14 +92,15 @@ def _function(function: Graph, callers: list[Node]) -> Iterator[Junction]:
 
 
 def junction_rule(junction: Junction, context: Context) -> Rule:
-    """``a b c -> a b c``. A scanned tensor has one more letter outside, which stays first."""
+    """``a b c -> a b c``. A scanned tensor has one more letter outside, which stays in place."""
     values = [*(value for _, value in junction.reads), *filter(None, junction.writes)]
     ranks = [len(shape_of(value)) for value in values]
     rank = max(ranks)
-    scanned = junction.nodes[0].op != "If" and len(values) == 2 and junction.nodes[0].bodies
-    if rank - min(ranks) > bool(scanned):
-        raise Unknown("the ranks on its two sides differ")
-    operands = [whole(value, range(rank - own, rank)) for value, own in zip(values, ranks)]
+    axis = None if junction.scan_axis is None else wrap_axis(junction.scan_axis, rank)
+    if rank - min(ranks) != (axis is not None):
+        raise Unknown("the ranks on its two sides do not fit")
+    inside = [letter for letter in range(rank) if letter != axis]
+    operands = [whole(value, None if own == rank else inside) for value, own in zip(values, ranks)]
     sizes = [{dict(zip(*each[:2])).get(letter) for each in operands} for letter in range(rank)]
     kinds = {
         letter: Kind.WHOLE
@@ -105,7 +109,7 @@ def junction_rule(junction: Junction, context: Context) -> Rule:
     }
 
     def fits(arrangement: Arrangement) -> bool:
-        return rank == min(ranks) or arrangement.perm[0] == 0
+        return axis is None or arrangement.position(axis) == axis
 
     form = Form(lambda arrangement: [], only_if(fits))
     return axiswise(context, dict(enumerate(operands)), {}, form, kinds=kinds, same_rank=True)
