@@ -19,6 +19,7 @@ from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.edges import Edges
 from layoutopt.rewrite.known import KnownValues
+from layoutopt.rewrite.rounding import skip_round_trips
 from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
 from layoutopt.rules.model import Argument, In, Out, Recipe, Sizes
 from layoutopt.strip import KEPT, Slot, Source, Stripped
@@ -99,6 +100,7 @@ class _Scope:
             captures=[Capture(old.outer, inner) for old, inner in zip(graph.captures, inners)],
         )
         self.old_inners = dict(zip(inners, (capture.inner for capture in graph.captures)))
+        skip_round_trips(built, graph, self.stripped.may_change)
         sweep(built, graph, kept)
         return built
 
