@@ -59,8 +59,8 @@ def dims_of(value: Value) -> Shape:
 
 
 def real_dims(shape: Shape) -> Shape:
-    """The inverse of `dims_of`."""
-    return tuple(0 if dim is EMPTY else dim for dim in shape) if EMPTY in shape else shape
+    """The inverse of `dims_of`. A dim that an empty axis was merged into is 0 too."""
+    return tuple([dim if divide(dim, EMPTY) is None else 0 for dim in shape])
 
 
 def natural(value: Value) -> Layout:

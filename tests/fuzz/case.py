@@ -65,7 +65,8 @@ class Case:
                 tensor.ClearField("raw_data")
         header = {"keywords": self.keywords, "trials": self.trials, "values": self.values}
         header = {key: item for key, item in header.items() if item not in ({}, [{}])}
-        return f"# {remark}\n# {json.dumps(header)}\n{onnx.printer.to_text(model)}\n"
+        text = onnx.printer.to_text(model).replace("= }", "= {}")  # as it prints empty strings
+        return f"# {remark}\n# {json.dumps(header)}\n{text}\n"
 
     @classmethod
     def from_text(cls, text):

@@ -217,6 +217,7 @@ def generate(seed, op=None):
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
     keywords = _keywords(b, model)
     if opset < 14 or "rewrite_ops" in keywords:  # then no dim but the batch may be empty
-        trials[1:] = [t for t in trials[1:] if not any(0 in shape[1:] for shape in t.values())]
+        first = int(not b.values)  # behind run-time pads and the like, no dim is known for a batch
+        trials[1:] = [t for t in trials[1:] if not any(0 in shape[first:] for shape in t.values())]
     values = {name: contents for name, contents in b.values.items() if name in names}
     return Case(model, keywords, trials if trials[1:] != trials[:-1] else trials[:1], values)

@@ -17,8 +17,10 @@ from .operands import (
     partner,
     some_axes,
     spelled,
+    transpose,
     typed_for,
 )
+from .views import split_axis
 
 _EPSILON = 0.5  # large, so that a tensor that barely varies does not magnify rounding errors
 
@@ -157,6 +159,10 @@ def factors(b, x):
 @generates("MatMul")
 def matmul(b, x, op):
     x = typed_for(b, x, op)
+    if x.rank > 1 and b.chance(0.15):  # a projection into attention heads
+        y = split_axis(b, b.op(op, x, parameter(b, x, [x.shape[-1], 6])), x.rank - 1, 3)
+        y = transpose(b, y, [*range(x.rank - 2), x.rank - 1, x.rank - 2, x.rank])
+        return replace(y, home=tuple(range(y.rank)))
     y = b.op(op, *factors(b, x))
     return replace(y, home=x.home) if y.rank == x.rank else y
 

@@ -11,7 +11,19 @@ from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
 
 import layoutopt
+from layoutopt.options import REWRITES
 from layoutopt.rules.table import RULED
+
+REWRITTEN_OPS = {
+    **dict.fromkeys(["matmul-to-conv", "swap-matmul", "fold-heads"], "MatMul"),
+    **dict.fromkeys(["conv-to-matmul", "first-conv"], "Conv"),
+    "layer-norm": "LayerNormalization",
+    "batch-norm": "BatchNormalization",
+    "instance-norm": "InstanceNormalization",
+    "global-pool": "GlobalAveragePool",
+    "softmax": "Softmax",
+    "depth-to-space": "DepthToSpace",
+}
 
 # Python warns of a fork as soon as numpy has started its threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -32,10 +44,20 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_random_graphs(sandbox):
-    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(500)}
+    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(400)}
     assert not {seed: str(each.failure) for seed, each in verdicts.items() if each.failure}
     outcomes = Counter(verdict.outcome for verdict in verdicts.values())
     assert outcomes["improved"] > 0.6 * outcomes.total()
+
+
+@pytest.mark.parametrize("kind", REWRITES)
+def test_random_graphs_reach_each_rewrite(sandbox, kind):
+    for seed in range(1000):
+        verdict = sandbox.judge_seed(seed, REWRITTEN_OPS[kind])
+        assert verdict.failure is None, f"seed {seed}"
+        if kind in verdict.rewrites:
+            return
+    pytest.fail("no graph was rewritten in this way")
 
 
 @pytest.mark.parametrize("path", sorted(REGRESSIONS.glob("*.txt")), ids=lambda path: path.stem)
