@@ -58,3 +58,9 @@ def test_a_value_info_entry_that_mixes_up_named_dims_is_dropped():
         r = Softmax(x) s = Softmax(r) u = Softmax(s) a = TO_LAST(u) y = TO_FIRST(a)
     }"""
     assert [info.name for info in optimized(parse(text)).model.graph.value_info] == ["s"]
+
+
+@pytest.mark.parametrize("shape", ["2,1,4,5", "n,1,h,w", "n,3,1,1"])
+def test_a_pair_that_moves_only_axes_of_size_one_leaves_no_reshapes(shape):
+    model = between_transposes("b = Softmax <axis = 1> (a)", f"float[{shape}] x")
+    assert ops(optimized(model).model) == {"Softmax": 1}

@@ -131,3 +131,12 @@ def test_a_scan_along_an_inner_axis_passes_a_layout(axis):
         y = Transpose <perm = [3, 1, 0, 2]> (b)
     }}"""
     assert left(parse(text)) == 0
+
+
+@pytest.mark.parametrize(("operands", "size"), [("a, k", 4), ("k, a", 5)])
+def test_a_product_with_a_vector_swaps_only_on_request(operands, size):
+    text = f"""(float[n,4,5] x) => (float[?,?] y) {{
+        a = Transpose <perm = [0, 2, 1]> (x) y = MatMul({operands})
+    }}"""
+    model = parse(text, k=(size,))
+    assert (left(model), left(model, rewrite_ops=True)) == (1, 0)

@@ -20,7 +20,7 @@ from layoutopt.plan.candidates import Candidates, End, Layer
 from layoutopt.plan.edges import Limits, Way, allowance, is_fused, limits_of, route, scatters
 from layoutopt.plan.solver import Factor
 from layoutopt.rules.model import LARGE_BYTES, PENALTIES_PER_TRANSPOSE
-from layoutopt.strip import Crossed, Source
+from layoutopt.strip import Crossed, Source, Use
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
@@ -42,18 +42,26 @@ class _Side(NamedTuple):
     layer: Layer | None
     layouts: tuple[Layout, ...]
     allowed: Crossed = Crossed.TRANSPOSE
+    melts: bool = False
+    """The Transposes on its edge keep the order, so Reshapes replace them if nothing changes."""
 
     def pick(self, picks: Mapping[Layer, int]) -> Layout:
         return self.layouts[picks[self.layer] if self.layer else 0]
 
 
-def _side(end: End | None, own: Layout, allowed: Crossed = Crossed.TRANSPOSE) -> _Side:
+def _side(end: End | None, own: Layout) -> _Side:
     if end is not None:
         layer, port = end
         layouts = tuple([each[port] for each in layer.layouts])
         if layouts.count(own) < len(layouts):
-            return _Side(layer, layouts, allowed)
-    return _Side(None, (own,), allowed)
+            return _Side(layer, layouts)
+    return _Side(None, (own,))
+
+
+def _reader(end: End | None, use: Use) -> _Side:
+    layer, layouts, *_ = _side(end, use.layout)
+    melts = use.alias.crossed is Crossed.TRANSPOSE and not use.alias.order
+    return _Side(layer, layouts, allowance(use), melts)
 
 
 class Net:
@@ -76,10 +84,7 @@ class Net:
         self.runs = stripped.runs[source.graph]
         self.bytes = nominal_bytes(source.value) * self.runs
         self.writer = _side(candidates.writers.get(source.value), natural(source.value))
-        self.readers = [
-            _side(candidates.readers.get(use.slot), use.layout, allowance(use))
-            for use in source.uses
-        ]
+        self.readers = [_reader(candidates.readers.get(use.slot), use) for use in source.uses]
         self.penalty = int(is_fused(source))
         scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
         matters = self.bytes >= LARGE_BYTES and not scattered
@@ -129,7 +134,13 @@ _cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their table
 
 @_cached
 def _edge_table(
-    written: _Layouts, read: _Layouts, allowed: Crossed, limits: Limits, rates: _Rates, own: _Flags
+    written: _Layouts,
+    read: _Layouts,
+    allowed: Crossed,
+    melts: bool,
+    limits: Limits,
+    rates: _Rates,
+    own: _Flags,
 ) -> _Table:
     """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
     rows = []
@@ -140,6 +151,8 @@ def _edge_table(
             cost = complex(_rate(source, target, limits, rates) if pays else 0)
             if source != written[0] or target != read[0]:
                 cost += np.inf if _barred(way, source, target, allowed) else 1j * edits
+            elif melts:
+                cost += 1j * edits
             row.append(cost)
         rows.append(row)
     return np.array(rows)
@@ -212,7 +225,9 @@ class Problem:
                 unpaid.discard(orders[0])
             else:
                 own = tuple([wanted_by.get(order) == 1 for order in orders])
-            table = _edge_table(written, side.layouts, side.allowed, net.limits, rates, own)
+            table = _edge_table(
+                written, side.layouts, side.allowed, side.melts, net.limits, rates, own
+            )
             self._add(writer, reader, table)
             for order, layout in dict(zip(orders, side.layouts)).items():
                 if wanted_by.get(order, 0) > 1:

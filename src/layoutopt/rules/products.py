@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import Unknown, input_shape, matrix_operands, operand
 from layoutopt.orders import EMPTY, Layout
 from layoutopt.rules.axiswise import (
+    Arrangement,
     Form,
     aligned,
     axiswise,
@@ -87,10 +88,17 @@ def _by_vector(node: Node, context: Context) -> Rule:
     k = len(data.letters) - from_end
     if k < 0 or EMPTY in data.shape:
         raise Unknown("an operand is empty or a scalar")
-    form = Form(with_attributes(node), only_if(lambda a: a.position(k) == len(a.axes) - from_end))
+
+    def lies(place: int) -> Callable[[Arrangement], int | None]:
+        return only_if(lambda a: a.position(k) == len(a.axes) - place)
+
+    forms = [Form(with_attributes(node), lies(from_end))]
+    if node.op == "MatMul":
+        swapped = [itself(node, {0: In(1), 1: In(0)})]
+        forms.append(Form(lambda _: swapped, lies(3 - from_end), "swap-matmul"))
     inputs = {index: data, other: vector(node.input(other), k)}
     outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
-    return axiswise(context, inputs, outputs, form, kinds={k: Kind.ONE_AXIS})
+    return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
 
 
 def gemm(node: Node, context: Context) -> Rule:
