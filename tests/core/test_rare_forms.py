@@ -140,3 +140,13 @@ def test_a_product_with_a_vector_swaps_only_on_request(operands, size):
     }}"""
     model = parse(text, k=(size,))
     assert (left(model), left(model, rewrite_ops=True)) == (1, 0)
+
+
+@pytest.mark.parametrize("rewrite_ops", [False, True])
+def test_a_batch_norm_between_flatten_and_a_dense_layer_is_shuffled_too(rewrite_ops):
+    text = """(float[n,3,4,5] x) => (float[n,7] y) {
+        a = TO_LAST(x) f = Flatten(a) b = BatchNormalization(f, p, q, r, s) y = MatMul(b, k)
+    }"""
+    model = parse(text, k=(60, 7), **dict.fromkeys("pqrs", (60,)))
+    result = optimized(model, rewrite_ops=rewrite_ops).model
+    assert set(ops(result)) == {"Reshape", "BatchNormalization", "MatMul"}

@@ -42,6 +42,10 @@ class Arrangement(NamedTuple):
         """How many of a letter's indexes one index of its outermost piece covers."""
         return self.axes[self.position(letter)][0].stride
 
+    def shuffles(self, letter: int) -> bool:
+        """Whether a letter that has one axis to itself has its indexes in another order."""
+        return len(self.axes[self.position(letter)]) > 1
+
     def spread(self, entries: Mapping[int, _T], neutral: _T) -> list[_T]:
         """An entry for each stored axis: that of its letter, if it has one."""
         return [entries.get(axis[0].letter, neutral) if axis else neutral for axis in self.axes]

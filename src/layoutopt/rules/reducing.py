@@ -23,6 +23,7 @@ from layoutopt.rules.axiswise import (
     axiswise,
     only_if,
     outputs_like,
+    vector,
     whole,
     with_attributes,
 )
@@ -134,6 +135,13 @@ def _channels_second(arrangement: Arrangement) -> bool:
     return leading == ([0], [1]) and len(arrangement.axes) == rank
 
 
+_PER_CHANNEL = {
+    "BatchNormalization": ("batch-norm", spelled.batch_norm, 1),
+    "InstanceNormalization": ("instance-norm", spelled.instance_norm, 4),
+}
+"""The norms whose channels may be shuffled, each with its rewrite, its speller and its penalty."""
+
+
 def channel_norm(node: Node, context: Context) -> Rule:
     """``n c h w, c, ... -> n c h w``: BatchNormalization, InstanceNormalization and their like."""
     data = whole(node.input(0))
@@ -143,11 +151,13 @@ def channel_norm(node: Node, context: Context) -> Rule:
         raise Unknown("its statistics are per position")
     spatial = list(data.letters[2:])
     forms = [Form(with_attributes(node), only_if(_channels_second))]
-    if node.op == "BatchNormalization":
-        forms.append(_spelled(node, "batch-norm", spelled.batch_norm, spatial, 1))
-    elif node.op == "InstanceNormalization":
-        forms.append(_spelled(node, "instance-norm", spelled.instance_norm, spatial, 4))
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
+    if node.op in _PER_CHANNEL:
+        kind, speller, cost = _PER_CHANNEL[node.op]
+        form = _spelled(node, kind, speller, spatial, cost)
+        forms.append(form._replace(penalty=lambda a: None if a.shuffles(1) else form.penalty(a)))
+        inputs |= {index: vector(node.input(index), 1) for index in range(1, len(node.inputs))}
+        kinds[1] = Kind.ONE_AXIS
     return axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
 
 
