@@ -77,6 +77,8 @@ class Node:
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
     pins_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
+    leaves_dims_open: bool = False
+    """If its output has a static shape, that is only because a later node pins it."""
     attribute_names: tuple[str, ...] | None = None
     """Those of `proto`, read when the first is asked for."""
 
