@@ -14,7 +14,7 @@ from .builder import DTYPES, Builder, as_dim, schema_of
 from .case import Case, all_nodes, bodies, prune_model, retain
 from .generators import GENERATORS
 from .operands import away, fed, go_home, permutation, transpose, weight
-from .runtime import newest_opset
+from .runtime import broadcasts_empty_products, newest_opset
 from .scopes import SCOPES, opset_imports, reuse_names
 from .views import MOVES, VIEWS, merged, split, transposed
 
@@ -220,4 +220,6 @@ def generate(seed, op=None):
         first = int(not b.values)  # behind run-time pads and the like, no dim is known for a batch
         trials[1:] = [t for t in trials[1:] if not any(0 in shape[first:] for shape in t.values())]
     values = {name: contents for name, contents in b.values.items() if name in names}
+    if "rewrite_ops" in keywords and not broadcasts_empty_products():
+        trials[1:] = [t for t in trials[1:] if not any(0 in shape for shape in t.values())]
     return Case(model, keywords, trials if trials[1:] != trials[:-1] else trials[:1], values)

@@ -30,6 +30,19 @@ def _session(model):
 
 
 @cache
+def broadcasts_empty_products():
+    """Older releases of onnxruntime refuse a MatMul that broadcasts against an empty batch."""
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        g (float[1,2,3,4] a, float[0,1,4,5] b) => (float[0,2,3,5] y) {y = MatMul(a, b)}"""
+    feeds = {"a": np.ones((1, 2, 3, 4), "f"), "b": np.ones((0, 1, 4, 5), "f")}
+    try:
+        Runner(onnx.parser.parse_model(text)).run(feeds)
+    except CannotRun:
+        return False
+    return True
+
+
+@cache
 def newest_opset():
     """The newest opset that both onnx and onnxruntime know."""
     text = '<ir_version: 8, opset_import: ["": %d]> g (float[1] x) => (float[1] y) {y = Abs(x)}'

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from fuzz.runtime import newest_opset
 from inspection.building import channels_last_model, model_of, run
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -26,7 +27,7 @@ def probed_input(array, opset=17):
     return layoutopt.probe(model, include="x").model
 
 
-@pytest.mark.parametrize("opset", range(7, 25))
+@pytest.mark.parametrize("opset", range(7, newest_opset() + 1))
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
 def test_every_opset_in_two_runtimes(opset, dtype):
     x = np.random.default_rng(0).normal(50, 20, (2, 3, 5)).astype(dtype)

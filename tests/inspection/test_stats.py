@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+from fuzz.runtime import newest_opset
 from inspection.building import channels_last_model, model_of, run
 from onnx import numpy_helper
 
@@ -149,6 +150,7 @@ def test_inner_tensors_agree_with_numpy():
     assert (samples.samples, samples.tensors["y"].shapes) == (5, ((1, 4),))
 
 
+@pytest.mark.skipif(newest_opset() < 24, reason="this onnxruntime does not hand float8 over")
 def test_float8_is_read_as_numbers():
     text = "(float[2] x) => (float[2] y) { q = Cast<to=17>(x) y = Cast<to=1>(q) }"
     model = model_of(text, opset=19, ir_version=9)
