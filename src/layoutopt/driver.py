@@ -55,6 +55,7 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
             # Without a node that pinned a dim, that dim counts at its nominal size. Leave those
             # nodes in place and try once more, rather than lose the gains of all other regions.
             _settle(outcome.model, step.model, options)
+            outcome.proven = False
             if pinning or not (pinning := {n for n in outcome.model.nodes() if n.pins_dims}):
                 break
             continue
@@ -86,7 +87,7 @@ def _round(
         step = rewrite(stripped, plan, namer) if plan.changes else None
         stripped.release()
         if step is None or not step.stuck:
-            return step, plan.proven
+            return step, plan.proven and not frozen
         if step.stuck <= frozen:
             return None, False
         frozen = frozen | step.stuck
