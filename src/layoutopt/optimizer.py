@@ -119,7 +119,7 @@ def optimize(
             before,
             measure(outcome.model),
             proven=outcome.proven,
-            nominal_sizes=nominal,
+            nominal_sizes=nominal or rests_on_nominal_sizes(outcome.model),
             renamed=outcome.renamed,
             rewritten=tuple(outcome.rewritten),
             interface=tuple(changes),

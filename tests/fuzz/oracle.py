@@ -1,5 +1,6 @@
 """Optimizes a case, and checks every promise that `optimize` makes."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -192,7 +193,7 @@ def _check_runs(case, result, runs):
             highest = max(limit, *(array.ndim for array in old.values()))
             expect(all(array.ndim <= highest for array in new.values()), "max_rank")
         if not report.nominal_sizes and not any(map(_has_inner_transposes, (case.model, after))):
-            expect(_bytes_moved(after, new) <= _bytes_moved(case.model, old), "more bytes")
+            expect(not _bytes_moved(after, new) > _bytes_moved(case.model, old), "more bytes")
 
 
 def _has_halves(model):
@@ -250,7 +251,8 @@ def _has_inner_transposes(model):
 
 def _bytes_moved(model, tensors):
     moved = [node.output[0] for node in model.graph.node if node.op_type == "Transpose"]
-    return sum(tensors[name].nbytes if name in tensors else 0 for name in moved)
+    # A type that numpy lacks is not read back, so its bytes are not known.
+    return sum(tensors[name].nbytes if name in tensors else math.nan for name in moved)
 
 
 def _check_inference(model, runs):

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from layoutopt.graph.dims import batch_factors, static
+from layoutopt.graph.dims import static
 from layoutopt.graph.ir import Node
 from layoutopt.graph.operands import (
     Unknown,
@@ -166,7 +166,8 @@ def global_pool(node: Node, context: Context) -> Rule:
     spatial = list(range(2, len(input_shape(node))))
 
     def fits(arrangement: Arrangement) -> bool:
-        if any(map(batch_factors, arrangement.layouts[0].shape[1:2])):
+        channels = arrangement.layouts[0].shape[1:2]
+        if channels != input_shape(node)[1:2] and static(channels) is None:
             return False  # onnxruntime pools an empty batch, but not an empty channel axis
         return (
             arrangement.positions(spatial) == spatial and len(arrangement.axes) == spatial[-1] + 1

@@ -83,6 +83,7 @@ class _Inference:
             ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
             if again and _is_settled(node):
+                node.pins_dims = False
                 continue
             if known := len(facts.bound):
                 for value in node.reads():
