@@ -162,3 +162,10 @@ def test_a_large_weight_is_not_stored_twice_for_the_sake_of_its_shape():
     result = optimized(parse(text, k=(500, 70)))
     assert result.report.after.transposes == 0
     assert result.model.ByteSize() < 1.1 * 500 * 70 * 4
+
+
+def test_a_transpose_of_fixed_size_is_not_traded_for_one_of_unknown_size():
+    model = parse(
+        "(float[t,4] x) => (float[4,3] y) { g = Gather(x, i) y = Transpose(g) }", i=INT([3, 0, 2])
+    )
+    assert optimized(model).model == model

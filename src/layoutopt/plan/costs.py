@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutopt.graph.dims import static
 from layoutopt.graph.dtypes import nominal_bytes
 from layoutopt.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
@@ -34,6 +35,8 @@ class Price(NamedTuple):
     bytes: int = 0
     repeated: int = 0
     """The Transposes that run more than once, in a loop or a function."""
+    dynamic: int = 0
+    """The Transposes whose bytes are only nominal."""
 
 
 class _Side(NamedTuple):
@@ -117,6 +120,7 @@ def price(nets: Sequence[Net], counts: Sequence[int]) -> Price:
         sum(counts),
         sum(net.bytes * count for net, count in zip(nets, counts)),
         sum(count for net, count in zip(nets, counts) if net.runs > 1),
+        sum(count for net, count in zip(nets, counts) if static(net.source.value.shape) is None),
     )
 
 

@@ -106,7 +106,8 @@ def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:
         outcome = _outcome(nets, dict(zip(layers, solution.choices)))
         if outcome and outcome.price.bytes <= now.bytes and outcome.price.repeated <= now.repeated:
             slower = any(layer.choices[pick].penalty for layer, pick in outcome.picks.items())
-            gains = outcome.price.transposes < now.transposes or not slower
+            unbounded = outcome.price.dynamic > now.dynamic  # fewer bytes only at some sizes
+            gains = outcome.price.transposes < now.transposes or not (slower or unbounded)
             if gains and outcome.price[:2] < (best.price if best else now)[:2]:
                 best = outcome
             if weight == _COUNT_FIRST:
