@@ -117,7 +117,7 @@ def optimize(
         outcome = remove_transposes(graph, options, say)
         report = Report(
             before,
-            measure(outcome.model),
+            measure(outcome.model) if outcome.changed or changes else before,
             proven=outcome.proven,
             nominal_sizes=nominal or rests_on_nominal_sizes(outcome.model),
             renamed=outcome.renamed,
