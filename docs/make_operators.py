@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from layoutopt.graph.importer import NEWEST_OPSET, OLDEST_OPSET
 from layoutopt.rules.table import FIXED, FIXED_DOMAINS, RULED, STRUCTURAL
+from layoutopt.serde.importer import NEWEST_OPSET, OLDEST_OPSET
 
 INTRO = f"""\
 # Operators

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from core.models import left, ops, optimized, parse
+
+from models import left, ops, optimized, parse
 
 
 def op_types(model, **keywords):

@@ -8,11 +8,11 @@ import warnings
 
 import onnx
 import pytest
-from boundary.nets import parse
-from files.samples import run, sandwich, store
 from numpy.testing import assert_array_equal
 
 import layoutopt
+from files.samples import run, sandwich, store
+from interface.networks import parse
 
 
 @pytest.mark.parametrize("make", [layoutopt.optimize, layoutopt.probe])

@@ -9,50 +9,50 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from layoutopt.checking.checker import check as check
-    from layoutopt.checking.result import CheckResult as CheckResult
-    from layoutopt.counting import count_transposes as count_transposes
     from layoutopt.errors import InternalError as InternalError
     from layoutopt.errors import LayoutoptError as LayoutoptError
     from layoutopt.errors import ModelError as ModelError
     from layoutopt.errors import OptionError as OptionError
     from layoutopt.errors import RunError as RunError
-    from layoutopt.explaining.explainer import explain as explain
-    from layoutopt.explaining.result import Explanation as Explanation
-    from layoutopt.inspection.figures import Stats as Stats
-    from layoutopt.inspection.gatherer import stats as stats
-    from layoutopt.inspection.layers import Summary as Summary
-    from layoutopt.inspection.layers import SummaryPair as SummaryPair
-    from layoutopt.inspection.prober import Probed as Probed
-    from layoutopt.inspection.prober import probe as probe
-    from layoutopt.inspection.summarizer import summary as summary
     from layoutopt.optimizer import Result as Result
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.options import AxisRule as AxisRule
     from layoutopt.report import Report as Report
+    from layoutopt.tools.check.checker import check as check
+    from layoutopt.tools.check.result import CheckResult as CheckResult
+    from layoutopt.tools.count import count_transposes as count_transposes
+    from layoutopt.tools.explain.explainer import explain as explain
+    from layoutopt.tools.explain.result import Explanation as Explanation
+    from layoutopt.tools.probe import Probed as Probed
+    from layoutopt.tools.probe import probe as probe
+    from layoutopt.tools.stats.gatherer import stats as stats
+    from layoutopt.tools.stats.result import Stats as Stats
+    from layoutopt.tools.summary.result import Summary as Summary
+    from layoutopt.tools.summary.result import SummaryPair as SummaryPair
+    from layoutopt.tools.summary.summarizer import summary as summary
 
 _HOMES = {
     "AxisRule": "options",
-    "CheckResult": "checking.result",
-    "Explanation": "explaining.result",
+    "CheckResult": "tools.check.result",
+    "Explanation": "tools.explain.result",
     "InternalError": "errors",
     "LayoutoptError": "errors",
     "ModelError": "errors",
     "OptionError": "errors",
-    "Probed": "inspection.prober",
+    "Probed": "tools.probe",
     "Report": "report",
     "Result": "optimizer",
     "RunError": "errors",
-    "Stats": "inspection.figures",
-    "Summary": "inspection.layers",
-    "SummaryPair": "inspection.layers",
-    "check": "checking.checker",
-    "count_transposes": "counting",
-    "explain": "explaining.explainer",
+    "Stats": "tools.stats.result",
+    "Summary": "tools.summary.result",
+    "SummaryPair": "tools.summary.result",
+    "check": "tools.check.checker",
+    "count_transposes": "tools.count",
+    "explain": "tools.explain.explainer",
     "optimize": "optimizer",
-    "probe": "inspection.prober",
-    "stats": "inspection.gatherer",
-    "summary": "inspection.summarizer",
+    "probe": "tools.probe",
+    "stats": "tools.stats.gatherer",
+    "summary": "tools.summary.summarizer",
 }
 
 __all__ = sorted(_HOMES)

@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from layoutopt.counting import measure
-from layoutopt.graph.ir import Graph, Model, Node
-from layoutopt.graph.names import Namer, compose
+from layoutopt.ir.counting import measure
+from layoutopt.ir.model import Graph, Model, Node
+from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
 from layoutopt.plan.planner import make_plan
+from layoutopt.plan.strip import Stripped
 from layoutopt.report import Counts, Renamed, Rewritten
 from layoutopt.rewrite.cleanup import link, separate_names, unlink
 from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
-from layoutopt.shapes import infer_shapes
-from layoutopt.strip import Stripped
+from layoutopt.shapes.infer import infer_shapes
 
 Progress = Callable[[str], None]
 
@@ -56,7 +56,7 @@ def remove_transposes(model: Model, options: Options, progress: Progress) -> Out
             # nodes in place and try once more, rather than lose the gains of all other regions.
             _settle(outcome.model, step.model, options)
             outcome.proven = False
-            if pinning or not (pinning := {n for n in outcome.model.nodes() if n.pins_dims}):
+            if pinning or not (pinning := {n for n in outcome.model.nodes() if n.constrains_dims}):
                 break
             continue
         pinning = set()
@@ -120,5 +120,7 @@ def _followed(earlier: dict[str, Renamed], later: dict[str, Renamed]) -> dict[st
     followed = dict(later)
     for old, first in earlier.items():
         second = later.get(first.name)
-        followed[old] = Renamed(second.name, compose(first.perm, second.perm)) if second else first
+        followed[old] = (
+            Renamed(second.name, compose_perms(first.perm, second.perm)) if second else first
+        )
     return followed

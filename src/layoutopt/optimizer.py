@@ -6,26 +6,26 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from layoutopt import boundary
-from layoutopt.boundary.shapes import pin_input_shapes
-from layoutopt.counting import measure, rests_on_nominal_sizes
 from layoutopt.driver import Progress, remove_transposes
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.graph.exporter import draft_unchanged, export_model
-from layoutopt.graph.importer import OLDEST_OPSET, import_model
-from layoutopt.graph.ir import Model
-from layoutopt.options import AxisRule
-from layoutopt.pausing import collection_paused
-from layoutopt.product import Product
+from layoutopt.interface.hints import layout_hints
+from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
+from layoutopt.interface.layouts import change_layouts
+from layoutopt.ir.counting import measure, rests_on_nominal_sizes
+from layoutopt.ir.model import Model
+from layoutopt.options import AxisRule, Names, listed, settle, unmatched
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.rewrite.cleanup import unlink
-from layoutopt.settings import Names, listed, settle, unmatched
-from layoutopt.shapes import infer_shapes
+from layoutopt.serde.exporter import draft_unchanged, export_model
+from layoutopt.serde.importer import OLDEST_OPSET, import_model
+from layoutopt.serde.output import ModelOutput
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.util.collector import collection_paused
 
 
-class Result(Product):
+class Result(ModelOutput):
     """An optimized model, and the report on it. Made by `optimize`."""
 
     def __init__(self, draft: Draft, report: Report, source: object) -> None:
@@ -102,7 +102,7 @@ def optimize(
             report = Report(counts, counts, proven=False, nominal_sizes=nominal, warnings=(reason,))
             return Result(draft_unchanged(loaded), report, model)
         warnings = unmatched(options, graph)
-        edited = freeze_initializers and boundary.freeze_initializers(graph)
+        edited = freeze_initializers and make_initializers_constant(graph)
         if input_shape:
             pin_input_shapes(graph, input_shape)
         say("inferring shapes")
@@ -111,7 +111,7 @@ def optimize(
         changes: list[InterfaceChange] = []
         if channels_first or channels_last or permute:
             first, last = _tensors(channels_first), _tensors(channels_last)
-            changes, notes = boundary.change_layouts(graph, first, last, permute)
+            changes, notes = change_layouts(graph, first, last, permute)
             warnings += notes
             infer_shapes(graph, options)
         outcome = remove_transposes(graph, options, say)
@@ -123,7 +123,7 @@ def optimize(
             renamed=outcome.renamed,
             rewritten=tuple(outcome.rewritten),
             interface=tuple(changes),
-            hints=() if options.holds_nodes else tuple(boundary.layout_hints(outcome.model)),
+            hints=() if options.holds_nodes else tuple(layout_hints(outcome.model)),
             warnings=tuple(warnings),
         )
         changed = outcome.changed or edited or input_shape or changes

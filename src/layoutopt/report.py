@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from layoutopt.graph.names import inverse
-from layoutopt.serializing import Serializable
-from layoutopt.text import human_bytes, printable, shape_text
+from layoutopt.ir.names import inverse
+from layoutopt.util.serializing import Serializable
+from layoutopt.util.text import human_bytes, printable, shape_text
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import layoutopt
-from layoutopt.checking.checker import check
-from layoutopt.counting import count_transposes
 from layoutopt.files.load import ModelSource
-from layoutopt.running.given import Inputs
+from layoutopt.tools.check.checker import check
+from layoutopt.tools.count import count_transposes
+from layoutopt.tools.runtime.given import Inputs
 
 __all__ = [
     "assert_max_transposes",

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from files.samples import sandwich, store
 
 import layoutopt
+from files.samples import sandwich, store
 from layoutopt.cli.main import main
 
 EXPORT = Path(__file__).parents[2] / "fixtures" / "exports" / "tf2onnx_raw.onnx"

@@ -5,11 +5,11 @@ import sys
 
 import onnx
 import pytest
-from files.samples import NCHW, NHWC, info, model_of, run, sandwich, snapshot, store
 from numpy.testing import assert_array_equal
 from onnx import helper, numpy_helper
 
 import layoutopt
+from files.samples import NCHW, NHWC, info, model_of, run, sandwich, snapshot, store
 from layoutopt import optimizer
 from layoutopt.cli.main import main
 

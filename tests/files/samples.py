@@ -9,7 +9,7 @@ from layoutopt.files.draft import PendingTensor
 from layoutopt.files.load import load
 from layoutopt.files.save import save
 from layoutopt.files.weights import PermutedWeight, StoredWeight
-from layoutopt.graph.exporter import draft_unchanged
+from layoutopt.serde.exporter import draft_unchanged
 
 NCHW, NHWC = [2, 5, 12, 13], [2, 12, 13, 5]
 PLACES = ("initializer", "constant", "subgraph", "function")

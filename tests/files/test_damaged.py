@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnx
 import pytest
-from files.samples import PLACES, sandwich, store
 
 import layoutopt
+from files.samples import PLACES, sandwich, store
 
 CASES = int(os.environ.get("LAYOUTOPT_DAMAGE_CASES", "20"))
 EXPORTS = sorted((Path(__file__).parents[2] / "fixtures" / "exports").glob("*.onnx"))

@@ -7,12 +7,12 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from files.samples import PLACES, copy_model, info, model_of, run, sandwich, store
 from onnx import TensorProto, helper
 
+from files.samples import PLACES, copy_model, info, model_of, run, sandwich, store
 from layoutopt.errors import ModelError
 from layoutopt.files.load import load
-from layoutopt.graph.exporter import draft_unchanged
+from layoutopt.serde.exporter import draft_unchanged
 
 
 def refusal(source, **keywords):

@@ -9,6 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from numpy.testing import assert_array_equal
+from onnx import numpy_helper
+
+import layoutopt
 from files.samples import (
     PLACES,
     copy_model,
@@ -20,16 +24,12 @@ from files.samples import (
     store,
     with_first_weight_flipped,
 )
-from numpy.testing import assert_array_equal
-from onnx import numpy_helper
-
-import layoutopt
 from layoutopt.errors import ModelError
 from layoutopt.files import atomic
 from layoutopt.files import save as saving
 from layoutopt.files.load import load
 from layoutopt.files.save import save
-from layoutopt.graph.exporter import draft_unchanged
+from layoutopt.serde.exporter import draft_unchanged
 
 
 @pytest.fixture

@@ -1,16 +1,16 @@
 import numpy as np
 import onnx
 import pytest
-from files.samples import info, model_of, store
 from onnx import TensorProto, helper, numpy_helper
 
+from files.samples import info, model_of, store
 from layoutopt.errors import ModelError
 from layoutopt.files import folder, payload
 from layoutopt.files.draft import PendingTensor
 from layoutopt.files.load import load
 from layoutopt.files.save import save
 from layoutopt.files.weights import PermutedWeight, SparseWeight, StoredWeight
-from layoutopt.graph.exporter import draft_unchanged
+from layoutopt.serde.exporter import draft_unchanged
 
 DTYPES = sorted(helper.get_all_tensor_dtypes() - {TensorProto.STRING})
 

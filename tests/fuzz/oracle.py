@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 
 from layoutopt import LayoutoptError, optimize
 from layoutopt.files.load import load
-from layoutopt.graph.dims import never_negative
-from layoutopt.graph.importer import import_model
-from layoutopt.shapes import infer_shapes
+from layoutopt.ir.dims import never_negative
+from layoutopt.serde.importer import import_model
+from layoutopt.shapes.infer import infer_shapes
 
 from .case import all_nodes
 from .runtime import CannotRun, Runner

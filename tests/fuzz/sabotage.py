@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutopt.plan import candidates
 from layoutopt.rules import convolving, indexing, pointwise, quantized, sizing
-from layoutopt.rules.model import In, Step, itself
+from layoutopt.rules.choices import In, Step, itself
 from layoutopt.rules.table import RULED, rule_for
 
 from .campaign import verdict_on

@@ -3,14 +3,14 @@
 from collections import Counter
 
 import pytest
+
+import layoutopt
 from fuzz.campaign import Sandbox
 from fuzz.case import REGRESSIONS, Case, all_nodes
 from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
-
-import layoutopt
 from layoutopt.options import REWRITES
 from layoutopt.rules.table import RULED
 

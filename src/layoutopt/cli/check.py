@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import OptionError, RunError
-from layoutopt.serializing import versioned
+from layoutopt.util.serializing import versioned
 
 if TYPE_CHECKING:
-    from layoutopt.checking.result import CheckResult
     from layoutopt.files.draft import Draft
     from layoutopt.files.load import Loaded
+    from layoutopt.tools.check.result import CheckResult
 
 EXIT_CODES = {"equal": 0, "differs": 1, "could-not-run": 3, "inconclusive": 4}
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from layoutopt.checking.checker import check
+    from layoutopt.tools.check.checker import check
 
     outcome = _attempt(
         lambda say: check(
@@ -74,8 +74,8 @@ def check_before_saving(args: argparse.Namespace, original: Loaded, draft: Draft
     if not args.check:
         return None
 
-    from layoutopt.checking.checker import check
     from layoutopt.files.save import save
+    from layoutopt.tools.check.checker import check
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
@@ -100,7 +100,7 @@ class Outcome:
 
     def show(self, quiet: bool = False) -> None:
         """Prints an error or warnings to stderr, and unless `quiet`, a result to stdout."""
-        from layoutopt.checking.result import HEADERS
+        from layoutopt.tools.check.result import HEADERS
 
         if isinstance(self.found, RunError):
             terminal.print_error(str(self.found))

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path, keywords = arguments.pass_arguments(args)
 
-    from layoutopt.explaining.explainer import explain
+    from layoutopt.tools.explain.explainer import explain
 
     with terminal.progress() as say:
         explanation = explain(path, progress=say, **keywords)

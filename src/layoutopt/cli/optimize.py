@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             check_destination(args.report, original.folder)
         result = optimize(original, progress=say, **keywords)
         if args.report:
-            from layoutopt.picture import render_html
+            from layoutopt.tools.html.page import render_html
 
             say("drawing the report")
             page = render_html(original, result, keywords)

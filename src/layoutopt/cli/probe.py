@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from layoutopt.cli import arguments, terminal
-from layoutopt.serializing import versioned
+from layoutopt.util.serializing import versioned
 
 _EPILOG = """\
 Each new output, <tensor>_summary, holds [min, max, mean, unbiased std].
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from layoutopt.files.load import load
     from layoutopt.files.save import check_destination, save
-    from layoutopt.inspection.prober import probe
+    from layoutopt.tools.probe import probe
 
     with terminal.progress() as say:
         say(f"reading {args.model}")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import LayoutoptError
-from layoutopt.inspection.defaults import DEFAULT_COUNT, DEFAULT_TIMEOUT, DEFAULT_URL
+from layoutopt.tools.stats.defaults import DEFAULT_COUNT, DEFAULT_TIMEOUT, DEFAULT_URL
 
 if TYPE_CHECKING:
-    from layoutopt.inspection.figures import Stats
+    from layoutopt.tools.stats.result import Stats
 
 _EPILOG = """\
 examples:
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from layoutopt.inspection.gatherer import Gatherer
+    from layoutopt.tools.stats.gatherer import Gatherer
 
     # In `--model a.onnx b.onnx`, argparse takes the second model for a source.
     more = [path for path in args.paths if args.model and path.lower().endswith(".onnx")]

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("--csv and --json cannot both go to standard output")
 
     from layoutopt.files.atomic import write_bytes
-    from layoutopt.inspection.summarizer import summary
+    from layoutopt.tools.summary.summarizer import summary
 
     with terminal.progress() as say:
         say(f"reading {' and '.join(models)}")

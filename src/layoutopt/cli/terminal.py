@@ -15,10 +15,10 @@ from contextlib import AbstractContextManager, contextmanager, redirect_stdout, 
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from layoutopt.errors import LayoutoptError
-from layoutopt.text import aligned, printable
+from layoutopt.util.text import aligned, printable
 
 if TYPE_CHECKING:
-    from layoutopt.inspection.tables import Table
+    from layoutopt.tools.tables import Table
 
 _PROGRESS_DELAY = 0.5  # seconds; work that is done sooner shows no progress at all
 _PROGRESS_INTERVAL = 0.1

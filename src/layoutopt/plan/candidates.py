@@ -10,16 +10,16 @@ from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
-from layoutopt.graph import families
-from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import Shape
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.operands import Unknown
-from layoutopt.orders import UNCHANGED, Layout, Order, between, compose, natural
-from layoutopt.plan.junctions import junction_rule, junctions
-from layoutopt.rules.model import Choice, Context, Proposer, Recipe
+from layoutopt.ir import families
+from layoutopt.ir.blame import blame
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import Unknown
+from layoutopt.ir.orders import UNCHANGED, Layout, Order, between, compose, natural
+from layoutopt.plan.scopes import link_rule, scope_links
+from layoutopt.plan.strip import Slot, Source, Stripped, is_known
+from layoutopt.rules.choices import Choice, Context, Proposer, Recipe
 from layoutopt.rules.table import rule_for
-from layoutopt.strip import Slot, Source, Stripped, is_known
 
 MAX_CHOICES = 32
 """The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
@@ -41,7 +41,7 @@ class Port(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Layer:
-    """A node, a junction or a weight whose layout can be chosen. Choice 0 is the input's own."""
+    """A node, a link or a weight whose layout can be chosen. Choice 0 is the input's own."""
 
     node: Node | None
     """The node that a choice's recipe replaces, if there is one."""
@@ -108,7 +108,7 @@ class Candidates:
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
         if stripped.transposed:
-            self._add_junctions()
+            self._add_scope_links()
             self._spread()
 
     def ends(self, source: Source) -> list[End]:
@@ -156,16 +156,16 @@ class Candidates:
         alias = self.stripped.aliases.get(value)
         return alias is not None and alias.source.value is value and not is_known(value)
 
-    def _add_junctions(self) -> None:
-        for junction in junctions(self.stripped.model):
-            writes = list(filter(None, junction.writes))
-            if all(map(self.stripped.may_change, junction.nodes)):
+    def _add_scope_links(self) -> None:
+        for link in scope_links(self.stripped.model):
+            writes = list(filter(None, link.writes))
+            if all(map(self.stripped.may_change, link.nodes)):
                 try:
-                    rule = junction_rule(junction, self.context)
+                    rule = link_rule(link, self.context)
                 except Unknown:
                     continue
                 if all(map(self._writes_source, writes)):
-                    reads = [(slot, value) for slot, value in junction.reads if value]
+                    reads = [(slot, value) for slot, value in link.reads if value]
                     self._add(None, reads, writes, rule.proposers)
 
     def _add(

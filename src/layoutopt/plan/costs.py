@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutopt.graph.dims import static
-from layoutopt.graph.dtypes import nominal_bytes
-from layoutopt.orders import UNCHANGED, Layout, Order, natural
+from layoutopt.ir.dims import static
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
-from layoutopt.plan.edges import Limits, Way, allowance, is_fused, limits_of, route, scatters
+from layoutopt.plan.edges import Limits, Route, allowance, is_fused, limits_of, route, scatters
 from layoutopt.plan.solver import Factor
-from layoutopt.rules.model import LARGE_BYTES, PENALTIES_PER_TRANSPOSE
-from layoutopt.strip import Crossed, Source, Use
+from layoutopt.plan.strip import EdgeOps, Source, Use
+from layoutopt.rules.choices import LARGE_BYTES, PENALTIES_PER_TRANSPOSE
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
@@ -44,8 +44,8 @@ class _Side(NamedTuple):
 
     layer: Layer | None
     layouts: tuple[Layout, ...]
-    allowed: Crossed = Crossed.TRANSPOSE
-    melts: bool = False
+    allowed: EdgeOps = EdgeOps.TRANSPOSE
+    becomes_reshape: bool = False
     """The Transposes on its edge keep the order, so Reshapes replace them if nothing changes."""
 
     def pick(self, picks: Mapping[Layer, int]) -> Layout:
@@ -63,11 +63,11 @@ def _side(end: End | None, own: Layout) -> _Side:
 
 def _reader(end: End | None, use: Use) -> _Side:
     layer, layouts, *_ = _side(end, use.layout)
-    melts = use.alias.crossed is Crossed.TRANSPOSE and not use.alias.order
-    return _Side(layer, layouts, allowance(use), melts)
+    becomes_reshape = use.alias.crossed is EdgeOps.TRANSPOSE and not use.alias.order
+    return _Side(layer, layouts, allowance(use), becomes_reshape)
 
 
-class Net:
+class TensorEdges:
     """A source with the ends of all its edges."""
 
     __slots__ = (
@@ -101,7 +101,7 @@ class Net:
             way, _ = route(written, read, self.limits)
             if _barred(way, written, read, reader.allowed) and self.changes(picks):
                 return None
-            if way in (Way.TRANSPOSE, Way.NONE):
+            if way in (Route.TRANSPOSE, Route.NONE):
                 orders.add(read.order)
         return len(orders)
 
@@ -109,18 +109,22 @@ class Net:
         return any(side.pick(picks) != side.layouts[0] for side in (self.writer, *self.readers))
 
 
-def _barred(way: Way, written: Layout, read: Layout, allowed: Crossed) -> bool:
-    if way is Way.SAME_ORDER:
-        return allowed is Crossed.NOTHING and written.shape != read.shape
-    return way is Way.NONE or allowed is not Crossed.TRANSPOSE
+def _barred(way: Route, written: Layout, read: Layout, allowed: EdgeOps) -> bool:
+    if way is Route.SAME_ORDER:
+        return allowed is EdgeOps.NOTHING and written.shape != read.shape
+    return way is Route.NONE or allowed is not EdgeOps.TRANSPOSE
 
 
-def price(nets: Sequence[Net], counts: Sequence[int]) -> Price:
+def price(tensors: Sequence[TensorEdges], counts: Sequence[int]) -> Price:
     return Price(
         sum(counts),
-        sum(net.bytes * count for net, count in zip(nets, counts)),
-        sum(count for net, count in zip(nets, counts) if net.runs > 1),
-        sum(count for net, count in zip(nets, counts) if static(net.source.value.shape) is None),
+        sum(tensor.bytes * count for tensor, count in zip(tensors, counts)),
+        sum(count for tensor, count in zip(tensors, counts) if tensor.runs > 1),
+        sum(
+            count
+            for tensor, count in zip(tensors, counts)
+            if static(tensor.source.value.shape) is None
+        ),
     )
 
 
@@ -140,8 +144,8 @@ _cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their table
 def _edge_table(
     written: _Layouts,
     read: _Layouts,
-    allowed: Crossed,
-    melts: bool,
+    allowed: EdgeOps,
+    becomes_reshape: bool,
     limits: Limits,
     rates: _Rates,
     own: _Flags,
@@ -155,7 +159,7 @@ def _edge_table(
             cost = complex(_rate(source, target, limits, rates) if pays else 0)
             if source != written[0] or target != read[0]:
                 cost += np.inf if _barred(way, source, target, allowed) else 1j * edits
-            elif melts:
+            elif becomes_reshape:
                 cost += 1j * edits
             row.append(cost)
         rows.append(row)
@@ -181,47 +185,49 @@ def _layer_table(penalties: tuple[int, ...], rate: int) -> _Table:
 
 def _rate(written: Layout, read: Layout, limits: Limits, rates: _Rates) -> int:
     way, _ = route(written, read, limits)
-    if way is Way.TRANSPOSE:
+    if way is Route.TRANSPOSE:
         return rates.scatter if scatters(written.order, read.order) else rates.transpose
-    return rates.blocks if way is Way.BLOCKS else 0
+    return rates.blocks if way is Route.BLOCKS else 0
 
 
 class Problem:
     """The variables and factors of one region. The first variables are its layers."""
 
-    def __init__(self, layers: Sequence[Layer], nets: Sequence[Net], weight: float) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], tensors: Sequence[TensorEdges], weight: float
+    ) -> None:
         """`weight` is what a Transpose costs, as a multiple of all the bytes moved at present."""
         self.variables = {layer: index for index, layer in enumerate(layers)}
         self.sizes = [len(layer.choices) for layer in layers]
         self.factors: list[Factor] = []
-        total = sum(net.bytes * net.source.transposes for net in nets) or 1
+        total = sum(tensor.bytes * tensor.source.transposes for tensor in tensors) or 1
         per_transpose = round(weight * _BYTE_LEVELS)
         per_penalty = max(per_transpose // PENALTIES_PER_TRANSPOSE, 1)
         for layer, variable in self.variables.items():
             penalties = tuple([choice.penalty for choice in layer.choices])
             self.factors.append(Factor((variable,), _layer_table(penalties, per_penalty)))
-        for net in nets:
-            cost = per_transpose + round(net.bytes / total * _BYTE_LEVELS)
-            cost += per_penalty * net.penalty
-            scatter = cost + per_penalty * net.scatter_penalty
-            self._add_net(net, _Rates(cost, scatter, round(cost * _BLOCKS_SHARE)))
+        for tensor in tensors:
+            cost = per_transpose + round(tensor.bytes / total * _BYTE_LEVELS)
+            cost += per_penalty * tensor.penalty
+            scatter = cost + per_penalty * tensor.scatter_penalty
+            self._add_tensor(tensor, _Rates(cost, scatter, round(cost * _BLOCKS_SHARE)))
 
-    def _add_net(self, net: Net, rates: _Rates) -> None:
+    def _add_tensor(self, tensor: TensorEdges, rates: _Rates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
 
         An order that a fixed reader wants is charged to the writer alone. One that only a single
         reader can want is charged on that edge. For any other there is a helper variable, which
         says whether the order is made: a wide fan-out then needs no wide table.
         """
-        written = net.writer.layouts
-        writer = self.variables[net.writer.layer] if net.writer.layer else None
-        unpaid = {side.layouts[0].order for side in net.readers if side.layer is None}
+        written = tensor.writer.layouts
+        writer = self.variables[tensor.writer.layer] if tensor.writer.layer else None
+        unpaid = {side.layouts[0].order for side in tensor.readers if side.layer is None}
         wanted_by: Counter[Order] = Counter()
-        for side in net.readers:
+        for side in tensor.readers:
             if side.layer:
                 wanted_by.update({layout.order for layout in side.layouts} - unpaid)
         helpers: dict[Order, int] = {}
-        for side in net.readers:
+        for side in tensor.readers:
             reader = self.variables[side.layer] if side.layer else None
             orders = [layout.order for layout in side.layouts]
             if reader is None:
@@ -230,7 +236,7 @@ class Problem:
             else:
                 own = tuple([wanted_by.get(order) == 1 for order in orders])
             table = _edge_table(
-                written, side.layouts, side.allowed, side.melts, net.limits, rates, own
+                written, side.layouts, side.allowed, side.becomes_reshape, tensor.limits, rates, own
             )
             self._add(writer, reader, table)
             for order, layout in dict(zip(orders, side.layouts)).items():
@@ -238,7 +244,7 @@ class Problem:
                     if order not in helpers:
                         helpers[order] = len(self.sizes)
                         self.sizes.append(2)
-                        making = _making_table(written, layout, net.limits, rates)
+                        making = _making_table(written, layout, tensor.limits, rates)
                         self._add(writer, helpers[order], making)
                     needs = tuple([each == order for each in orders])
                     self._add(reader, helpers[order], _needing_table(needs))

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.graph import families
-from layoutopt.graph.dims import Shape
-from layoutopt.graph.dtypes import MOVABLE_TYPES
-from layoutopt.graph.ir import Node
-from layoutopt.orders import Layout, Order, between, finest_move, move, moved_unknowns
+from layoutopt.ir import families
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.dtypes import MOVABLE_TYPES
+from layoutopt.ir.model import Node
+from layoutopt.ir.orders import Layout, Order, between, finest_move, move, moved_unknowns
+from layoutopt.plan.strip import EdgeOps, Source, Stripped, Use
 from layoutopt.rules.blocks import block_move
-from layoutopt.rules.model import is_constant
-from layoutopt.strip import Crossed, Source, Stripped, Use
+from layoutopt.rules.choices import is_constant
 
 RESHAPE_EDITS = 2
 _COMPUTED_SHAPE_EDITS = 4
 
 
-class Way(Enum):
+class Route(Enum):
     SAME_ORDER = "at most a Reshape"
     TRANSPOSE = "one Transpose, and perhaps Reshapes"
     BLOCKS = "one DepthToSpace or SpaceToDepth, and perhaps Reshapes"
@@ -45,16 +45,16 @@ def limits_of(source: Source, stripped: Stripped) -> Limits:
 
 
 @lru_cache(maxsize=1 << 15)
-def route(written: Layout, read: Layout, limits: Limits) -> tuple[Way, int]:
+def route(written: Layout, read: Layout, limits: Limits) -> tuple[Route, int]:
     """The way from one layout to another, and the edits that its Reshapes count as."""
     if written.order == read.order:
-        return Way.SAME_ORDER, _reshape_edits(written.shape, read.shape)
+        return Route.SAME_ORDER, _reshape_edits(written.shape, read.shape)
     blocks = block_move(written, read, limits.block_opset) if limits.block_opset else None
     step = blocks or move(written, read)
     if step is None or len(step.shape) > limits.rank:
-        return Way.NONE, 0
+        return Route.NONE, 0
     edits = _reshape_edits(written.shape, step.shape) + _reshape_edits(step.result, read.shape)
-    return Way.BLOCKS if blocks else Way.TRANSPOSE, edits
+    return Route.BLOCKS if blocks else Route.TRANSPOSE, edits
 
 
 def _reshape_edits(before: Shape, after: Shape) -> int:
@@ -91,7 +91,7 @@ def is_fused(source: Source) -> bool:
     return readers[0].op in ("Add", "Div", "Mul") and any(map(is_constant, readers[0].inputs))
 
 
-def allowance(use: Use) -> Crossed:
+def allowance(use: Use) -> EdgeOps:
     """The most that may lie on an edge.
 
     Runtimes find an integer kernel by the pattern DequantizeLinear, op, QuantizeLinear, so nothing
@@ -102,12 +102,12 @@ def allowance(use: Use) -> Crossed:
     if value.dtype not in MOVABLE_TYPES:
         return use.alias.crossed
     if writer is None or not isinstance(reader, Node):
-        return Crossed.TRANSPOSE
+        return EdgeOps.TRANSPOSE
     dequantized = writer.op in families.DEQUANTIZE
     quantized = reader.op in families.QUANTIZE and index == 0 and not value.weight
     between_groups = dequantized and quantized and use.alias.stage is value
     return (
         use.alias.crossed
         if (dequantized or quantized) and not between_groups
-        else Crossed.TRANSPOSE
+        else EdgeOps.TRANSPOSE
     )

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from layoutopt.graph.blame import blame
-from layoutopt.graph.ir import Node, Value
-from layoutopt.orders import Layout
+from layoutopt.ir.blame import blame
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.orders import Layout
 from layoutopt.plan.candidates import Candidates, Layer
-from layoutopt.plan.costs import Net, Price, Problem, price
+from layoutopt.plan.costs import Price, Problem, TensorEdges, price
 from layoutopt.plan.solver import solve
+from layoutopt.plan.strip import Slot, Source, Stripped
 from layoutopt.report import Rewritten
-from layoutopt.rules.model import PENALTIES_PER_TRANSPOSE, Recipe
-from layoutopt.strip import Slot, Source, Stripped
+from layoutopt.rules.choices import PENALTIES_PER_TRANSPOSE, Recipe
 
 _COUNT_FIRST = 2.0 * PENALTIES_PER_TRANSPOSE
 _BYTES_FIRST = 2.0**-16
@@ -58,11 +58,11 @@ def make_plan(stripped: Stripped) -> Plan:
     candidates = Candidates(stripped)
     plan = Plan(folded=set(stripped.foldable))
     for region in regions(candidates):
-        nets = [Net(source, candidates) for source in region.sources]
-        outcome, proven = _best(region.layers, nets)
+        tensors = [TensorEdges(source, candidates) for source in region.sources]
+        outcome, proven = _best(region.layers, tensors)
         plan.proven &= proven
         if outcome:
-            _record(plan, nets, outcome)
+            _record(plan, tensors, outcome)
     return plan
 
 
@@ -88,22 +88,22 @@ def regions(candidates: Candidates) -> list[Region]:
     return found
 
 
-def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:
+def _best(layers: list[Layer], tensors: list[TensorEdges]) -> tuple[_Outcome | None, bool]:
     """The fewest Transposes that move no more bytes than now, if that is an improvement.
 
     The plan with the fewest Transposes may move more bytes, or run one more often. Only then are
     bytes weighted more, by bisection, until a plan fits.
     """
-    now = price(nets, [net.source.transposes for net in nets])
+    now = price(tensors, [tensor.source.transposes for tensor in tensors])
     best, proven = None, True
     if not layers:
-        return _as_laid(layers, nets, now), proven
+        return _as_laid(layers, tensors, now), proven
     low, weight, high = _BYTES_FIRST, _COUNT_FIRST, _COUNT_FIRST
     for _ in range(_BISECTIONS + 1):
-        problem = Problem(layers, nets, weight)
+        problem = Problem(layers, tensors, weight)
         solution = solve(problem.sizes, problem.factors)
         proven &= solution.proven
-        outcome = _outcome(nets, dict(zip(layers, solution.choices)))
+        outcome = _outcome(tensors, dict(zip(layers, solution.choices)))
         if outcome and outcome.price.bytes <= now.bytes and outcome.price.repeated <= now.repeated:
             slower = any(layer.choices[pick].penalty for layer, pick in outcome.picks.items())
             unbounded = outcome.price.dynamic > now.dynamic  # fewer bytes only at some sizes
@@ -116,29 +116,29 @@ def _best(layers: list[Layer], nets: list[Net]) -> tuple[_Outcome | None, bool]:
         else:
             high = weight
         weight = (low * high) ** 0.5
-    return best or _as_laid(layers, nets, now), proven
+    return best or _as_laid(layers, tensors, now), proven
 
 
-def _as_laid(layers: list[Layer], nets: list[Net], now: Price) -> _Outcome | None:
+def _as_laid(layers: list[Layer], tensors: list[TensorEdges], now: Price) -> _Outcome | None:
     """Every layer as it is, if merging and cancelling Transposes gains something even so."""
-    outcome = _outcome(nets, dict.fromkeys(layers, 0))
+    outcome = _outcome(tensors, dict.fromkeys(layers, 0))
     return outcome if outcome and outcome.price < now else None
 
 
-def _outcome(nets: list[Net], picks: dict[Layer, int]) -> _Outcome | None:
+def _outcome(tensors: list[TensorEdges], picks: dict[Layer, int]) -> _Outcome | None:
     counts = []
-    for net in nets:
-        count = net.transposes(picks)
+    for tensor in tensors:
+        count = tensor.transposes(picks)
         if count is None:
             return None
-        counts.append(count if net.changes(picks) else min(count, net.source.transposes))
-    return _Outcome(picks, counts, price(nets, counts))
+        counts.append(count if tensor.changes(picks) else min(count, tensor.source.transposes))
+    return _Outcome(picks, counts, price(tensors, counts))
 
 
-def _record(plan: Plan, nets: list[Net], outcome: _Outcome) -> None:
-    for net, count in zip(nets, outcome.counts):
-        if count < net.source.transposes or net.changes(outcome.picks):
-            plan.rebuilt.add(net.source)
+def _record(plan: Plan, tensors: list[TensorEdges], outcome: _Outcome) -> None:
+    for tensor, count in zip(tensors, outcome.counts):
+        if count < tensor.source.transposes or tensor.changes(outcome.picks):
+            plan.rebuilt.add(tensor.source)
     for layer, pick in outcome.picks.items():
         if pick == 0:
             continue

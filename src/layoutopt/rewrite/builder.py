@@ -9,9 +9,9 @@ import numpy as np
 from onnx import helper
 
 from layoutopt.files.weights import Array, ArrayWeight, Weight
-from layoutopt.graph.dims import Shape
-from layoutopt.graph.ir import Graph, Node, Value
-from layoutopt.graph.names import Namer
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ir.names import Namer
 from layoutopt.shapes.values import set_stored
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from layoutopt.graph.ir import Graph, Model, Value
-from layoutopt.graph.names import Namer
+from layoutopt.ir.model import Graph, Model, Value
+from layoutopt.ir.names import Namer
 
 
 def sweep(graph: Graph, old: Graph, kept: Iterable[Value]) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from layoutopt.files.weights import PermutedWeight
-from layoutopt.graph import families
-from layoutopt.graph.dims import static
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.names import Perm, moved
-from layoutopt.orders import (
+from layoutopt.ir import families
+from layoutopt.ir.dims import static
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.names import Perm, moved
+from layoutopt.ir.orders import (
     Layout,
     Order,
     as_perm,
@@ -19,12 +19,12 @@ from layoutopt.orders import (
     move,
     real_dims,
 )
-from layoutopt.plan.edges import Way, limits_of, route
+from layoutopt.plan.edges import Route, limits_of, route
+from layoutopt.plan.strip import Source, Stripped
 from layoutopt.report import Rewritten
+from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import reshape
-from layoutopt.rewrite.sizes import SizeWriter
 from layoutopt.rules.blocks import BLOCK_OPS, block_move
-from layoutopt.strip import Source, Stripped
 
 _MAX_REVIVED = 16
 
@@ -33,7 +33,7 @@ class Edges:
     """The tensors that hold one source. All layouts are relative to that source."""
 
     def __init__(
-        self, source: Source, stripped: Stripped, sizes: SizeWriter, named: Collection[Value]
+        self, source: Source, stripped: Stripped, sizes: DimWriter, named: Collection[Value]
     ) -> None:
         """Of old tensors that are equal, one that is in `named` lives on."""
         self.source, self.aliases, self.limits = (
@@ -102,7 +102,7 @@ class Edges:
 
     def _reorder(self, target: Layout) -> None:
         data, written = self.held[self.written], self.written
-        if route(written, target, self.limits)[0] is Way.BLOCKS:
+        if route(written, target, self.limits)[0] is Route.BLOCKS:
             blocks = block_move(written, target, self.limits.block_opset)
             assert blocks is not None
             op, attributes, before, after = blocks
@@ -144,7 +144,7 @@ class Edges:
         movers = [node.op for node in chain if node.op not in families.RESHAPES]
         if len(movers) > (layout.order not in self.by_order):
             return False
-        if movers == ["Transpose"] and route(self.written, layout, self.limits)[0] is Way.BLOCKS:
+        if movers == ["Transpose"] and route(self.written, layout, self.limits)[0] is Route.BLOCKS:
             return False
         for node in reversed(chain):
             self.builder.append(node)

@@ -7,15 +7,15 @@ from collections.abc import Collection
 from onnx import TensorProto, helper
 
 from layoutopt.files.weights import Array
-from layoutopt.graph.dims import static
-from layoutopt.graph.dtypes import nominal_bytes
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.names import moved
-from layoutopt.orders import Layout, as_perm, dims_of, finest_move, real_dims
+from layoutopt.ir.dims import static
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.names import moved
+from layoutopt.ir.orders import Layout, as_perm, dims_of, finest_move, real_dims
+from layoutopt.plan.strip import is_known
 from layoutopt.rewrite.builder import array_weight
+from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import constant_target
-from layoutopt.rewrite.sizes import SizeWriter
-from layoutopt.strip import is_known
 
 _ALWAYS_FOLDED_BYTES = 256
 
@@ -23,7 +23,7 @@ _ALWAYS_FOLDED_BYTES = 256
 class KnownValues:
     """Once one known value is written down anew, the arithmetic after it is simplified too."""
 
-    def __init__(self, sizes: SizeWriter, named: Collection[Value]) -> None:
+    def __init__(self, sizes: DimWriter, named: Collection[Value]) -> None:
         """A value in `named` needs its name for itself."""
         self.sizes, self.builder, self.named = sizes, sizes.builder, named
         self.replaced: dict[Value, Value] = {}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from layoutopt.graph.dims import Dim, Shape, atoms_of, batch_factors, numel, static
-from layoutopt.graph.ir import Value
-from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
+from layoutopt.ir.dims import Dim, Shape, atoms_of, batch_factors, numel, static
+from layoutopt.ir.model import Value
+from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 
 
 def constant_target(before: Shape, after: Shape) -> list[int] | None:
@@ -24,7 +24,7 @@ def _can_infer(dims: Shape, axis: int) -> bool:
     return all(dim != 0 and all(atom.never_zero for atom in atoms_of(dim)) for dim in others)
 
 
-def reshape(sizes: SizeWriter, data: Value, output: Value) -> Value:
+def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
     """Adds the nodes that write `output`, which has the elements of `data` in another shape."""
     builder, before, after = sizes.builder, data.shape, output.shape
     assert before is not None and after is not None
@@ -72,7 +72,7 @@ def _safe_for_empty_batch(before: Shape, dims: list[Dim]) -> list[Dim]:
     return [-1 if axis in batched else dim for axis, dim in enumerate(dims)]
 
 
-def _move_unit_axes(sizes: SizeWriter, data: Value, output: Value) -> Value:
+def _move_unit_axes(sizes: DimWriter, data: Value, output: Value) -> Value:
     """Squeezes out the axes of size 1 that are not wanted where they are, and adds the others."""
     builder, before, after = sizes.builder, data.shape or (), output.shape or ()
     dropped, added, old, new = [], [], 0, 0

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.ir.model import Graph, Node, Value
 
 _CODES = (TensorProto.INT8, TensorProto.UINT8)
 _EXACT_SCALES = 1e-30, 1e30  # within these, code * scale / scale rounds back to the code

@@ -8,21 +8,21 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from layoutopt.graph import families
-from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import static
-from layoutopt.graph.ir import Capture, Graph, Model, Node, Value
-from layoutopt.graph.names import Namer, moved
+from layoutopt.ir import families
+from layoutopt.ir.blame import blame
+from layoutopt.ir.dims import static
+from layoutopt.ir.model import Capture, Graph, Model, Node, Value
+from layoutopt.ir.names import Namer, moved
 from layoutopt.plan.planner import Plan
+from layoutopt.plan.strip import KEPT, Slot, Source, Stripped
 from layoutopt.report import Renamed, Rewritten
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
+from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.edges import Edges
 from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.rounding import skip_round_trips
-from layoutopt.rewrite.sizes import SizeWriter, Unbuildable
-from layoutopt.rules.model import Argument, In, Out, Recipe, Sizes
-from layoutopt.strip import KEPT, Slot, Source, Stripped
+from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes
 
 
 @dataclass
@@ -59,7 +59,7 @@ class _Scope:
             isinstance(graph.proto, onnx.GraphProto) and model.proto.ir_version >= 4
         )
         self.builder = Builder(graph, namer, takes_initializers)
-        self.sizes = SizeWriter(self.builder)
+        self.sizes = DimWriter(self.builder)
         self.kept = [v for v in graph.values() if v.name in stripped.keep] if stripped.keep else []
         self.named = {*graph.outputs, *self.kept}
         self.edges: dict[Source, Edges] = {}
@@ -177,7 +177,7 @@ class _Scope:
                 data = edges.held[edges.written]
                 self._emit(node, [data, *self._inputs(node, 1)], [edges.start(first)])
         elif node in self.plan.recipes:
-            self._cook(node, self.plan.recipes[node])
+            self._apply_recipe(node, self.plan.recipes[node])
         elif not (first and first.data is not None and self._fold(node, first)):
             inputs, bodies = self._inputs(node), tuple(map(self._body, node.bodies))
             target = self.known.target_of(node) if node.op == "Reshape" else None
@@ -209,7 +209,7 @@ class _Scope:
         ]
         return built
 
-    def _cook(self, node: Node, recipe: Recipe) -> None:
+    def _apply_recipe(self, node: Node, recipe: Recipe) -> None:
         """Carries out a recipe. Its last step writes the node's outputs, and takes its name."""
         builder, written = self.builder, dict[str, Value]()
         subject = node.input(0) and self._read((node, 0), node.reads()[0])
@@ -242,7 +242,7 @@ class _Scope:
 
     def _fold(self, node: Node, output: Value) -> bool:
         """Writes down a known result in place of `node`, if it or what it reads is going away."""
-        if node in self.stripped.measurers:
+        if node in self.stripped.shape_readers:
             edges = self._edges(measured := node.input(0))
             if edges is None or measured in self.builder.defined:
                 return False

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from layoutopt.graph import families
-from layoutopt.graph.ir import Capture, Graph, Model, Node, Value
-from layoutopt.graph.names import Namer
-from layoutopt.rules.model import is_constant
+from layoutopt.ir import families
+from layoutopt.ir.model import Capture, Graph, Model, Node, Value
+from layoutopt.ir.names import Namer
+from layoutopt.rules.choices import is_constant
 
 
 def unshare(model: Model, keep: Collection[str]) -> set[int]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from layoutopt.graph.dims import Dim
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.operands import Unknown, shape_of
-from layoutopt.orders import Layout, dims_of
+from layoutopt.ir.dims import Dim
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import Unknown, shape_of
+from layoutopt.ir.orders import Layout, dims_of
+from layoutopt.rules.choices import Choice, Context, Recipe, Rule, Step, itself
 from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
-from layoutopt.rules.model import Choice, Context, Recipe, Rule, Step, itself
 
 _T = TypeVar("_T")
 

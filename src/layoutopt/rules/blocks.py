@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from layoutopt.graph.dims import Dim, Shape, divide
-from layoutopt.graph.ir import Node
-from layoutopt.orders import Layout, Order, between, finest_move, permuted
+from layoutopt.ir.dims import Dim, Shape, divide
+from layoutopt.ir.model import Node
+from layoutopt.ir.orders import Layout, Order, between, finest_move, permuted
 
 BLOCK_OPS = ("DepthToSpace", "SpaceToDepth")
 

@@ -11,14 +11,14 @@ from itertools import product
 
 from onnx import TensorProto
 
-from layoutopt.graph import families
-from layoutopt.graph.dims import Dim, numel, static
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.operands import Unknown, input_shape, operand
-from layoutopt.orders import EMPTY, Layout, natural, permuted, shape_after
+from layoutopt.ir import families
+from layoutopt.ir.dims import Dim, numel, static
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import Unknown, input_shape, operand
+from layoutopt.ir.orders import EMPTY, Layout, natural, permuted, shape_after
 from layoutopt.rules.axiswise import vector, whole
+from layoutopt.rules.choices import Choice, Context, Proposer, Rule, is_constant, itself
 from layoutopt.rules.letters import Axis, Kind, Operand, Piece, signature
-from layoutopt.rules.model import Choice, Context, Proposer, Rule, is_constant, itself
 from layoutopt.rules.products import Suggestions
 from layoutopt.shapes.windows import Window
 

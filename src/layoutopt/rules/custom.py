@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import Unknown, wrap_axis
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, wrap_axis
 from layoutopt.options import AxisRule
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
+from layoutopt.rules.choices import Context, Recipe, Rule, itself
 from layoutopt.rules.letters import Kind
-from layoutopt.rules.model import Context, Recipe, Rule, itself
 
 
 def declared(node: Node, context: Context, rule: AxisRule) -> Rule:

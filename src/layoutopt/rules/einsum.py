@@ -7,13 +7,13 @@ from functools import partial
 from itertools import product
 from string import ascii_lowercase
 
-from layoutopt.graph.dims import Dim
-from layoutopt.graph.ir import Node
-from layoutopt.graph.names import Perm
-from layoutopt.graph.operands import Unknown, einsum_terms
-from layoutopt.orders import Layout, as_perm, permuted, shape_after
+from layoutopt.ir.dims import Dim
+from layoutopt.ir.model import Node
+from layoutopt.ir.names import Perm
+from layoutopt.ir.operands import Unknown, einsum_terms
+from layoutopt.ir.orders import Layout, as_perm, permuted, shape_after
 from layoutopt.rules.axiswise import whole
-from layoutopt.rules.model import Choice, Context, Recipe, Rule, itself
+from layoutopt.rules.choices import Choice, Context, Recipe, Rule, itself
 
 _MAX_OPERANDS = 6
 

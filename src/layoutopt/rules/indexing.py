@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from layoutopt.files.weights import Array
-from layoutopt.graph.dims import Dim, divide, static
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import (
+from layoutopt.ir.dims import Dim, divide, static
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
     Unknown,
     axes_or_all,
     axis_of,
@@ -31,8 +31,7 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.letters import Kind, holds
-from layoutopt.rules.model import (
+from layoutopt.rules.choices import (
     Argument,
     Context,
     In,
@@ -43,6 +42,7 @@ from layoutopt.rules.model import (
     Step,
     itself,
 )
+from layoutopt.rules.letters import Kind, holds
 from layoutopt.shapes.ops import clamped_range
 
 

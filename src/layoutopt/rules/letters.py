@@ -12,8 +12,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from layoutopt.graph.dims import Dim, Shape, divide, numel
-from layoutopt.orders import EMPTY, Layout, cut, loops_by_axis, simplify, strides
+from layoutopt.ir.dims import Dim, Shape, divide, numel
+from layoutopt.ir.orders import EMPTY, Layout, cut, loops_by_axis, simplify, strides
 
 
 class Kind(Enum):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from layoutopt.graph import families
-from layoutopt.graph.dims import numel
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import Unknown, axis_of, input_shape, shape_of
+from layoutopt.ir import families
+from layoutopt.ir.dims import numel
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, shape_of
 from layoutopt.rules.axiswise import (
     Form,
     aligned,
@@ -18,8 +18,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
+from layoutopt.rules.choices import Context, Rule
 from layoutopt.rules.letters import Kind, Operand
-from layoutopt.rules.model import Context, Rule
 
 
 def unary(node: Node, context: Context) -> Rule:

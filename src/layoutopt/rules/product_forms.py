@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.graph.dims import batch_factors, nominal, numel, static
-from layoutopt.orders import Layout
+from layoutopt.ir.dims import batch_factors, nominal, numel, static
+from layoutopt.ir.orders import Layout
+from layoutopt.rules.choices import LARGE_BYTES, Context
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
-from layoutopt.rules.model import LARGE_BYTES, Context
 
 A, B, ADDEND, RESULT = 0, 1, 2, -1
 """The ports of a product. It may have no addend."""
@@ -49,7 +49,7 @@ class Parts(NamedTuple):
     b_inner_first: bool
 
 
-class Spelling(NamedTuple):
+class ProductForm(NamedTuple):
     op: str
     layouts: tuple[Layout, ...]
     swapped: bool
@@ -60,8 +60,8 @@ class Spelling(NamedTuple):
     penalty: int
 
 
-class Product(NamedTuple):
-    """All that the spellings of a product depend on."""
+class MatrixProduct(NamedTuple):
+    """All that the product_forms of a product depend on."""
 
     signature: Signature
     op: str
@@ -101,7 +101,7 @@ class Product(NamedTuple):
     def is_blank(self, axes: list[Axis]) -> bool:
         return all(self.role(axis) is UNIT for axis in axes)
 
-    def spelling(
+    def form(
         self,
         op: str,
         axes: tuple[list[Axis], list[Axis], list[Axis]],
@@ -110,7 +110,7 @@ class Product(NamedTuple):
         rewrites: tuple[str, ...] = (),
         swapped: bool = False,
         bias: Axis | None = None,
-    ) -> Spelling | None:
+    ) -> ProductForm | None:
         """`axes` are those of the two factors and the result. A `bias` is the addend's axis."""
         was = self.op if self.is_float else "MatMul"
         if "Conv" in (op, was) and op != was:
@@ -127,11 +127,11 @@ class Product(NamedTuple):
             return None
         penalty += (op != was) + adds_after
         known = tuple(filter(None, layouts))
-        return Spelling(op, known, swapped, attributes, adds_after, rewrites, penalty)
+        return ProductForm(op, known, swapped, attributes, adds_after, rewrites, penalty)
 
 
 @lru_cache(maxsize=1 << 12)
-def spellings(product: Product, parts: Parts) -> tuple[Spelling, ...]:
+def product_forms(product: MatrixProduct, parts: Parts) -> tuple[ProductForm, ...]:
     """Every allowed way to spell `product` that gives `parts`."""
     found = [_gemm(product, parts, swapped) for swapped in (False, True)]
     if not product.scaled:
@@ -145,7 +145,7 @@ def _merged(axes: list[Axis]) -> Axis:
     return tuple(piece for axis in axes for piece in axis)
 
 
-def _matmul(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
+def _matmul(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | None:
     lead, inner = list(parts.result), parts.inner
     shares = SHARED in map(product.role, lead)
     if swapped:
@@ -169,10 +169,10 @@ def _matmul(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
         axes = [*lead, inner, left], [*lead, right, inner], [*lead, right, left]
     else:
         axes = [*lead, left, inner], [*lead, inner, right], [*lead, left, right]
-    return product.spelling("MatMul", axes, {}, 2 * swapped + len(rewrites), rewrites, swapped)
+    return product.form("MatMul", axes, {}, 2 * swapped + len(rewrites), rewrites, swapped)
 
 
-def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
+def _gemm(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | None:
     result, inner, a_first, b_first = parts
     if product.op != "Gemm":
         like_matmul = (a_first, b_first) == (swapped, not swapped)
@@ -195,10 +195,10 @@ def _gemm(product: Product, parts: Parts, swapped: bool) -> Spelling | None:
     sizes = product.signature.sizes[RESULT]
     if product.op == "Conv" and sum(static([sizes[piece.letter]]) is None for piece in left) > 1:
         penalty += 2  # parting its rows again takes more nodes than a MatMul's Add
-    return product.spelling("Gemm", axes, attributes, penalty, rewrites, swapped)
+    return product.form("Gemm", axes, attributes, penalty, rewrites, swapped)
 
 
-def _is_slower_as_gemm(product: Product) -> bool:
+def _is_slower_as_gemm(product: MatrixProduct) -> bool:
     """Runtimes find attention by its batched MatMuls. And OpenVINO gives a weighted Gemm its
     Transpose back, as a 2-D one, which is slower on large data."""
     if product.op != "MatMul" or len(product.signature.letters) == 3:
@@ -207,7 +207,7 @@ def _is_slower_as_gemm(product: Product) -> bool:
     return not product.weighted or 4 * elements >= LARGE_BYTES
 
 
-def _conv(product: Product, parts: Parts) -> Spelling | None:
+def _conv(product: MatrixProduct, parts: Parts) -> ProductForm | None:
     if product.op != "Conv" and not (product.weighted and product.dtype in _CONV_TYPES):
         return None
     lead, spatial = list(parts.result), list[Axis]()
@@ -231,4 +231,4 @@ def _conv(product: Product, parts: Parts) -> Spelling | None:
     # Runtimes are tuned for 2-D: any other Conv is slower than a swapped MatMul.
     penalty = 0 if product.op == "Conv" else 1 if len(spatial) == 2 else 4
     attributes = {"kernel_shape": [1] * len(spatial)}
-    return product.spelling("Conv", axes, attributes, penalty, bias=filters if is_bias else None)
+    return product.form("Conv", axes, attributes, penalty, bias=filters if is_bias else None)

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 from onnx import helper
 
-from layoutopt.graph.dims import numel
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import Unknown, input_shape, matrix_operands, operand
-from layoutopt.orders import EMPTY, Layout
+from layoutopt.ir.dims import numel
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape, matrix_operands, operand
+from layoutopt.ir.orders import EMPTY, Layout
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -24,8 +24,7 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
-from layoutopt.rules.model import (
+from layoutopt.rules.choices import (
     Argument,
     Choice,
     Context,
@@ -37,6 +36,7 @@ from layoutopt.rules.model import (
     is_constant,
     itself,
 )
+from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
 from layoutopt.rules.product_forms import (
     ADDEND,
     LEFT,
@@ -45,10 +45,10 @@ from layoutopt.rules.product_forms import (
     SHARED,
     A,
     B,
+    MatrixProduct,
     Parts,
-    Product,
-    Spelling,
-    spellings,
+    ProductForm,
+    product_forms,
 )
 
 _PER_COLUMN = {"MatMulInteger": {3}, "QLinearMatMul": {4, 5}}
@@ -139,7 +139,7 @@ class Suggestions:
         gains = ["alpha", "beta"] if len(operands) == 4 else ["alpha"]
         kinds = (k, Kind.ONE_AXIS), (n, Kind.WHOLE if per_column else Kind.FREE)
         self.node, self.k = node, k
-        self.product = Product(
+        self.product = MatrixProduct(
             signature(fitted, kinds, frozenset([n])),
             node.op,
             m,
@@ -168,7 +168,7 @@ class Suggestions:
         for parts in itertools.starmap(Parts, combinations):
             if parts not in self.done:
                 self.done.add(parts)
-                for way in spellings(self.product, parts):
+                for way in product_forms(self.product, parts):
                     yield Choice(way.layouts, partial(self._recipe, way), way.rewrites, way.penalty)
 
     def _learn(self, port: int, axes: list[Axis]) -> None:
@@ -197,7 +197,7 @@ class Suggestions:
         if not any(before):  # Gemm reads it transposed
             self.results[(*outer, *after, *inner)] = None
 
-    def _recipe(self, way: Spelling) -> Recipe:
+    def _recipe(self, way: ProductForm) -> Recipe:
         node, product = self.node, self.product
         factors: list[Argument] = [In(1), In(0)] if way.swapped else [In(0), In(1)]
         if not product.is_float or way.op == node.op != "Conv":

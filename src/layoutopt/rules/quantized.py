@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import Unknown
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -13,10 +13,10 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
+from layoutopt.rules.choices import Context, Rule
 from layoutopt.rules.convolving import reindexing
 from layoutopt.rules.indexing import along_axis
 from layoutopt.rules.letters import Kind
-from layoutopt.rules.model import Context, Rule
 
 
 def average_pool(node: Node, context: Context) -> Rule:

@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from layoutopt.graph.dims import static
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import (
+from layoutopt.ir.dims import static
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
     Unknown,
     axis_of,
     input_shape,
     reduced_axes,
     wrap_axes,
 )
-from layoutopt.rules import spelled
+from layoutopt.rules import decompose
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -27,9 +27,9 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
+from layoutopt.rules.choices import Context, Recipe, Rule, itself
 from layoutopt.rules.indexing import runtime_axes
 from layoutopt.rules.letters import Kind, Operand
-from layoutopt.rules.model import Context, Recipe, Rule, itself
 
 
 def _collapsed(node: Node, rank: int, axes: list[int]) -> dict[int, Operand]:
@@ -48,7 +48,7 @@ def reduction(node: Node, context: Context) -> Rule:
         positions = arrangement.positions(axes)
         if not axes:
             return [itself(node)]
-        if spelled.takes_axes_input(node.op, node.opset):
+        if decompose.takes_axes_input(node.op, node.opset):
             return [itself(node, {1: np.array(positions, np.int64)})]
         return [itself(node, attributes={"axes": positions})]
 
@@ -92,14 +92,14 @@ def softmax(node: Node, context: Context) -> Rule:
 
     forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), only_if(fits))]
     if not picks_first:
-        forms.append(_spelled(node, "softmax", spelled.softmax, tail, 3))
+        forms.append(_spelled(node, "softmax", decompose.softmax, tail, 3))
     kinds = dict.fromkeys(tail, Kind.WHOLE) if picks_first else {}
     return axiswise(context, {0: data}, outputs_like(node), *forms, kinds=kinds, marked=tail)
 
 
-def _spelled(node: Node, kind: str, recipe: spelled.Speller, over: list[int], cost: int) -> Form:
+def _spelled(node: Node, kind: str, recipe: decompose.Speller, over: list[int], cost: int) -> Form:
     """The form that spells `node` out in simpler ops, which run in any layout."""
-    usable = spelled.can_spell(node)
+    usable = decompose.can_spell(node)
     return Form(partial(recipe, node, over), lambda _: cost if usable else None, kind)
 
 
@@ -111,7 +111,7 @@ def layer_norm(node: Node, context: Context) -> Rule:
     inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
     recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
     native = Form(recipe, only_if(lambda a: a.trails(tail)))
-    other = _spelled(node, "layer-norm", spelled.layer_norm, tail, 4)
+    other = _spelled(node, "layer-norm", decompose.layer_norm, tail, 4)
     return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
 
 
@@ -136,8 +136,8 @@ def _channels_second(arrangement: Arrangement) -> bool:
 
 
 _PER_CHANNEL = {
-    "BatchNormalization": ("batch-norm", spelled.batch_norm, 1),
-    "InstanceNormalization": ("instance-norm", spelled.instance_norm, 4),
+    "BatchNormalization": ("batch-norm", decompose.batch_norm, 1),
+    "InstanceNormalization": ("instance-norm", decompose.instance_norm, 4),
 }
 """The norms whose channels may be shuffled, each with its rewrite, its speller and its penalty."""
 
@@ -175,5 +175,5 @@ def global_pool(node: Node, context: Context) -> Rule:
 
     forms = [Form(with_attributes(node), only_if(fits))]
     if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):
-        forms.append(_spelled(node, "global-pool", spelled.global_pool, spatial, 1))
+        forms.append(_spelled(node, "global-pool", decompose.global_pool, spatial, 1))
     return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), *forms, marked=spatial)

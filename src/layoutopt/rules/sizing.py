@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from layoutopt.graph.dims import Dim
-from layoutopt.graph.dtypes import nominal_bytes
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import (
+from layoutopt.ir.dims import Dim
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
     Unknown,
     axes_or_all,
     input_shape,
@@ -19,7 +19,7 @@ from layoutopt.graph.operands import (
     shape_of,
     wrap_axes,
 )
-from layoutopt.orders import real_dims
+from layoutopt.ir.orders import real_dims
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -29,9 +29,9 @@ from layoutopt.rules.axiswise import (
     picked,
     whole,
 )
+from layoutopt.rules.choices import Argument, Context, In, Recipe, Rule, Sizes, itself
 from layoutopt.rules.indexing import is_runtime, like_input, runtime_axes
 from layoutopt.rules.letters import Fit, Kind
-from layoutopt.rules.model import Argument, Context, In, Recipe, Rule, Sizes, itself
 
 
 def _reordered(node: Node, index: int, arrangement: Arrangement, halves: int = 1) -> Recipe:

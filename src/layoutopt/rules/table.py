@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layoutopt.graph import families
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import Unknown
+from layoutopt.ir import families
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown
 from layoutopt.options import Options
 from layoutopt.rules import convolving, indexing, pointwise, products, quantized, reducing, sizing
+from layoutopt.rules.choices import Context, Rule, RuleMaker
 from layoutopt.rules.custom import declared
 from layoutopt.rules.einsum import einsum
 from layoutopt.rules.letters import Kind
-from layoutopt.rules.model import Context, Rule, RuleMaker
 
 
 class Family(NamedTuple):

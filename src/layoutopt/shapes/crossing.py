@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx
 
-from layoutopt.graph.dims import Dim, Shape, atoms_of, nominal, symbol
+from layoutopt.ir.dims import Dim, Shape, atoms_of, nominal, symbol
 
 Type = tuple[int, Shape | None]
 """An element type and a shape."""

@@ -7,9 +7,9 @@ import re
 import onnx
 from onnx import helper, numpy_helper
 
-from layoutopt.graph.dims import NOMINAL_SIZE, Dim, symbol
-from layoutopt.graph.exporter import export_node
-from layoutopt.graph.ir import Model, Node
+from layoutopt.ir.dims import NOMINAL_SIZE, Dim, symbol
+from layoutopt.ir.model import Model, Node
+from layoutopt.serde.exporter import export_node
 
 _REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\W\d].*", re.I)
 _MAX_ARGUMENT = 64

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnx import TensorProto as Types
 
-from layoutopt.graph import families
-from layoutopt.graph.ir import Node
+from layoutopt.ir import families
+from layoutopt.ir.model import Node
 
 _FIXED: dict[str, tuple[int | None, ...]] = {  # None: as the first input
     **dict.fromkeys([*families.COMPARISONS, "IsInf", "IsNaN", "RegexFullMatch"], (Types.BOOL,)),

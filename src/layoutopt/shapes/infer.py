@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 import onnx
 
-from layoutopt.graph.blame import blame
-from layoutopt.graph.dims import Dim, Shape, next_serial, static, symbol
-from layoutopt.graph.dtypes import INDEX_TYPES
-from layoutopt.graph.ir import FunctionKey, Graph, Model, Node, Value
-from layoutopt.graph.operands import Unknown, behind_identities, input_shape, wrap_axis
+from layoutopt.ir.blame import blame
+from layoutopt.ir.counting import nominal_trips
+from layoutopt.ir.dims import Dim, Shape, next_serial, static, symbol
+from layoutopt.ir.dtypes import INDEX_TYPES
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
+from layoutopt.ir.operands import Unknown, behind_identities, input_shape, wrap_axis
 from layoutopt.options import Options
 from layoutopt.shapes import crossing, ops, values
 from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.elements import output_types
-from layoutopt.shapes.facts import Facts
 from layoutopt.shapes.ranks import Ranks
 
 _UNKNOWN: Type = (0, None)
@@ -83,7 +84,7 @@ class _Inference:
             ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
             if again and _is_settled(node):
-                node.pins_dims = False
+                node.constrains_dims = False
                 continue
             if known := len(facts.bound):
                 for value in node.reads():
@@ -92,7 +93,7 @@ class _Inference:
                 self._node(node, facts)
             except Exception as error:
                 raise blame(node, error) from error
-            node.pins_dims = len(facts.bound) > known or node in ranks.tellers
+            node.constrains_dims = len(facts.bound) > known or node in ranks.witnesses
             for output in node.outputs:
                 if output and output.data is None:
                     ranks.fill(output)
@@ -218,13 +219,6 @@ class _Inference:
             if len(widened) != len(initial):  # the body does not fit the node
                 self.enter(body, [], node)
                 return [], []
-
-
-def nominal_trips(loop: Node) -> int:
-    """How often a Loop or Scan is taken to run its body when bytes are compared."""
-    limit = loop.input(0) if loop.op == "Loop" else None
-    count = limit.data.item() if limit and limit.data is not None and limit.data.size == 1 else 0
-    return count if isinstance(count, int) and 0 < count < 2**20 else 16
 
 
 def _is_settled(node: Node) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import reduce
 
-from layoutopt.graph import families
-from layoutopt.graph.dims import (
+from layoutopt.ir import families
+from layoutopt.ir.dims import (
     Dim,
     Shape,
     as_size,
@@ -20,8 +20,9 @@ from layoutopt.graph.dims import (
     static,
     symbol,
 )
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import (
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
     Unknown,
     axes_or_all,
     axis_of,
@@ -38,7 +39,6 @@ from layoutopt.graph.operands import (
     wrap_axis,
 )
 from layoutopt.shapes import windows
-from layoutopt.shapes.facts import Facts
 
 ShapeFunction = Callable[[Node, Facts], Shape | list[Shape]]
 """Gives the first output's shape or a list for all outputs, or raises `Unknown`."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from layoutopt.graph.dims import symbol
-from layoutopt.graph.ir import Graph, Node, Value
+from layoutopt.ir.dims import symbol
+from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.shapes import ops
 
 
 class Ranks:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.tellers: set[Node] = set()
+        self.witnesses: set[Node] = set()
         """The Transposes that have given a rank away."""
 
     def fill(self, value: Value, is_model_input: bool = False) -> None:
@@ -20,7 +20,7 @@ class Ranks:
         if value.shape is None and (transpose := self._transposes.get(value)):
             dims = ops.unknown_dims(len(transpose.attribute("perm")))
             value.shape = (symbol(nominal=1), *dims[1:]) if is_model_input else dims
-            self.tellers.add(transpose)
+            self.witnesses.add(transpose)
 
     @cached_property
     def _transposes(self) -> dict[Value | None, Node]:

@@ -15,8 +15,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from layoutopt.files.weights import Array
-from layoutopt.graph import families
-from layoutopt.graph.dims import (
+from layoutopt.ir import families
+from layoutopt.ir.dims import (
     Dim,
     divide,
     floordiv,
@@ -28,9 +28,9 @@ from layoutopt.graph.dims import (
     static,
     symbol,
 )
-from layoutopt.graph.dtypes import INDEX_TYPES, NUMPY_TYPES, nominal_bytes
-from layoutopt.graph.ir import Node, Value
-from layoutopt.graph.operands import (
+from layoutopt.ir.dtypes import INDEX_TYPES, NUMPY_TYPES, nominal_bytes
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import (
     Unknown,
     axis_of,
     input_shape,

@@ -9,9 +9,10 @@ import math
 
 import numpy as np
 
-from layoutopt.graph.dims import Dim, Shape, as_size, floordiv, nominal, static, symbol
-from layoutopt.graph.ir import Node
-from layoutopt.graph.operands import (
+from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, nominal, static, symbol
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
     Unknown,
     axes_or_all,
     input_shape,
@@ -20,7 +21,6 @@ from layoutopt.graph.operands import (
     operand,
     resize_argument,
 )
-from layoutopt.shapes.facts import Facts
 
 
 class Window:

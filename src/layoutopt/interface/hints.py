@@ -1,0 +1,118 @@
+"""Tells when ``--channels-first`` or ``--channels-last`` would remove more Transposes.
+
+Round each input and output lies a patch of ops that run in any layout. The flag turns the whole
+patch: that cancels the Transposes at its rim, and needs a new one wherever the rim has none.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from layoutopt.interface.channels import IMAGE_RANKS, POINTWISE, ChannelFinder, transpose_perm
+from layoutopt.ir.families import REDUCTIONS, SOFTMAXES
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.names import Perm, inverse
+
+_TAKES_AXES = REDUCTIONS | {"Concat", "Slice", "Split"}
+_NO_LAYOUT = frozenset({"Shape", "Size"})
+
+
+def layout_hints(model: Model) -> list[str]:
+    """A line for each flag that would help, with the names to give it. Takes linear time.
+
+    The model has been optimized and its shapes inferred.
+    """
+    graph = model.graph
+    if not any(node.op == "Transpose" for node in graph.nodes):
+        return []
+    finder = ChannelFinder(graph)
+    hints = []
+    for flag, channels_first in (("--channels-first", True), ("--channels-last", False)):
+        names, removed = _gain(graph, finder, channels_first)
+        if removed:
+            hints.append(
+                f"{flag} {' '.join(map(shlex.quote, names))} would remove "
+                f"{removed} more Transpose{'s' * (removed > 1)}"
+            )
+    return hints
+
+
+def _gain(graph: Graph, finder: ChannelFinder, channels_first: bool) -> tuple[list[str], int]:
+    """The inputs and outputs that are worth turning, and how many Transposes then go."""
+    interface = {value: place for place, value in enumerate((*graph.inputs, *graph.outputs))}
+    perms = {}
+    for value in interface:
+        if len(value.shape or ()) in IMAGE_RANKS and value not in graph.initializers:
+            layout = finder.layout(value)
+            perms[value] = layout.perm_to(channels_first) if layout else None
+    turned: list[Value] = []
+    seen: set[Value] = set()
+    removed: set[Node] = set()
+    added = 0
+    for start, perm in perms.items():
+        if perm is None or start in seen:
+            continue
+        patch = _Patch(start, perm, finder.readers, channels_first)
+        seen |= patch.values
+        ends = [value for value in patch.values if value in interface]
+        needed = len(patch.pinned | {value for value in ends if perms.get(value) != perm})
+        if len(patch.cancelled - removed) > needed:
+            turned += [value for value in ends if perms.get(value) == perm]
+            removed |= patch.cancelled
+            added += needed
+    return [value.name for value in sorted(turned, key=interface.__getitem__)], len(removed) - added
+
+
+class _Patch:
+    """The tensors that turn together with `start`, and what lies at their rim."""
+
+    def __init__(
+        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], channels_first: bool
+    ) -> None:
+        self.values = {start}
+        self.cancelled: set[Node] = set()
+        self.pinned: set[Value] = set()
+        """Tensors that some op needs as they are, so that each costs a Transpose."""
+        joined: set[Node] = set()
+        pending = [start]
+        while pending:
+            value = pending.pop()
+            for node in filter(None, (value.producer, *readers[value])):
+                if node.op == "Transpose":
+                    if transpose_perm(node) == (inverse(perm) if node is value.producer else perm):
+                        self.cancelled.add(node)
+                elif _turns(node, channels_first):
+                    if node not in joined:
+                        joined.add(node)
+                        pending += self._join(node, len(perm))
+                elif node.op not in _NO_LAYOUT:
+                    self.pinned.add(value)
+
+    def _join(self, node: Node, rank: int) -> Iterator[Value]:
+        """The operands of `node` that are new to the patch. Constants and vectors turn for free."""
+        for value in filter(None, (*node.inputs, *node.outputs)):
+            if value in self.values or value.weight is not None:
+                continue
+            if value.shape is not None and len(value.shape) == rank:
+                self.values.add(value)
+                yield value
+            elif value.shape is None or len(value.shape) > rank or _moves_data(value):
+                self.pinned.add(value)
+
+
+def _moves_data(value: Value) -> bool:
+    return sum(dim != 1 for dim in value.shape or ()) > 1
+
+
+def _turns(node: Node, channels_first: bool) -> bool:
+    """Whether the pass is sure to run `node` in the other layout."""
+    if node.opaque:
+        return False
+    if node.op in SOFTMAXES:
+        return node.opset >= 13
+    if node.op in ("Pad", "Resize"):
+        return channels_first or (
+            node.op == "Pad" and node.attribute("mode", "constant") == "constant"
+        )
+    return node.op in POINTWISE or node.op in _TAKES_AXES

@@ -1,0 +1,171 @@
+"""``--channels-first``, ``--channels-last`` and ``--permute``.
+
+A changed tensor keeps its name, and a Transpose joins it to the graph. The pass then removes it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+
+from layoutopt.errors import OptionError
+from layoutopt.files.weights import PermutedWeight
+from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
+from layoutopt.interface.declarations import (
+    declared_shape,
+    require_names,
+    require_sequences,
+    transposed,
+)
+from layoutopt.interface.record import is_perm, record
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.names import Namer, Perm, inverse, moved
+from layoutopt.report import InterfaceChange
+from layoutopt.serde.exporter import dim_name
+
+Wanted = bool | Iterable[str] | None
+"""True for every image-like input and output, or their names."""
+
+
+def change_layouts(
+    model: Model,
+    channels_first: Wanted,
+    channels_last: Wanted,
+    permute: Mapping[str, Sequence[int]] | None,
+) -> tuple[list[InterfaceChange], list[str]]:
+    """Transposes inputs and outputs of the main graph. Returns the changes, and warnings.
+
+    Shapes must have been inferred. Raises OptionError, before any edit, for an unknown name, a
+    perm that does not fit, or a named tensor whose present layout cannot be told.
+    """
+    graph = model.graph
+    perms, warnings = _choose_perms(graph, channels_first, channels_last, permute or {})
+    if not perms:
+        return [], warnings
+    record(model, perms)
+    changes = [
+        _describe(value, info, role, perms[value.name])
+        for role, values, infos in (
+            ("input", graph.inputs, graph.input_types),
+            ("output", graph.outputs, graph.output_types),
+        )
+        for value, info in dict(zip(values, infos)).items()
+        if value.name in perms
+    ]
+    namer = Namer(value.name for scope in model.scopes() for value in scope.values())
+    for name, value in _interface(graph).items():
+        if name in perms:
+            _transpose_interface(graph, value, perms[name], namer)
+    for infos in (graph.input_types, graph.output_types):
+        infos[:] = [transposed(i, perms[i.name]) if i.name in perms else i for i in infos]
+    return changes, warnings
+
+
+def _interface(graph: Graph) -> dict[str, Value]:
+    return {value.name: value for value in (*graph.inputs, *graph.outputs)}
+
+
+def _choose_perms(
+    graph: Graph, first: Wanted, last: Wanted, permute: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, Perm], list[str]]:
+    if first is True and last is True:
+        raise OptionError("--channels-first and --channels-last cannot both apply to every tensor")
+    require_sequences(permute, "permute")
+    values = _interface(graph)
+    to_first = {**dict.fromkeys(_names(first), True), **dict.fromkeys(_names(last), False)}
+    named = [*_names(first), *_names(last), *permute]
+    require_names(named, values, "input or output")
+    if twice := [name for name in named if named.count(name) > 1]:
+        raise OptionError(f"two layouts are asked for {twice[0]!r}")
+
+    ranks = _ranks(graph)
+    perms = {name: _checked(name, perm, ranks[name]) for name, perm in permute.items()}
+    if first is True or last is True:
+        for name, value in values.items():
+            if name not in named and ranks[name] in IMAGE_RANKS and value not in graph.initializers:
+                to_first[name] = first is True
+    warnings = []
+    finder = ChannelFinder(graph)
+    for name, front in to_first.items():
+        layout = finder.layout(values[name]) if ranks[name] in IMAGE_RANKS else None
+        if layout is not None:
+            perms[name] = layout.perm_to(front) or ()
+        elif name in named:
+            raise OptionError(_untold(name, ranks[name], front))
+        else:
+            warnings.append(f"left as it is: {_untold(name, ranks[name], front)}")
+    return {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}, warnings
+
+
+def _names(wanted: Wanted) -> list[str]:
+    if wanted is None or isinstance(wanted, bool):
+        return []
+    return [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
+
+
+def _ranks(graph: Graph) -> dict[str, int | None]:
+    ranks = {}
+    pairs = zip((*graph.outputs, *graph.inputs), (*graph.output_types, *graph.input_types))
+    for value, info in pairs:
+        shape = declared_shape(info) if value.shape is None else value.shape
+        ranks[value.name] = None if shape is None else len(shape)
+    return ranks
+
+
+def _checked(name: str, axes: Sequence[int], rank: int | None) -> Perm:
+    try:
+        perm = tuple(map(operator.index, axes))
+    except TypeError:
+        raise OptionError(f"the perm for {name!r} must hold whole numbers, not {axes!r}") from None
+    count = len(perm) if rank is None else rank
+    if not is_perm(perm) or len(perm) != count:
+        raise OptionError(
+            f"the perm for {name!r} must list each of its {count} axes once, from 0, "
+            f"not {','.join(map(str, perm))}"
+        )
+    return perm
+
+
+def _untold(name: str, rank: int | None, channels_first: bool) -> str:
+    """Why a tensor's layout is not known, and the flag that needs no such knowledge."""
+    if rank is not None and rank not in IMAGE_RANKS:
+        return f"{name!r} has rank {rank}, and an image has 3 to 5; use --permute {name}:PERM"
+    last = (rank or 4) - 1
+    perm = (0, last, *range(1, last)) if channels_first else (0, *range(2, last + 1), 1)
+    return (
+        f"cannot tell the layout of {name!r} from the convolutions and pools that it reaches; "
+        f"if it is channels-{'last' if channels_first else 'first'} now, "
+        f"use --permute {name}:{','.join(map(str, perm))}"
+    )
+
+
+def _describe(value: Value, info: onnx.ValueInfoProto, role: str, perm: Perm) -> InterfaceChange:
+    before = declared_shape(info)
+    if before is None:
+        before = tuple(dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape or ())
+    if len(before) != len(perm):
+        before = (None,) * len(perm)
+    return InterfaceChange(value.name, role, perm, before, tuple(before[axis] for axis in perm))
+
+
+def _transpose_interface(graph: Graph, old: Value, perm: Perm, namer: Namer) -> None:
+    """Hands the name and place of `old` to a new value, which holds it transposed by `perm`."""
+    shape = None if old.shape is None else tuple(old.shape[axis] for axis in perm)
+    new = Value(old.name, dtype=old.dtype, shape=shape)
+    old.name = namer.fresh(moved(old.name, inverse(perm)))
+    if old in graph.inputs:
+        graph.nodes.insert(0, _transpose(new, old, inverse(perm), graph.opset))
+        if default := graph.initializers.pop(old, None):
+            dims = tuple(default.shape[axis] for axis in perm)
+            graph.initializers[new] = PermutedWeight(default, default.shape, perm, dims)
+    else:
+        graph.nodes.append(_transpose(old, new, perm, graph.opset))
+    for values in (graph.inputs, graph.outputs):
+        values[:] = [new if value is old else value for value in values]
+
+
+def _transpose(source: Value, result: Value, perm: Perm, opset: int) -> Node:
+    result.producer = Node("Transpose", "", [source], [result], opset, edits={"perm": list(perm)})
+    return result.producer

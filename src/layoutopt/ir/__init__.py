@@ -1,0 +1,1 @@
+"""The in-memory model: nodes, values, symbolic dims, and the algebra of element orders."""

@@ -1,0 +1,297 @@
+"""Symbolic dims: an integer, or an integer times a product of atoms.
+
+An atom is an unknown integer, or an expression that is not a product (a sum, a rounded
+quotient). Equal expressions are one object, so ``a == b`` means that two dims are proven equal,
+and ``divide(a, b)`` succeeds only where `b` is proven to be a factor of `a`.
+
+>>> h, w = symbol("h"), symbol("w")
+>>> divide(64 * h * w, 8 * w)
+8*h
+>>> floordiv(h + (4 - h % 4) % 4, 4) * 4 == h + (4 - h % 4) % 4
+True
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+NOMINAL_SIZE = 128
+"""What an unknown dim counts as when bytes are compared. A dynamic batch counts as 1."""
+
+_MAX_TERMS = 16  # longer sums are left opaque, so that expansion cannot blow up
+_serials = itertools.count()
+
+
+class Atom:
+    """An integer that is known only by identity."""
+
+    __slots__ = ("args", "interned", "kind", "name", "never_zero", "nominal", "serial", "signed")
+
+    def __init__(
+        self, kind: str, args: Any, nominal: float, signed: bool, name: str | None = None
+    ) -> None:
+        self.kind, self.args, self.name = kind, args, name
+        self.nominal, self.signed = nominal, signed
+        self.never_zero = False
+        self.serial = next(_serials)
+        # An expression is interned in its youngest atom, so it lives no longer than its model.
+        self.interned: dict[Hashable, Any] = {}
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.serial < other.serial
+
+    def __repr__(self) -> str:
+        return self.name or f"?{self.serial}"
+
+
+class SymbolicDim:
+    """``coefficient * atoms[0] * atoms[1] ...``, with at least one atom. Made by `monomial`."""
+
+    __slots__ = ("atoms", "coefficient")
+
+    def __init__(self, coefficient: int, atoms: tuple[Atom, ...]) -> None:
+        self.coefficient, self.atoms = coefficient, atoms
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, SymbolicDim):
+            atoms = tuple(sorted(self.atoms + other.atoms))
+            return monomial(self.coefficient * other.coefficient, atoms)
+        return self if other == 1 else monomial(self.coefficient * other, self.atoms)
+
+    def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
+        terms = _terms(self)
+        for atoms, coefficient in _terms(other).items():
+            terms[atoms] = terms.get(atoms, 0) + coefficient
+        return _sum(terms)
+
+    __rmul__ = __mul__
+    __radd__ = __add__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __mod__(self, divisor: int) -> Dim:
+        return self - floordiv(self, divisor) * divisor
+
+    def __repr__(self) -> str:
+        factors = [] if self.coefficient == 1 else [self.coefficient]
+        return "*".join(map(repr, [*factors, *self.atoms]))
+
+
+Dim = int | SymbolicDim
+Shape = tuple[Dim, ...]
+_Terms = dict[tuple[Atom, ...], int]
+
+
+def monomial(coefficient: int, atoms: tuple[Atom, ...]) -> Dim:
+    """The dim ``coefficient * prod(atoms)``; `atoms` is sorted."""
+    if not atoms or not coefficient:
+        return coefficient
+    table, key = atoms[-1].interned, (coefficient, atoms)
+    found: SymbolicDim | None = table.get(key)
+    if found is None:
+        found = table[key] = SymbolicDim(coefficient, atoms)
+    return found
+
+
+def symbol(name: str | None = None, nominal: float = NOMINAL_SIZE, signed: bool = False) -> Dim:
+    """A new unknown, equal to nothing else. Unless `signed`, it is a size, so not negative."""
+    return monomial(1, (Atom("symbol", (), nominal, signed, name),))
+
+
+def opaque(kind: str, args: tuple[Dim, ...], size: float, signed: bool = False) -> Dim:
+    """The result of a function `kind` of `args`, of which at least one is symbolic."""
+    return _composite(kind, args, [a for dim in args for a in atoms_of(dim)], size, signed)
+
+
+def next_serial() -> int:
+    """A mark in time: atoms made from now on have a higher serial."""
+    return next(_serials)
+
+
+def atoms_of(dim: Dim) -> tuple[Atom, ...]:
+    return dim.atoms if isinstance(dim, SymbolicDim) else ()
+
+
+def numel(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
+    """`dims` if all are plain integers, otherwise None."""
+    if dims is None:
+        return None
+    plain: Any = tuple(dims)
+    return None if SymbolicDim in map(type, plain) else plain
+
+
+def nominal(dim: Dim) -> float:
+    if isinstance(dim, SymbolicDim):
+        return dim.coefficient * math.prod(atom.nominal for atom in dim.atoms)
+    return dim
+
+
+def never_negative(dim: Dim) -> bool:
+    if isinstance(dim, SymbolicDim):
+        return dim.coefficient > 0 and not any(atom.signed for atom in dim.atoms)
+    return dim >= 0
+
+
+def batch_factors(dim: Dim) -> set[Atom]:
+    """The factors of `dim` that are taken for a batch, and so may well be 0."""
+    return {atom for atom in atoms_of(dim) if atom.nominal <= 1 and not atom.never_zero}
+
+
+def as_size(dim: Dim) -> Dim:
+    """Returns `dim`, having noted that it is the size of a tensor, so not negative."""
+    if isinstance(dim, SymbolicDim) and dim.coefficient > 0 and len(dim.atoms) == 1:
+        dim.atoms[0].signed = False
+    return dim
+
+
+def cancel(left: Dim, right: Dim) -> tuple[Dim, Dim]:
+    """Both dims with their common factors taken out. Neither is 0."""
+    common = math.gcd(_coefficient(left), _coefficient(right))
+    kept, other = [], list(atoms_of(right))
+    for atom in atoms_of(left):
+        if atom in other:
+            other.remove(atom)
+        else:
+            kept.append(atom)
+    return (
+        monomial(_coefficient(left) // common, tuple(kept)),
+        monomial(_coefficient(right) // common, tuple(other)),
+    )
+
+
+def divide(dim: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, if `divisor` is proven to divide `dim`."""
+    if divisor == 1:
+        return dim
+    if divisor == 0:
+        return None
+    if isinstance(dim, int):
+        return dim // divisor if isinstance(divisor, int) and dim % divisor == 0 else None
+    if isinstance(divisor, int):
+        quotient, rest = divmod(dim.coefficient, divisor)
+        return None if rest else monomial(quotient, dim.atoms)
+    quotient, rest = divmod(dim.coefficient, divisor.coefficient)
+    atoms = list(dim.atoms)
+    for atom in divisor.atoms:
+        if rest or atom not in atoms:
+            return None
+        atoms.remove(atom)
+    return monomial(quotient, tuple(atoms))
+
+
+def floordiv(dim: Dim, divisor: int) -> Dim:
+    """``dim // divisor`` for a positive divisor, in a normal form."""
+    if isinstance(dim, int):
+        return dim // divisor
+    if (exact := divide(dim, divisor)) is not None:
+        return exact
+    terms = _terms(dim)
+    whole = _sum({atoms: c // divisor for atoms, c in terms.items()})
+    rest = {atoms: c % divisor for atoms, c in terms.items() if c % divisor}
+    offset = rest.pop((), 0)
+    if not rest:
+        return whole
+    (atoms, coefficient), *others = rest.items()
+    if not others and coefficient == 1 and len(atoms) == 1 and atoms[0].kind == "floordiv":
+        inner, step = atoms[0].args  # (x // a + k) // b is (x + k*a) // (a*b)
+        return whole + floordiv(inner + offset * step, step * divisor)
+    inner = _sum({**rest, (): offset})
+    size = max(nominal(inner) // divisor, 1)
+    return whole + opaque("floordiv", (inner, divisor), size, not never_negative(inner))
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if never_negative(right - left):
+        return left
+    if never_negative(left - right):
+        return right
+    signed = not (never_negative(left) and never_negative(right))
+    return opaque("min", _sorted([left, right]), min(nominal(left), nominal(right)), signed)
+
+
+def broadcast(left: Dim, right: Dim) -> Dim:
+    """The size that two axes broadcast to. A symbolic one may turn out to be 1."""
+    if left == right or right == 1:
+        return left
+    if left == 1 or (isinstance(right, int) and not isinstance(left, int)):
+        return right
+    if isinstance(left, int):
+        return left
+    members = _sorted(dict.fromkeys([*_broadcast_members(left), *_broadcast_members(right)]))
+    if len(members) > _MAX_TERMS:
+        members = _sorted([left, right])
+    return opaque("broadcast", members, max(map(nominal, members)))
+
+
+def _broadcast_members(dim: Dim) -> tuple[Dim, ...]:
+    atoms = atoms_of(dim)
+    if _coefficient(dim) == 1 and len(atoms) == 1 and atoms[0].kind == "broadcast":
+        return tuple(atoms[0].args)
+    return (dim,)
+
+
+def _sorted(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+    return tuple(sorted(dims, key=lambda dim: (atoms_of(dim), _coefficient(dim))))
+
+
+def _coefficient(dim: Dim) -> int:
+    return dim.coefficient if isinstance(dim, SymbolicDim) else dim
+
+
+def _composite(kind: str, args: Any, atoms: list[Atom], size: float, signed: bool) -> Dim:
+    table, key = max(atoms).interned, (kind, args)
+    if key not in table:
+        table[key] = monomial(1, (Atom(kind, args, size, signed),))
+    found: SymbolicDim = table[key]
+    return found
+
+
+def _terms(dim: Dim) -> _Terms:
+    """`dim` multiplied out, as a coefficient for each product of atoms."""
+    terms: _Terms = {(): _coefficient(dim)}
+    for atom in atoms_of(dim):
+        expand = atom.kind == "sum" and len(terms) * len(atom.args) <= _MAX_TERMS
+        grown: _Terms = {}
+        for atoms, coefficient in terms.items():
+            for more, factor in atom.args if expand else [((atom,), 1)]:
+                key = tuple(sorted(atoms + more))
+                grown[key] = grown.get(key, 0) + coefficient * factor
+        terms = grown
+    return terms
+
+
+def _sum(terms: _Terms) -> Dim:
+    """The sum of `terms`, with whatever they have in common factored out."""
+    parts = [monomial(coefficient, atoms) for atoms, coefficient in terms.items() if coefficient]
+    if len(parts) <= 1:
+        return parts[0] if parts else 0
+    shared = list(atoms_of(parts[0]))
+    for part in parts[1:]:
+        extra = atoms_of(cancel(monomial(1, tuple(shared)), part)[0])
+        for atom in extra:
+            shared.remove(atom)
+    common = monomial(math.gcd(*map(_coefficient, parts)), tuple(shared))
+    rest = _sorted(cancel(part, common)[0] for part in parts)
+    args = tuple((atoms_of(part), _coefficient(part)) for part in rest)
+    atoms = [atom for part in rest for atom in atoms_of(part)]
+    signed = not all(map(never_negative, rest))
+    return common * _composite("sum", args, atoms, sum(map(nominal, rest)), signed)

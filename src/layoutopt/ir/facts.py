@@ -1,0 +1,102 @@
+"""Equalities between dims that hold because the model would fail to run otherwise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from layoutopt.ir.dims import (
+    Atom,
+    Dim,
+    Shape,
+    SymbolicDim,
+    atoms_of,
+    cancel,
+    monomial,
+    nominal,
+    symbol,
+)
+from layoutopt.ir.model import Value
+
+
+class Facts:
+    """What one scope has proven. A branch may not run, so its facts never leave it."""
+
+    def __init__(self, always_runs: bool = False) -> None:
+        self.always_runs = always_runs
+        self.bound: dict[Atom, Dim] = {}
+
+    def resolve(self, dim: Dim) -> Dim:
+        """`dim` with every atom that is known to equal something else replaced."""
+        while isinstance(dim, SymbolicDim) and not self.bound.keys().isdisjoint(dim.atoms):
+            atoms, dim = dim.atoms, dim.coefficient
+            for atom in atoms:
+                dim = dim * self.bound.get(atom, monomial(1, (atom,)))
+        return dim
+
+    def resolve_shape(self, shape: Shape) -> Shape:
+        for dim in shape:
+            if type(dim) is SymbolicDim and not self.bound.keys().isdisjoint(dim.atoms):
+                return tuple(map(self.resolve, shape))
+        return shape
+
+    def apply(self, value: Value) -> None:
+        if value.shape:
+            value.shape = self.resolve_shape(value.shape)
+        data = value.data
+        if data is not None and data.dtype.hasobject:
+            entries = tuple(data.flat)
+            if (resolved := self.resolve_shape(entries)) != entries:
+                value.data = np.array(resolved, object).reshape(data.shape)
+
+    def equate(self, left: Dim, right: Dim) -> Dim:
+        """Records that two sizes are equal, where that defines an atom, and returns the size."""
+        if left == right:
+            return left
+        left, right = self.resolve(left), self.resolve(right)
+        if left != right and left != 0 and right != 0:
+            sides = cancel(left, right)
+            if not self._define(*sides):
+                self._make_exact(*sides)
+        return right if isinstance(right, int) else self.resolve(left)
+
+    def rule_out_zero(self, dim: Dim) -> None:
+        """Records that the scope fails if `dim` is 0."""
+        for atom in atoms_of(dim) if self.always_runs else ():
+            atom.never_zero = True
+
+    def quotient(self, total: Dim, known: Dim) -> Dim:
+        """The size that a -1 in a Reshape stands for."""
+        if known == 0 or total == 0:
+            return 0 if isinstance(known, int) and known else symbol()
+        rest, divisor = cancel(total, known)
+        if divisor == 1:
+            return rest
+        if isinstance(rest, SymbolicDim) and isinstance(divisor, int) and len(rest.atoms) == 1:
+            part = symbol(nominal=rest.atoms[0].nominal / divisor)
+            self.bound[rest.atoms[0]] = part * divisor
+            return part * rest.coefficient
+        return symbol(nominal=max(nominal(rest) / (nominal(divisor) or 1), 1))
+
+    def _define(self, left: Dim, right: Dim) -> bool:
+        """If one side is a lone atom, it is the other side. Of two, the younger gives way."""
+        lone = [
+            (side.atoms[0], other)
+            for side, other in ((left, right), (right, left))
+            if isinstance(side, SymbolicDim) and side.coefficient == 1 and len(side.atoms) == 1
+        ]
+        if lone:
+            atom, meaning = max(lone, key=lambda pair: pair[0].serial)
+            self.bound[atom] = meaning
+        return bool(lone)
+
+    def _make_exact(self, before: Dim, after: Dim) -> None:
+        """``h * w == 16 * (h // 4) * (w // 4)`` can hold only if neither division rounds."""
+        trial = Facts()
+        for atom in atoms_of(after):
+            if atom.kind == "floordiv":
+                inner, divisor = atom.args
+                if inner.coefficient == 1 and len(inner.atoms) == 1:
+                    trial.bound[inner.atoms[0]] = monomial(divisor, (atom,))
+        usable = all(atom in atoms_of(before) for atom in trial.bound)
+        if usable and trial.resolve(before) == after:
+            self.bound.update(trial.bound)

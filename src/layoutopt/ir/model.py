@@ -1,0 +1,204 @@
+"""The layer graph: values, the nodes between them, and the scopes that hold them.
+
+Values are linked by identity; their names matter only to the importer and the exporter. Every
+scope is closed: a body reads an outer value through one of its `captures`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import networkx as nx
+import onnx
+from onnx import helper
+
+from layoutopt.files.weights import Array, Weight
+from layoutopt.ir.dims import Dim, Shape
+
+FunctionKey = tuple[str, str, str]
+"""A model-local function's domain, name and overload."""
+
+_INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor, or a sequence or optional (which has no dtype and no shape).
+
+    `dtype`, `shape` and `data` are filled in by shape inference.
+    """
+
+    name: str
+    weight: Weight | None = None
+    """The contents of a Constant, or of an initializer that cannot be overridden."""
+    dtype: int = 0
+    """An ``onnx.TensorProto`` element type; 0 if unknown."""
+    shape: Shape | None = None
+    """None if not even the rank is known."""
+    data: Array | None = None
+    """The contents, if small and worked out. An array of objects holds symbolic dims."""
+    producer: Node | None = None
+    described: bool = False
+    """Made by the pass in place of a tensor that had a `value_info` entry."""
+
+    def __repr__(self) -> str:
+        return f"{self.name}{'' if self.shape is None else list(self.shape)}"
+
+
+class Capture(NamedTuple):
+    """A value of the enclosing scope, and what stands for it in a body."""
+
+    outer: Value
+    inner: Value
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One layer. An omitted optional input or output is None."""
+
+    op: str
+    """The op type, prefixed with ``domain.`` outside the standard domain."""
+    name: str
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    opset: int
+    """The version of the standard domain in this node's scope."""
+    proto: onnx.NodeProto | None = None
+    """Where its attributes and documentation come from; None for a node that the pass made."""
+    edits: dict[str, Any] | None = None
+    """Attributes that override those of `proto`. A value of None removes one."""
+    bodies: tuple[Graph, ...] = ()
+    """Its graph attributes, in the order of `proto`."""
+    callee: FunctionKey | None = None
+    opaque: bool = False
+    """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
+    constrains_dims: bool = False
+    """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
+    leaves_dims_open: bool = False
+    """If its output has a static shape, that is only because a later node pins it."""
+    attribute_names: tuple[str, ...] | None = None
+    """Those of `proto`, read when the first is asked for."""
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value, with strings decoded."""
+        if self.edits and name in self.edits:
+            edited = self.edits[name]
+            return default if edited is None else edited
+        if self.proto is None:
+            return default
+        if self.attribute_names is None:
+            self.attribute_names = tuple([attribute.name for attribute in self.proto.attribute])
+        if name not in self.attribute_names:
+            return default
+        found = self.proto.attribute[self.attribute_names.index(name)]
+        kind = found.type
+        if kind == _INT:
+            return found.i
+        if kind == _INTS:
+            return found.ints[:]
+        value = helper.get_attribute_value(found)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def output(self, index: int) -> Value | None:
+        return self.outputs[index] if index < len(self.outputs) else None
+
+    def reads(self) -> list[Value]:
+        """Its inputs, and the outer values that its bodies read."""
+        values = [value for value in self.inputs if value is not None]
+        if self.bodies:
+            values += [capture.outer for capture in self.captures]
+        return values
+
+    @property
+    def captures(self) -> list[Capture]:
+        return [capture for body in self.bodies for capture in body.captures]
+
+    @property
+    def label(self) -> str:
+        """Its name, or failing that the name of its first output."""
+        return self.name or next((value.name for value in self.outputs if value), "")
+
+    def __repr__(self) -> str:
+        return f"{self.op} node {self.label!r}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Graph:
+    """A scope: the main graph, a control-flow body or a function. `nodes` is in running order."""
+
+    proto: onnx.GraphProto | onnx.FunctionProto
+    opset: int
+    inputs: list[Value]
+    """What a caller feeds. In IR 3, initializers that are listed as inputs are not among them."""
+    outputs: list[Value]
+    input_types: list[onnx.ValueInfoProto]
+    """The declaration of each input (and below, of each output); empty in a function."""
+    output_types: list[onnx.ValueInfoProto]
+    nodes: list[Node] = field(default_factory=list)
+    initializers: dict[Value, Weight] = field(default_factory=dict)
+    """Each initializer's contents, also of those that an input can override."""
+    captures: list[Capture] = field(default_factory=list)
+
+    def layers(self) -> nx.DiGraph:
+        """The nodes as a networkx graph, with an edge from each producer to each of its readers."""
+        producers = {value: node for node in self.nodes for value in node.outputs if value}
+        layers = nx.DiGraph()
+        layers.add_nodes_from(self.nodes)
+        layers.add_edges_from(
+            (producers[value], node)
+            for node in self.nodes
+            for value in node.reads()
+            if value in producers
+        )
+        return layers
+
+    def values(self) -> Iterator[Value]:
+        """Every value that this scope defines. An overridable initializer comes twice."""
+        yield from self.inputs
+        yield from self.initializers
+        for node in self.nodes:
+            yield from filter(None, node.outputs)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Model:
+    """An imported model. `proto` is the input, which is referenced and never edited."""
+
+    proto: onnx.ModelProto
+    folder: Path | None
+    graph: Graph
+    functions: dict[FunctionKey, Graph]
+    """Callers come before the functions that they call."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Entries to set in ``metadata_props``."""
+    symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
+    """The inputs' dynamic dims, by name or by input and axis. They outlast a shape inference, so
+    that what was worked out for them in one round is found again in the next."""
+
+    def scopes(self) -> Iterator[Graph]:
+        """The main graph, every function, and every body within them."""
+        pending = [*reversed(self.functions.values()), self.graph]
+        while pending:
+            graph = pending.pop()
+            yield graph
+            pending += [body for node in graph.nodes if node.bodies for body in node.bodies]
+
+    def nodes(self) -> Iterator[Node]:
+        for graph in self.scopes():
+            yield from graph.nodes
+
+
+def readers_of(nodes: Iterable[Node]) -> defaultdict[Value, list[Node]]:
+    """For each value, those of `nodes` that read it, in order."""
+    readers = defaultdict(list)
+    for node in nodes:
+        for value in node.reads():
+            readers[value].append(node)
+    return readers

@@ -1,0 +1,247 @@
+"""Dissolves Transposes, Reshapes and pass-through activations into the edges of the graph.
+
+What is left is *sources*, each a tensor that some layer writes, and their *uses*. A use sees its
+source through a view: an order of the source's elements. Nothing is edited here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from layoutopt.ir import families
+from layoutopt.ir.counting import runs_of_scopes
+from layoutopt.ir.dims import atoms_of, numel
+from layoutopt.ir.dtypes import IMPOSSIBLE_BYTES, is_packed, nominal_bytes
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.operands import Unknown, perm_of
+from layoutopt.ir.orders import (
+    EMPTY,
+    UNCHANGED,
+    Layout,
+    Order,
+    compose,
+    dims_of,
+    loops_by_axis,
+    permuted,
+)
+from layoutopt.options import Options
+from layoutopt.rules.blocks import BLOCK_OPS, block_order
+
+DEFAULT_MAX_RANK = 6
+"""Unless the model has a higher rank already, or the caller sets another limit."""
+
+Slot = tuple[Node | Graph | Value, int]
+"""A place that reads a tensor: a node's input, a scope's output, a capture (by its inner value),
+or a tensor that must keep its name (with the index KEPT)."""
+KEPT = -1
+
+
+class EdgeOps(IntEnum):
+    """The most that the input model does on an edge."""
+
+    NOTHING = 0
+    RESHAPE = 1
+    TRANSPOSE = 2
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    value: Value
+    graph: Graph
+    uses: list[Use] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    """The views and activations that dissolved into its edges, in running order."""
+    transposes: int = 0
+
+
+class Alias(NamedTuple):
+    """What a value is in terms of its source."""
+
+    source: Source
+    stage: Value
+    """The source's own value, or the output of the last activation on the way."""
+    order: Order
+    crossed: EdgeOps
+    alone: bool
+    """Nothing else reads the values on the way."""
+
+
+class Use(NamedTuple):
+    slot: Slot
+    value: Value
+    alias: Alias
+
+    @property
+    def layout(self) -> Layout:
+        """What it reads in the input model, relative to the source."""
+        return Layout(self.alias.order, dims_of(self.value))
+
+    @property
+    def needs_name(self) -> bool:
+        """Whether it is the source itself that is an output, or is kept."""
+        owner, index = self.slot
+        return self.value is self.alias.source.value and (isinstance(owner, Graph) or index == KEPT)
+
+
+def is_known(value: Value) -> bool:
+    """Whether a value's contents are known, so that it can be had in any layout for free."""
+    data = value.data
+    if data is None or data.dtype != object:
+        return data is not None
+    return not all(
+        any(atom.signed and atom.kind == "symbol" for atom in atoms_of(dim)) for dim in data.flat
+    )
+
+
+class Stripped:
+    """A model with its data movement dissolved. `frozen` nodes are left as they are."""
+
+    def __init__(self, model: Model, options: Options, frozen: Collection[Node] = ()) -> None:
+        self.model, self.options, self.frozen = model, options, frozen
+        self.runs = runs_of_scopes(model)
+        self.max_rank = options.max_rank or max(
+            DEFAULT_MAX_RANK,
+            *(len(v.shape or ()) for n in model.nodes() if n.op == "Transpose" for v in n.reads()),
+            0,
+        )
+        self.keep = options.keep | {
+            annotation.tensor_name for annotation in model.proto.graph.quantization_annotation
+        }
+        self.aliases: dict[Value, Alias] = {}
+        self.uses: dict[Slot, Use] = {}
+        self.transposed: list[Source] = []
+        """The sources that have a Transpose on an edge."""
+        self.foldable: list[Node] = []
+        """The Transposes whose result is known."""
+        self.shape_readers: set[Node] = set()
+        """The Shape and Size nodes, which do not care about the layout of what they read."""
+        for graph in model.scopes():
+            self._scope(graph)
+
+    def release(self) -> None:
+        """Breaks the cycles between sources and uses, so that their memory is free at once."""
+        for use in self.uses.values():
+            use.alias.source.uses = []
+
+    def may_change(self, node: Node) -> bool:
+        options = self.options
+        if node in self.frozen:
+            return False
+        if options.excluded_ops and not options.excluded_ops.isdisjoint(
+            (node.op, node.op.rpartition(".")[2])
+        ):
+            return False
+        selection = options.selection
+        unlimited = not selection.include and not selection.exclude
+        return unlimited or node.proto is None or selection.selects(node.label)
+
+    def _scope(self, graph: Graph) -> None:
+        readers = Counter(graph.outputs)
+        for node in graph.nodes:
+            if node.op in ("Shape", "Size") and self._reads_only_shape(node):
+                self.shape_readers.add(node)
+            else:
+                for value in node.reads():
+                    readers[value] += 1
+        kept = [v for v in graph.values() if v.name in self.keep] if self.keep else []
+        readers.update(kept)
+        for value in (*graph.inputs, *graph.initializers, *(c.inner for c in graph.captures)):
+            self._start(value, graph)
+        for node in graph.nodes:
+            if node in self.shape_readers or self._dissolve(node, readers):
+                continue
+            for index, read in enumerate(node.inputs):
+                if read and not (index and node.op == "CastLike" and self.may_change(node)):
+                    self._use((node, index), read)
+            for outer, inner in node.captures if node.bodies else ():
+                self._use((inner, 0), outer)
+            for written in node.outputs:
+                if written:
+                    self._start(written, graph)
+        for index, value in enumerate(graph.outputs):
+            self._use((graph, index), value)
+        for value in kept:
+            self._use((value, KEPT), value)
+
+    def _reads_only_shape(self, node: Node) -> bool:
+        output = node.output(0)
+        return bool(output and is_known(output)) and self.may_change(node)
+
+    def _start(self, value: Value, graph: Graph) -> None:
+        if value.shape is not None and (value.data is None or not is_known(value)):
+            source = Source(value, graph)
+            self.aliases[value] = Alias(source, value, UNCHANGED, EdgeOps.NOTHING, not value.weight)
+
+    def _use(self, slot: Slot, value: Value) -> None:
+        if alias := self.aliases.get(value):
+            use = self.uses[slot] = Use(slot, value, alias)
+            alias.source.uses.append(use)
+
+    def _dissolve(self, node: Node, readers: Counter[Value]) -> bool:
+        """Makes `node` part of an edge, if it is a view or a pass-through activation."""
+        op = node.op
+        if op not in _DISSOLVING or node.opaque or len(node.outputs) != 1:
+            return False
+        read, written = node.input(0), node.outputs[0]
+        if not read or not written or written.shape is None or not self.may_change(node):
+            return False
+        if is_known(written):
+            self.foldable += [node] * (op == "Transpose")
+            return False
+        alias = self.aliases.get(read)
+        if alias is None:
+            return False
+        source, stage, order, crossed, alone = alias
+        alone = alone and readers[read] == 1
+        if op in families.ACTIVATIONS:
+            # With a second reader, running it in its input's layout may not be the best choice.
+            if not alone or written.shape != read.shape:
+                return False
+            stage = written
+        else:
+            step = self._view(node, read, written)
+            composed = None if step is None else compose(order, step)
+            if composed is None or len(composed) > max(self.max_rank, len(written.shape)):
+                return False
+            if composed and loops_by_axis(Layout(composed, dims_of(written))) is None:
+                return False  # its axes cut across those that moved, so no layout can pass
+            reshapes = not composed and written.shape != source.value.shape
+            if reshapes and is_packed(read.dtype) and not source.value.weight:
+                return False
+            order = composed
+            moves = op == "Transpose" or op in BLOCK_OPS
+            crossed = max(crossed, EdgeOps.TRANSPOSE if moves else EdgeOps.RESHAPE)
+        if op == "Transpose":
+            self.transposed += [source] * (not source.transposes)
+            source.transposes += 1
+        source.nodes.append(node)
+        self.aliases[written] = Alias(source, stage, order, crossed, alone)
+        for index, argument in enumerate(node.inputs[1:], 1):
+            if argument:
+                self._use((node, index), argument)
+        return True
+
+    def _view(self, node: Node, read: Value, written: Value) -> Order | None:
+        """The order in which `node` writes what it reads, if that is proven."""
+        before, after = dims_of(read), dims_of(written)
+        if nominal_bytes(read) >= IMPOSSIBLE_BYTES:
+            return None
+        if node.op == "Transpose":
+            try:
+                perm = perm_of(node, len(before))
+            except Unknown:
+                return None
+            fits = tuple(before[axis] for axis in perm) == after
+            return permuted(before, perm) if fits else None
+        if numel(before) != numel(after) or (EMPTY in before and node.op in ("Reshape", "Flatten")):
+            return None
+        if node.op in BLOCK_OPS:
+            return block_order(node, before) if "depth-to-space" in self.options.rewrites else None
+        return UNCHANGED
+
+
+_DISSOLVING = families.RESHAPES | families.ACTIVATIONS | {"Transpose", *BLOCK_OPS}

@@ -1,0 +1,139 @@
+"""What a rule is. Rules only return data; the rewrite stage is the one place that edits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from layoutopt.files.weights import Array
+from layoutopt.ir import families
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.orders import Layout
+
+PENALTIES_PER_TRANSPOSE = 4096
+"""So many units of penalty are worth one Transpose."""
+
+LARGE_BYTES = 1 << 18
+"""From this size on, a slow way to move a tensor shows in a model's time."""
+
+_WRAPPERS = (
+    families.RESHAPES
+    | families.QUANTIZE
+    | families.DEQUANTIZE
+    | {"Cast", "ConstantOfShape", "Split", "Transpose"}
+)
+
+
+class In(NamedTuple):
+    """The node's input `position`, in the layout that the choice gives it."""
+
+    position: int
+
+
+class Out(NamedTuple):
+    """The node's output `position`, in the layout that the choice gives it."""
+
+    position: int
+
+
+class Sizes(NamedTuple):
+    """An int64 vector of dims, which is a constant unless some are symbolic."""
+
+    dims: Shape
+
+
+Argument = In | Out | Sizes | Array | str | None
+"""A string names a tensor that an earlier step of the same recipe wrote."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of a recipe. An `op` of None is the node itself, with its other attributes."""
+
+    op: str | None
+    inputs: Sequence[Argument]
+    outputs: Sequence[Out | str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+Recipe = list[Step]
+
+
+class Choice(NamedTuple):
+    """One way to run a layer."""
+
+    layouts: tuple[Layout, ...]
+    """For each port: the rule's inputs, then its outputs."""
+    recipe: Callable[[], Recipe]
+    rewrites: tuple[str, ...] = ()
+    """The kinds of ``--rewrite-ops`` that it uses."""
+    penalty: int = 0
+    """How much slower it may run. A choice with a penalty is taken only to remove a Transpose."""
+
+
+Proposer = Callable[[int, Layout], Iterable[Choice]]
+"""Given a port and a layout that a neighbour has for it, the choices that would suit."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The operands of a node whose layout can change, and the ways in which it can."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    proposers: tuple[Proposer, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the caller allows."""
+
+    rewrites: frozenset[str]
+    max_rank: int
+    one_node: bool = False
+    """The layer must remain a single node."""
+
+    @property
+    def slowdown(self) -> int:
+        """The penalty for a choice that costs more time than removing a Transpose saves.
+
+        By default speed outranks the count. Under ``--rewrite-ops`` the count comes first.
+        """
+        return 8 if self.rewrites else PENALTIES_PER_TRANSPOSE
+
+    def quantized(self) -> Context:
+        """What is allowed behind a DequantizeLinear.
+
+        Several nodes would lose the integer kernel. A sum in another order can flip a rounding
+        step, which the quantized layers after it amplify. So only products change their form.
+        """
+        products = {"conv-to-matmul", "fold-heads", "matmul-to-conv", "swap-matmul"}
+        return Context(self.rewrites & products, self.max_rank, one_node=True)
+
+
+RuleMaker = Callable[[Node, Context], Rule]
+"""Gives a node's rule, or raises `Unknown` with the reason why its layout is fixed."""
+
+
+def itself(
+    node: Node,
+    inputs: Mapping[int, Argument] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+) -> Step:
+    """The node as it is, but for the given inputs and attributes."""
+    inputs = inputs or {}
+    count = max(len(node.inputs), max(inputs, default=-1) + 1)
+    arguments = [inputs.get(i, In(i) if node.input(i) else None) for i in range(count)]
+    return Step(None, arguments, list(map(Out, range(len(node.outputs)))), attributes or {})
+
+
+def is_constant(value: Value | None) -> bool:
+    """Whether `value` is a weight, perhaps behind ops that only convert or rearrange it."""
+    while value and not value.weight and value.data is None:
+        node = value.producer
+        if node is None or node.op not in _WRAPPERS:
+            return False
+        value = node.input(0)
+    return value is not None

@@ -1,0 +1,1 @@
+"""Between ONNX protos and the IR: one importer and one exporter."""

@@ -1,0 +1,213 @@
+"""The layer graph back to ONNX, with everything that the pass did not touch as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import onnx
+from onnx import helper
+
+from layoutopt.files.draft import Draft, PendingTensor
+from layoutopt.files.load import Loaded
+from layoutopt.files.weights import SparseWeight, StoredWeight, Weight
+from layoutopt.ir.dims import Dim, SymbolicDim
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.serde.importer import graph_attributes
+
+_Message = TypeVar("_Message")
+_Initializers = list[onnx.TensorProto | PendingTensor]
+_REBUILT = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+
+
+def draft_unchanged(loaded: Loaded) -> Draft:
+    """The model exactly as it came in."""
+    proto = loaded.proto
+    shell = _copy(proto, without=("graph",))
+    shell.graph.CopyFrom(_copy(proto.graph, without=("node", "initializer")))
+    return Draft(shell, list(proto.graph.node), list(proto.graph.initializer), loaded.folder)
+
+
+def export_model(model: Model) -> Draft:
+    """The model as it now stands. Shapes must have been inferred, to keep `value_info` true."""
+    exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
+    shell = _copy(model.proto, without=("graph", "functions"))
+    initializers = exporter.declare(model.graph, shell.graph)
+    for proto in model.proto.functions:
+        graph = model.functions[proto.domain, proto.name, proto.overload]
+        shell.functions.add().CopyFrom(exporter.function(graph) if graph.proto is proto else proto)
+    entries = {entry.key: entry for entry in shell.metadata_props}
+    for key, text in model.metadata.items():
+        (entries.get(key) or shell.metadata_props.add(key=key)).value = text
+    nodes = [exporter.node(node) for node in model.graph.nodes]
+    return Draft(shell, nodes, initializers, model.folder)
+
+
+def export_node(node: Node) -> onnx.NodeProto:
+    """One node as it now stands. The result may be the input's own proto, so do not edit it."""
+    return _Exporter(lists_initializers=False).node(node)
+
+
+def dim_name(dim: Dim) -> str | None:
+    """The name that a graph input gives to a symbolic dim."""
+    if isinstance(dim, SymbolicDim) and dim.coefficient == 1 and len(dim.atoms) == 1:
+        return dim.atoms[0].name
+    return None
+
+
+class _Exporter:
+    def __init__(self, lists_initializers: bool) -> None:
+        self.lists_initializers = lists_initializers
+
+    def declare(self, graph: Graph, out: onnx.GraphProto) -> _Initializers:
+        """Fills in all but the nodes and dense initializers, and returns the latter."""
+        assert isinstance(graph.proto, onnx.GraphProto)
+        out.CopyFrom(_copy(graph.proto, without=_REBUILT))
+        out.input.extend(map(_named, graph.input_types, graph.inputs))
+        out.output.extend(map(_named, graph.output_types, graph.outputs))
+        out.value_info.extend(_value_info(graph))
+        initializers: _Initializers = []
+        for value, weight in graph.initializers.items():
+            if isinstance(weight, SparseWeight):
+                out.sparse_initializer.append(weight.tensor)
+            else:
+                initializers.append(_tensor(value.name, weight))
+        if self.lists_initializers:
+            _list_initializers(graph, out)
+        return initializers
+
+    def function(self, graph: Graph) -> onnx.FunctionProto:
+        assert isinstance(graph.proto, onnx.FunctionProto)
+        out = _copy(graph.proto, without=_REBUILT)
+        out.input.extend(value.name for value in graph.inputs)
+        out.output.extend(value.name for value in graph.outputs)
+        out.node.extend(map(self.node, graph.nodes))
+        out.value_info.extend(_value_info(graph))
+        return out
+
+    def node(self, node: Node) -> onnx.NodeProto:
+        inputs = [value.name if value else "" for value in node.inputs]
+        outputs = [value.name if value else "" for value in node.outputs]
+        source = node.proto
+        if source is None:
+            proto = onnx.NodeProto(op_type=node.op, name=node.name or None)
+        elif (
+            node.edits
+            or node.bodies
+            or (source.input, source.output, source.name) != (inputs, outputs, node.name)
+        ):
+            proto = onnx.NodeProto()
+            proto.CopyFrom(source)
+        else:
+            return source
+        if proto.name != node.name:
+            proto.name = node.name
+        proto.input[:], proto.output[:] = inputs, outputs
+        for name, setting in (node.edits or {}).items():
+            _set_attribute(proto, name, setting)
+        for capture in node.captures:
+            capture.inner.name = capture.outer.name
+        for body, out in zip(node.bodies, graph_attributes(proto) if node.bodies else ()):
+            initializers = self.declare(body, out)
+            out.initializer.extend(map(_built, initializers))
+            out.node.extend(map(self.node, body.nodes))
+        return proto
+
+
+def _copy(message: _Message, without: Collection[str]) -> _Message:
+    """A copy of a protobuf message, less some fields, which are not even read."""
+    source: Any = message
+    out = type(source)()
+    for field, content in source.ListFields():
+        if field.name in without:
+            continue
+        if hasattr(content, "extend"):
+            getattr(out, field.name).extend(content)
+        elif hasattr(content, "CopyFrom"):
+            getattr(out, field.name).CopyFrom(content)
+        else:
+            setattr(out, field.name, content)
+    copied: _Message = out
+    return copied
+
+
+def _named(info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:
+    if info.name != value.name:
+        info = _copy(info, without=())
+        info.name = value.name
+    return info
+
+
+def _tensor(name: str, weight: Weight) -> onnx.TensorProto | PendingTensor:
+    if isinstance(weight, StoredWeight) and weight.tensor.name == name:
+        return weight.tensor
+    return PendingTensor(name, weight)
+
+
+def _built(tensor: onnx.TensorProto | PendingTensor) -> onnx.TensorProto:
+    return tensor.build() if isinstance(tensor, PendingTensor) else tensor
+
+
+def _set_attribute(proto: onnx.NodeProto, name: str, setting: Any) -> None:
+    index = next((i for i, old in enumerate(proto.attribute) if old.name == name), None)
+    if setting is None:
+        if index is not None:
+            del proto.attribute[index]
+        return
+    if isinstance(setting, Weight):
+        setting = PendingTensor("", setting).build()
+    kind = onnx.AttributeProto.INTS if isinstance(setting, list) and not setting else None
+    slot = proto.attribute.add() if index is None else proto.attribute[index]
+    slot.CopyFrom(helper.make_attribute(name, setting, attr_type=kind))
+
+
+def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
+    """IR 3 wants every initializer among the inputs. Those that were listed keep their place."""
+    assert isinstance(graph.proto, onnx.GraphProto)
+    listed = {info.name: info for info in graph.proto.input}
+    place = {name: index for index, name in enumerate(listed)}
+    infos = [_copy(info, without=()) for info in out.input]
+    for value, weight in graph.initializers.items():
+        made = helper.make_tensor_value_info(value.name, weight.dtype, weight.shape)
+        infos.append(listed.get(value.name, made))
+    if all(value.name in place for value in graph.inputs):
+        infos.sort(key=lambda info: place.get(info.name, len(place)))
+    del out.input[:]
+    out.input.extend(infos)
+
+
+def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
+    """The old entries that are still true, and new ones for the tensors that replace others."""
+    if not graph.proto.value_info:
+        return []
+    values = {value.name: value for value in graph.values()}
+    named = {dim_name(dim) for value in graph.inputs for dim in value.shape or ()}
+    entries = [
+        info
+        for info in graph.proto.value_info
+        if info.name in values and not _contradicts(info, values[info.name], named)
+    ]
+    listed = {info.name for info in (*entries, *graph.input_types, *graph.output_types)}
+    listed.update(value.name for value in (*graph.inputs, *graph.outputs))
+    for value in values.values():
+        if value.described and value.name not in listed and value.dtype and value.shape is not None:
+            dims = [dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape]
+            entries.append(helper.make_tensor_value_info(value.name, value.dtype, dims))
+    return entries
+
+
+def _contradicts(info: onnx.ValueInfoProto, value: Value, named: Collection[str | None]) -> bool:
+    """`named` holds the names of the inputs' dims. Any other name in `info` claims nothing."""
+    declared = info.type.tensor_type
+    if value.dtype and declared.elem_type not in (0, value.dtype):
+        return True
+    if value.shape is None or not declared.HasField("shape"):
+        return False
+
+    def differs(old: onnx.TensorShapeProto.Dimension, dim: Dim) -> bool:
+        if name := dim_name(dim):
+            return old.dim_value > 0 or (old.dim_param in named and old.dim_param != name)
+        return isinstance(dim, int) and 0 < old.dim_value != dim
+
+    dims = declared.shape.dim
+    return len(dims) != len(value.shape) or any(map(differs, dims, value.shape))

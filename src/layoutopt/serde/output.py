@@ -1,0 +1,38 @@
+"""A model that layoutopt made, to hold in memory or to save."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+
+import onnx
+
+from layoutopt.files.draft import Draft
+from layoutopt.files.load import Loaded
+from layoutopt.files.save import save
+from layoutopt.serde.exporter import draft_unchanged
+
+
+class ModelOutput:
+    """`source` is the argument that `draft` was made from."""
+
+    def __init__(self, draft: Draft, source: object) -> None:
+        self._draft = draft
+        if isinstance(source, onnx.ModelProto):  # the caller may edit it later, so copy it now
+            self.model = draft.build()
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The model, with all its weights in memory. `save` needs far less."""
+        return self._draft.build()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, with any edits to `model`, whole or not at all.
+
+        Raises ModelError if it cannot be written.
+        """
+        draft = self._draft
+        # Only the draft knows which weights were external, so it serves unless there are edits.
+        if "model" in vars(self) and (not draft.has_data_files() or self.model != draft.build()):
+            draft = draft_unchanged(Loaded(self.model, draft.folder))
+        save(draft, path)

@@ -1,0 +1,1 @@
+"""What is built on top of the pass: checking, explaining and inspecting models."""

@@ -1,0 +1,121 @@
+"""Finds the first tensor that differs, by running both models with their inner tensors exposed.
+
+A tensor of the second model is paired with the one of the first that has its name, or that its
+name derives from (see `layoutopt.ir.names`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import networkx as nx
+import numpy as np
+
+from layoutopt.files.weights import Array
+from layoutopt.ir.dtypes import NUMPY_TYPES, nominal_bytes
+from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ir.names import Perm, compose_perms, inverse, origin
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.tools.check.compare import compare
+from layoutopt.tools.check.result import Difference
+from layoutopt.tools.check.tolerance import Tolerance
+from layoutopt.tools.runtime.feeds import Feeds
+from layoutopt.tools.runtime.subject import Subject, Tensors
+
+_BATCH_BYTES = 2**29
+_INNER_FLOOR = 1e-5  # some inner tensors are all rounding error, such as the mean of centred data
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """`value`, which `node` writes, should hold the first model's `original`.
+
+    That is transposed by `perm`: empty for no change, and None for an unknown order.
+    """
+
+    node: Node
+    value: Value
+    original: str
+    perm: Perm | None
+
+
+def first_difference(
+    first: Subject, second: Subject, feeds: Feeds, outputs: Collection[str], tolerance: Tolerance
+) -> Difference | None:
+    """The earliest tensor that differs on `feeds` among `outputs` and those that lead to them.
+
+    Raises RunError if a model does not run with its inner tensors exposed.
+    """
+    infer_shapes(second.model)
+    # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
+    inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None, floor=_INNER_FLOOR)
+    for batch in _batches(_pairs(first, second, outputs)):
+        expected = first.run(first.start(pair.original for pair in batch), feeds)
+        actual = second.run(second.start(pair.value.name for pair in batch), feeds)
+        for pair in batch:
+            name = pair.value.name
+            bounds = tolerance if name in outputs else inner
+            found = compare(pair.original, *_aligned(pair, expected, actual), None, bounds)
+            if found.status == "differs":
+                return Difference(
+                    name, pair.original, pair.node.op, pair.node.name, found.reason or ""
+                )
+    return None
+
+
+def _pairs(first: Subject, second: Subject, outputs: Collection[str]) -> list[_Pair]:
+    """In the running order of the second model."""
+    names = [value.name for node in first.graph.nodes for value in node.outputs if value]
+    known = {*names, *(value.name for value in first.graph.inputs)}
+    relatives = {origin(name)[0]: name for name in names} | {name: name for name in known}
+    pairs = []
+    for node in _leading_to(second.graph, outputs):
+        for value in filter(None, node.outputs):
+            if value.weight is not None or value.dtype not in (0, *NUMPY_TYPES):
+                continue
+            base, perm = origin(value.name)
+            if value.name in known:
+                pairs.append(_Pair(node, value, value.name, ()))
+            elif (original := relatives.get(base)) is not None:
+                if original != base or value.name == base:
+                    perm = _between(original, value.name)
+                pairs.append(_Pair(node, value, original, None if base in second.perms else perm))
+    return pairs
+
+
+def _between(old: str, new: str) -> Perm | None:
+    """The perm from one tensor to another that derives from the same, or is that one itself."""
+    base, there = origin(old)
+    back = there and inverse(there)
+    return back if new == base else compose_perms(back, origin(new)[1])
+
+
+def _leading_to(graph: Graph, outputs: Collection[str]) -> list[Node]:
+    writers = {value.producer for value in graph.outputs if value.name in outputs} - {None}
+    upstream = nx.bfs_layers(graph.layers().reverse(copy=False), list(writers))
+    reached = {node for layer in upstream for node in layer}
+    return [node for node in graph.nodes if node in reached]
+
+
+def _batches(pairs: list[_Pair]) -> list[list[_Pair]]:
+    """Runs of pairs that fit in memory together."""
+    batches: list[list[_Pair]] = []
+    size = _BATCH_BYTES
+    for pair in pairs:
+        if size >= _BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(pair)
+        size += nominal_bytes(pair.value)
+    return batches
+
+
+def _aligned(pair: _Pair, expected: Tensors, actual: Tensors) -> tuple[Array, Array]:
+    """The two tensors with their elements in one order, which is sorted if none is known."""
+    want, got = expected[pair.original], actual[pair.value.name]
+    if pair.perm == ():
+        return want, got
+    if pair.perm is not None and len(pair.perm) == want.ndim == got.ndim:
+        return want.transpose(pair.perm), got
+    return np.sort(want, axis=None), np.sort(got, axis=None)

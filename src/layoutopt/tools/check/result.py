@@ -1,0 +1,112 @@
+"""What a check found, as plain data that prints and serializes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from layoutopt.tools.runtime.runner import REFERENCE
+from layoutopt.util.serializing import Serializable
+from layoutopt.util.text import printable, shape_text
+
+HEADERS = ("output", "abs error", "rel error", "atol", "rtol", "result")
+
+Status = Literal["equal", "differs", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of the second model against that of the first."""
+
+    name: str
+    status: Status
+    max_abs_error: float | None = None
+    """None, like the three below, if the two could not be compared element by element."""
+    max_rel_error: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    reason: str | None = None
+    """Why it differs, or why it could not have."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first tensor to go wrong: `name` in the second model, `original` in the first."""
+
+    name: str
+    original: str
+    op: str
+    node: str
+    reason: str
+
+    def __str__(self) -> str:
+        was = f" ({self.original!r} in the first model)" if self.original != self.name else ""
+        writer = f"{self.op} node {self.node!r}" if self.node else f"a {self.op} node"
+        return f"first tensor that differs: {self.name!r}{was}, from {writer}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class CheckResult(Serializable):
+    """The verdict of `layoutopt.check`. It is true only if `status` is ``"equal"``."""
+
+    status: Status
+    outputs: tuple[Comparison, ...]
+    """Each output in the run where it did worst."""
+    first_difference: Difference | None
+    runtime: str
+    input_shapes: tuple[dict[str, tuple[int, ...]], ...]
+    """The shapes that the first model was fed, for each size that was tried."""
+    warnings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.status == "equal"
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """A row under `HEADERS` for each output."""
+        return [
+            (
+                printable(output.name),
+                *map(
+                    _figure, (output.max_abs_error, output.max_rel_error, output.atol, output.rtol)
+                ),
+                output.status,
+            )
+            for output in self.outputs
+        ]
+
+    def notes(self) -> list[str]:
+        """The lines that follow the table, safe to print. The last is the verdict."""
+        sizes = " and on ".join(
+            ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items()) or "no input"
+            for shapes in self.input_shapes
+        )
+        lines = [f"ran in {self.runtime} on {sizes}"]
+        if self.runtime == REFERENCE:
+            lines.append("note: onnxruntime is not installed; 'layoutopt[check]' brings it")
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        for output in self.outputs:
+            if output.status == "inconclusive":
+                lines.append(f"output {output.name!r} proves nothing: {output.reason}")
+            elif output.status == "differs":
+                lines.append(f"output {output.name!r} differs: {output.reason}")
+        if self.first_difference:
+            lines.append(str(self.first_difference))
+        return [*map(printable, lines), _VERDICTS[self.status]]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{name}: abs error {absolute}, rel error {relative} (atol {atol}, rtol {rtol})"
+            for name, absolute, relative, atol, rtol, _ in self.rows()
+        ]
+        return "\n".join(lines + self.notes())
+
+
+_VERDICTS = {
+    "equal": "check passed: the outputs are equal within the tolerance",
+    "differs": "check failed: the models differ",
+    "inconclusive": "check inconclusive: it could not have failed; try real data with --inputs",
+}
+
+
+def _figure(number: float | None) -> str:
+    return "-" if number is None else f"{number:.2g}"

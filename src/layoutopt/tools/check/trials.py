@@ -1,0 +1,154 @@
+"""Chooses the inputs of a check, and runs the first model on them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from layoutopt.errors import RunError
+from layoutopt.interface.declarations import declared_shape, with_shape
+from layoutopt.tools.check.compare import compare, overall
+from layoutopt.tools.check.tolerance import Tolerance
+from layoutopt.tools.runtime.feeds import (
+    SIGNED,
+    Feeds,
+    input_dtype,
+    random_feeds,
+    required_inputs,
+    textured,
+)
+from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes
+from layoutopt.tools.runtime.runner import Runner
+from layoutopt.tools.runtime.subject import Subject, Tensors
+from layoutopt.util.text import shape_text
+
+_SIZES = 2
+_SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))
+_INTEGERS = (range(8), range(2), range(1, 2))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Inputs, the first model's outputs for them, and its outputs for others of the same shape."""
+
+    feeds: Feeds
+    expected: Tensors
+    contrast: Tensors
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: array.shape for name, array in self.feeds.items()}
+
+
+def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
+    """The trial on a caller's own inputs."""
+    runner = first.start()
+    expected = first.run(runner, feeds)
+    contrast: Tensors = {}
+    with suppress(RunError):  # a model may take no data but the real thing
+        contrast = first.run(runner, _disturbed(feeds, seed))
+    # An output of one repeated value hides any change of layout, however it varies elsewhere.
+    flat = {
+        name: array
+        for name, array in expected.items()
+        if array.size > 1 and np.all(array == array.flat[0])
+    }
+    return Trial(feeds, expected, contrast | flat)
+
+
+class RandomTrials:
+    """Finds random inputs that the first model takes, at two sizes if its dims are dynamic."""
+
+    def __init__(
+        self, first: Subject, tolerance: Tolerance, seed: int, progress: Callable[[str], None]
+    ) -> None:
+        self.first, self.tolerance, self.seed, self.progress = first, tolerance, seed, progress
+        self.warnings: list[str] = []
+        self._failures: list[tuple[Shapes, RunError]] = []
+
+    def find(self, second: Subject, given: Mapping[str, Sequence[int]]) -> list[Trial]:
+        """Two trials for each size. Raises RunError if the model takes none that was tried."""
+        runner = self.first.start()
+        inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
+        integral = any(input_dtype(info).kind in "iu" for info in inputs)
+        candidates = list(candidate_shapes(inputs, given))
+        for integers in _INTEGERS if integral else _INTEGERS[:1]:
+            pairs = list(itertools.islice(self._pairs(runner, candidates, integers), _SIZES))
+            if len(pairs) == 1 < len(candidates):
+                self.warnings.append(
+                    "the dims are dynamic, but only one of the sizes tried would run"
+                )
+            if pairs:
+                return [trial for pair in pairs for trial in pair]
+        shapes, error = self._failures[0]
+        fed = ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+        advice = "--input-shape or --inputs" if len(candidates) > 1 else "--inputs"
+        raise RunError(f"{error} (on random {fed}; {advice} may help)") from error
+
+    def _pairs(
+        self, runner: Runner, candidates: list[Shapes], integers: range
+    ) -> Iterator[list[Trial]]:
+        for shapes in candidates:
+            self.progress(
+                f"running {self.first.label} on {', '.join(map(shape_text, shapes.values()))}"
+            )
+            try:
+                yield self._telling_pair(runner, shapes, integers)
+            except RunError as error:
+                self._failures.append((shapes, error))
+
+    def _telling_pair(self, runner: Runner, shapes: Shapes, integers: range) -> list[Trial]:
+        """Two trials, each the other's contrast, from the first span that moves the outputs."""
+        # Outputs that move, if too little for the tolerance, are for the check to report.
+        unbounded = Tolerance(self.tolerance.precision, atol=0)
+        pairs = []
+        for span in _SPANS:
+            seeds = (2 * self.seed, 2 * self.seed + 1)
+            feeds = [random_feeds(self.first.graph, shapes, seed, span, integers) for seed in seeds]
+            one, other = (self.first.run(runner, fed) for fed in feeds)
+            pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
+            to_itself = (
+                compare(name, one[name], one[name], other[name], unbounded) for name in one
+            )
+            if overall(to_itself) == "equal":
+                return pairs[-1]
+        return pairs[0]
+
+
+def _narrowed(
+    inputs: list[onnx.ValueInfoProto], others: Mapping[str, onnx.ValueInfoProto]
+) -> list[onnx.ValueInfoProto]:
+    """`inputs`, with the dynamic dims that the second model pins pinned too."""
+    narrowed = []
+    for info in inputs:
+        own, other = declared_shape(info), declared_shape(others.get(info.name, info))
+        if own is None and other is not None:
+            info = with_shape(info, other)
+        elif own and other and len(own) == len(other):
+            pins = (
+                b if isinstance(b, int) and not isinstance(a, int) else a
+                for a, b in zip(own, other)
+            )
+            info = with_shape(info, tuple(pins))
+        narrowed.append(info)
+    return narrowed
+
+
+def _disturbed(feeds: Feeds, seed: int) -> Feeds:
+    """Other inputs of the same kind: floats drawn from the same range, and the rest shuffled."""
+    rng = np.random.default_rng(seed)
+    disturbed = {}
+    for name, array in feeds.items():
+        finite = array[np.isfinite(array)] if array.dtype.kind == "f" else ()
+        if len(finite):
+            low, high = float(np.min(finite)), float(np.max(finite))
+            other = textured(rng, array.shape, (low, high if high > low else low + 1))
+        else:
+            other = rng.permutation(array.ravel()).reshape(array.shape)
+        disturbed[name] = np.asarray(other, array.dtype)
+    return disturbed

@@ -1,0 +1,95 @@
+"""`explain`: optimizes a model, and accounts for each Transpose that is left."""
+
+from __future__ import annotations
+
+from inspect import signature
+from typing import Any
+
+from layoutopt.driver import Progress
+from layoutopt.files.load import Loaded, ModelSource, load
+from layoutopt.interface.channels import transpose_perm
+from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
+from layoutopt.ir.model import Node
+from layoutopt.optimizer import Result, optimize, reason_to_leave
+from layoutopt.options import settle
+from layoutopt.serde.importer import import_model
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.tools.explain.blockers import BlockerFinder
+from layoutopt.tools.explain.graphs import import_draft, shown_shape
+from layoutopt.tools.explain.option_changes import Keywords, changes_for, turns
+from layoutopt.tools.explain.places import Places
+from layoutopt.tools.explain.result import Explanation, Remaining
+from layoutopt.tools.explain.trials import Trials
+
+
+def explain(model: ModelSource, **keywords: Any) -> Explanation:
+    """Says why each Transpose that `optimize` leaves is there, and what would remove it.
+
+    Every fix is tried by running the pass again, so this takes several times as long as
+    `optimize`. It takes the same keywords, raises the same errors, and changes nothing.
+    """
+    say = keywords.pop("progress", None)
+    # An iterator of names would be used up by the first run.
+    keywords = {key: list(v) if hasattr(v, "__next__") else v for key, v in keywords.items()}
+    original = load(model, lazy=True)
+    return Inquiry(original, optimize(original, progress=say, **keywords), keywords, say).answer
+
+
+class Inquiry:
+    """The explanation of one result, with the graphs that it was drawn from."""
+
+    def __init__(
+        self, original: Loaded, result: Result, keywords: Keywords, say: Progress | None = None
+    ) -> None:
+        accepted = signature(settle).parameters
+        self.options = settle(**{key: v for key, v in keywords.items() if key in accepted})
+        self.given, self.optimized = import_model(original), import_draft(result._draft)
+        infer_shapes(self.optimized, self.options)
+        self.places = Places(self.given)
+        self.survey = self.places.survey(self.optimized)
+        trials = Trials(original, keywords, self.places, self.survey, say or (lambda line: None))
+        self.remaining = self._account(result, trials) if self.survey.transposes else {}
+        report = result.report
+        self.answer = Explanation(
+            given=report.before.transposes,
+            transposes=tuple(self.remaining.values()),
+            proven=report.proven,
+            nominal_sizes=rests_on_nominal_sizes(self.optimized),
+            trials=tuple(trials.made),
+            warnings=(*report.warnings, *trials.warnings),
+        )
+
+    def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:
+        """Each Transpose of the optimized model with its cause and fixes, the largest first."""
+        model = self.optimized
+        sizes = dict(sorted(transposes(model), key=lambda entry: -entry[1]))
+        finder = BlockerFinder(model, self.options)
+        conflicts = {node: finder.conflict(node) for node in sizes}
+        left_alone = reason_to_leave(model)
+        if not left_alone:
+            blockers = [
+                blocker for each in conflicts.values() for blocker in (each.before, each.after)
+            ]
+            turned = {change.name for change in result.report.interface}
+            changes = [
+                *turns(model.graph, finder.wishes, turned),
+                *changes_for(trials.original, trials.keywords, model),
+            ]
+            changes.sort(key=lambda change: change.keyword == "permute")  # the last resort
+            trials.search(changes, {blocker.op for blocker in blockers})
+        titles = finder.reasons.titles
+        scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}
+        return {
+            node: Remaining(
+                name=node.label,
+                scope=scopes[node],
+                shape=shown_shape(node.input(0)),
+                perm=None if node.opaque else transpose_perm(node) or None,
+                bytes=sizes[node],
+                before=before,
+                after=after,
+                note=left_alone or note,
+                fixes=tuple(trials.fixes.get(node, ())),
+            )
+            for node, (before, after, note) in conflicts.items()
+        }

@@ -1,0 +1,123 @@
+"""The changes of flags that are worth trying on a model."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from layoutopt.files.load import Loaded
+from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
+from layoutopt.ir.model import Graph, Model
+from layoutopt.ir.names import Perm
+from layoutopt.options import listed
+from layoutopt.plan.strip import DEFAULT_MAX_RANK
+from layoutopt.rules.table import FAMILIES, FIXED_DOMAINS
+from layoutopt.tools.explain.static_shapes import fixed_shapes
+
+Keywords = Mapping[str, Any]
+
+_LIMITS = (
+    *("include", "exclude", "exclude_op", "keep", "max_rank", "skip_rewrite"),
+    *("channels_first", "channels_last", "permute"),
+)
+"""The caller's own keywords that can cost a Transpose."""
+_HIGHER_RANK = DEFAULT_MAX_RANK + 2
+
+
+@dataclass(frozen=True, eq=False)
+class OptionChange:
+    """A change to one keyword of `optimize`. A `setting` of None takes the keyword away."""
+
+    keyword: str
+    setting: bool | int | tuple[str, ...] | dict[str, tuple[int, ...]] | None
+
+    def apply(self, keywords: Keywords) -> dict[str, Any]:
+        """`keywords` with this change. Names and shapes add to those that are there."""
+        changed, setting = dict(keywords), self.setting
+        present = changed.pop(self.keyword, None)
+        if isinstance(setting, tuple):
+            changed[self.keyword] = present is True or (*listed(present or ()), *setting)
+        elif isinstance(setting, dict):
+            changed[self.keyword] = {**(present or {}), **setting}
+        elif setting is not None:
+            changed[self.keyword] = setting
+        return changed
+
+    def __str__(self) -> str:
+        flag, setting = f"--{self.keyword.replace('_', '-')}", self.setting
+        if setting is None:
+            return f"without {flag}"
+        if isinstance(setting, int):
+            return flag if setting is True else f"{flag} {setting}"
+        if isinstance(setting, dict):
+            words = [f"{name}:{','.join(map(str, numbers))}" for name, numbers in setting.items()]
+            return " ".join(f"{flag} {shlex.quote(word)}" for word in words)
+        return shlex.join([flag, *setting])
+
+    def parts(self) -> list[OptionChange]:
+        """A change for each tensor, if this one turns several."""
+        setting = self.setting
+        if isinstance(setting, tuple) and len(setting) > 1:
+            return [OptionChange(self.keyword, (name,)) for name in setting]
+        if isinstance(setting, dict) and len(setting) > 1 and self.keyword == "permute":
+            return [OptionChange(self.keyword, {name: perm}) for name, perm in setting.items()]
+        return []
+
+
+def flags_of(changes: Sequence[OptionChange]) -> str:
+    """The flags to add, and then those to leave out."""
+    added = " ".join(str(change) for change in changes if change.setting is not None)
+    return ", ".join(filter(None, [added, *(str(x) for x in changes if x.setting is None)]))
+
+
+def changes_for(original: Loaded, keywords: Keywords, optimized: Model) -> Iterator[OptionChange]:
+    """Every change that bears on the model, but for those that turn its inputs and outputs."""
+    graph = optimized.graph
+    yield from (OptionChange(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
+    if any(value in graph.initializers for value in graph.inputs):
+        yield OptionChange("freeze_initializers", True)
+    if not keywords.get("rewrite_ops"):
+        yield OptionChange("rewrite_ops", True)
+    if shapes := fixed_shapes(original, keywords.get("input_shape") or {}):
+        yield OptionChange("input_shape", shapes)
+    moved = (value for n in optimized.nodes() if n.op == "Transpose" for value in n.reads())
+    rank = max((len(value.shape or ()) for value in moved), default=0)
+    if not keywords.get("max_rank") and DEFAULT_MAX_RANK - 1 <= rank < _HIGHER_RANK:
+        yield OptionChange("max_rank", _HIGHER_RANK)
+    ruled = {*FAMILIES, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
+    for op in dict.fromkeys(node.op for node in optimized.nodes() if not node.callee):
+        if op not in ruled and op.rpartition(".")[0] not in ("", *FIXED_DOMAINS):
+            yield OptionChange("elementwise", (op,))
+
+
+def turns(
+    graph: Graph, wishes: Mapping[str, Perm | None], turned: Collection[str]
+) -> list[OptionChange]:
+    """Changes that turn inputs and outputs, but for those that the caller has `turned`.
+
+    Those in `wishes` block a Transpose. Any other that is channels-last may lie behind a blocker.
+    """
+    finder = ChannelFinder(graph)
+    first, last, behind = list[str](), list[str](), list[str]()
+    perms: dict[str, Perm] = {}
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        name = value.name
+        if name in turned or value in graph.initializers:
+            continue
+        layout = finder.layout(value) if len(value.shape or ()) in IMAGE_RANKS else None
+        to_first, to_last = (layout and layout.perm_to(front) for front in (True, False))
+        if to_first:
+            (first if name in wishes else behind).append(name)
+        elif to_last and name in wishes:
+            last.append(name)
+        if (wish := wishes.get(name)) and wish != (to_first or to_last):
+            perms[name] = wish
+    changes = [
+        OptionChange("channels_first", tuple(first)),
+        OptionChange("channels_first", tuple(behind)),
+        OptionChange("channels_last", tuple(last)),
+        OptionChange("permute", perms),
+    ]
+    return [change for change in changes if change.setting]

@@ -1,0 +1,196 @@
+"""Puts into words why a layer, an input, an output or a weight keeps its layout."""
+
+from __future__ import annotations
+
+from layoutopt.ir import families
+from layoutopt.ir.dims import numel
+from layoutopt.ir.model import Node, Value, readers_of
+from layoutopt.ir.orders import Layout, between, dims_of, shape_after
+from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
+from layoutopt.plan.strip import KEPT, Source, Use
+from layoutopt.rules.choices import Choice
+from layoutopt.rules.table import FAMILIES, rule_for
+from layoutopt.tools.explain.graphs import scope_titles
+from layoutopt.tools.explain.result import Blocker
+
+_INTERFACE = "its layout is part of the model's interface"
+_EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"
+_BOUNDARY = "the other layout cannot pass in or out"
+
+_NEEDS = {
+    "Conv": "needs batch and channels first",
+    **dict.fromkeys(families.POOLS, "needs batch and channels first"),
+    "Gemm": "needs plain matrices, and writes rows first",
+    **dict.fromkeys(("Resize", "Upsample"), "runtimes cannot run it in the other layout"),
+    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), "needs its matrix axes last"),
+}
+"""What binds an op, where its family's own words tell also what it is free to do."""
+
+
+class Reasons:
+    def __init__(self, candidates: Candidates) -> None:
+        self.candidates, self.stripped = candidates, candidates.stripped
+        self.model = self.stripped.model
+        self.titles = scope_titles(self.model)
+        self.readers = readers_of(self.model.nodes())
+
+    def blocker(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Blocker:
+        """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
+        value = source.value
+        owner = use.slot[0] if use else value.producer
+        if value.weight and use is None:
+            return Blocker(
+                "weight", value.name, None, "is stored in a form that cannot be permuted"
+            )
+        if isinstance(owner, Node):
+            reason = self._limit(owner, end, layout) if end else self._fixed(owner)
+        elif use and use.slot[1] == KEPT:
+            reason = "--keep or a quantization annotation holds it to its name and layout"
+        elif source.graph is not self.model.graph:
+            reason = f"belongs to {self.titles[source.graph]}, where {_BOUNDARY}"
+        elif isinstance(owner, Value):
+            reason = f"is read inside a body, where {_BOUNDARY}"
+        elif use is None and value in source.graph.initializers:
+            reason = "is an initializer that a caller can override, so it is no constant"
+        else:
+            reason = _INTERFACE
+        return self.end(source, use, reason)
+
+    @staticmethod
+    def tied(weight: Value) -> Blocker:
+        reason = "is also needed as it is, and is too large to store twice"
+        return Blocker("weight", weight.name, None, reason)
+
+    @staticmethod
+    def unmergeable(transpose: Node, rank: int) -> Blocker:
+        return _layer(transpose, f"cannot absorb it, as no Transpose up to rank {rank} does both")
+
+    def end(self, source: Source, use: Use | None, reason: str) -> Blocker:
+        """The writer of `source`, or the reader at `use`, with a reason."""
+        if use is None:
+            return self._writer(source.value, reason)
+        owner = use.slot[0]
+        if isinstance(owner, Node):
+            return _layer(owner, reason)
+        return Blocker(
+            "output" if owner is self.model.graph else "tensor", use.value.name, None, reason
+        )
+
+    def _writer(self, value: Value, reason: str) -> Blocker:
+        if value.weight:
+            return Blocker("weight", value.name, None, reason)
+        if value.producer:
+            return _layer(value.producer, reason)
+        return Blocker(
+            "input" if value in self.model.graph.inputs else "tensor", value.name, None, reason
+        )
+
+    def _fixed(self, node: Node) -> str:
+        """Why a node has no rule."""
+        if not self.stripped.may_change(node):
+            return _EXCLUDED
+        if node.callee or node.bodies:
+            return _BOUNDARY
+        if node.op in families.RESHAPES and not node.opaque:
+            read, written = (v.shape if v else None for v in (node.input(0), node.output(0)))
+            if read is None or written is None or numel(read) != numel(written):
+                return "its sizes are not known well enough to tell which axes it splits or merges"
+            return "regroups the elements across the axes that move"
+        if node.op == "Transpose" and not node.opaque:
+            return "cannot be merged with it"
+        return (self.candidates.reasons.get(node) or _BOUNDARY).removeprefix("it ")
+
+    def _limit(self, node: Node, end: End, layout: Layout) -> str:
+        """Why a node that has a rule has no candidate with `layout` at this end."""
+        if node.callee or node.bodies:
+            stacks = len({len(port.value.shape or ()) for port in end[0].ports}) > 1
+            return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
+        offers, limit = self._offers(node, end, layout), self.stripped.max_rank
+        if not offers:
+            return _need(node) or _misfit(end, layout)
+        if all(choice.rewrites for choice in offers) and self._is_quantized(node):
+            whole = "is not rewritten, so that its quantized group stays whole"
+            return ", and ".join(filter(None, (_need(node), whole)))
+        rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
+        if rank > limit:
+            return f"would need rank {rank} in the other layout, and the limit is {limit}"
+        if len(end[0].choices) >= MAX_CHOICES:
+            return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+        return "has no candidate in the other layout that its other operands can reach"
+
+    def _offers(self, node: Node, end: End, layout: Layout) -> list[Choice]:
+        """What the node's rule has for `layout`, asked afresh and with no limits."""
+        layer, index = end
+        order = between(layer.ports[index].view, layout.order)
+        if order is None:
+            return []
+        rule = rule_for(node, self.candidates.context, self.stripped.options)
+        return [
+            choice
+            for proposer in rule.proposers
+            for choice in proposer(index, Layout(order, layout.shape))
+            if choice.layouts[index].order == order
+        ]
+
+    def _is_quantized(self, node: Node) -> bool:
+        use = self.stripped.uses.get((node, 0))
+        writer = use.alias.source.value.producer if use else None
+        return writer is not None and writer.op in families.DEQUANTIZE
+
+    def neighbours(self, transpose: Node) -> tuple[Blocker, Blocker]:
+        """What lies on either side of a Transpose that takes no part in planning."""
+        read, written = transpose.reads()[0], transpose.output(0)
+        before, reads = self._writer(read, "gives its input"), "takes its result"
+        if written and self.readers[written]:
+            return before, _layer(self.readers[written][0], reads)
+        name = written.name if written else ""
+        if written in self.model.graph.outputs:
+            return before, Blocker("output", name, None, _INTERFACE)
+        return before, Blocker("tensor", name, None, "is its result")
+
+    def unmoved(self, transpose: Node) -> str:
+        """Why a Transpose takes no part in planning."""
+        written = transpose.output(0)
+        if not self.stripped.may_change(transpose):
+            return _EXCLUDED
+        if transpose.opaque:
+            return "no rule covers this version of it, or a caller sets its perm"
+        if written is None or written.shape is None:
+            return "the rank of its input is not known"
+        alias = self.stripped.aliases.get(written)
+        if alias and alias.source.value is not written:
+            return "nothing reads its result"
+        if alias is None:
+            return "its result is known, but cannot be written down as a constant"
+        return (
+            f"it cannot be merged with the Transpose before it within rank {self.stripped.max_rank}"
+        )
+
+    @staticmethod
+    def stalemate(quantized: bool) -> str:
+        """Why a Transpose stays although one side of it is free."""
+        no_gain = "the planner found no way to move it that saves a Transpose and adds no bytes"
+        return no_gain + ", given that no node may enter a quantized group" * quantized
+
+
+def _need(node: Node) -> str | None:
+    """What binds a node, if its op runs in some orders of its axes but not in all."""
+    if node.op in families.SOFTMAXES and node.opset < 13:
+        return "needs its axes last before opset 13"
+    freedom = FAMILIES[node.op].freedom if node.op in FAMILIES else ""
+    if node.op in _NEEDS or freedom.startswith("needs"):
+        return _NEEDS.get(node.op, freedom)
+    return None
+
+
+def _misfit(end: End, layout: Layout) -> str:
+    """Why an op that takes its axes in any order still cannot take `layout`."""
+    port = end[0].ports[end[1]]
+    order = between(port.view, layout.order)
+    if order is None or shape_after(dims_of(port.value), order) is None:
+        return "needs an axis whole that the other layout breaks up"
+    return "its rule has no form for the other layout"
+
+
+def _layer(node: Node, reason: str) -> Blocker:
+    return Blocker("layer", node.label, node.op, reason)

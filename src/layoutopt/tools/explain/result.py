@@ -1,0 +1,162 @@
+"""An explanation, as plain data that prints and serializes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from layoutopt.interface.declarations import DeclaredShape
+from layoutopt.util.serializing import Serializable
+from layoutopt.util.text import human_bytes, printable, shape_text
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """What holds one side of a Transpose to its layout."""
+
+    kind: str
+    """``"layer"``, ``"input"``, ``"output"``, ``"weight"`` or ``"tensor"``."""
+    name: str
+    op: str | None
+    """The op type of a layer."""
+    reason: str
+
+    @property
+    def cause(self) -> str:
+        """The same for blockers that are alike."""
+        return f"{self.op or self.kind}: {self.reason}"
+
+    def __str__(self) -> str:
+        return f"{self.op or self.kind} {self.name!r}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """A Transpose of the optimized model."""
+
+    name: str
+    scope: str | None
+    """The body or function that holds it; None in the main graph."""
+    shape: DeclaredShape | None
+    """That of its input."""
+    perm: tuple[int, ...] | None
+    bytes: int
+    before: Blocker
+    after: Blocker
+    note: str | None = None
+    """What else keeps it there, where the two blockers are not the whole cause."""
+    fixes: tuple[str, ...] = ()
+    """The flags of each trial that removed it."""
+
+    @property
+    def move(self) -> str:
+        """Its shape before and after."""
+        if self.shape is None or self.perm is None or len(self.shape) != len(self.perm):
+            return "shape not known"
+        return f"{shape_text(self.shape)} -> {shape_text(self.shape[axis] for axis in self.perm)}"
+
+    def advice(self) -> list[str]:
+        """A line for each way to remove it, or one that says there is none."""
+        return [
+            flags + ", if that op works element by element" * ("--elementwise" in flags)
+            for flags in self.fixes
+        ] or ["nothing that was tried removes it"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One more run of the pass, with `flags` on top of those that were given."""
+
+    flags: str
+    transposes: int
+    """How many it left."""
+
+
+@dataclass(frozen=True)
+class Explanation(Serializable):
+    """Why each Transpose is left after optimizing, and what would remove it. Made by `explain`."""
+
+    given: int
+    """The Transposes in the model as it was given."""
+    transposes: tuple[Remaining, ...]
+    """Those that optimizing leaves, the largest first."""
+    proven: bool
+    nominal_sizes: bool = False
+    trials: tuple[Trial, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def groups(self) -> list[list[Remaining]]:
+        """The Transposes that share a perm, a cause and their fixes, by their largest member."""
+        groups: dict[object, list[Remaining]] = {}
+        for each in self.transposes:
+            key = each.perm, each.before.cause, each.after.cause, each.note, each.fixes
+            groups.setdefault(key, []).append(each)
+        return list(groups.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``--json`` prints, as Python data. Each Transpose also has its `group`."""
+        data = super().to_dict()
+        numbers = {id(each): index for index, group in enumerate(self.groups) for each in group}
+        for each, entry in zip(self.transposes, data["transposes"]):
+            entry["group"] = numbers[id(each)]
+        return data
+
+    def verdict(self) -> list[str]:
+        """How many Transposes go and stay, and whether fewer could."""
+        given, left = self.given, len(self.transposes)
+        has = f"The model has {_transposes(given)}"
+        if not left:
+            return [f"{has}, and optimizing leaves none." if given else f"{has}."]
+        if left > given:
+            change = f"The new interface adds {left - given:,}"
+        else:
+            change = f"Optimizing removes {f'{given - left:,}' if given > left else 'none'}"
+        moved = human_bytes(sum(each.bytes for each in self.transposes))
+        nominal = " at nominal sizes" * self.nominal_sizes
+        return [
+            f"{has}. {change} and leaves {left:,}, moving {moved}{nominal}.",
+            "That is proven minimal among the layouts that the rules allow and the candidates hold."
+            if self.proven
+            else "That is not proven minimal, so fewer might do.",
+        ]
+
+    def __str__(self) -> str:
+        lines = self.verdict()
+        for number, group in enumerate(self.groups, 1):
+            lines += ["", *_describe(number, group)]
+        if self.trials:
+            width = max(len(f"{trial.transposes:,}") for trial in self.trials)
+            lines += ["", "Tried, with the Transposes that each run left:"]
+            lines += [f"  {trial.transposes:{width},}  {trial.flags}" for trial in self.trials]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return "\n".join(map(printable, lines))
+
+
+def _transposes(count: int) -> str:
+    return f"{count:,} Transpose{'s' * (count != 1)}" if count else "no Transposes"
+
+
+def _describe(number: int, group: list[Remaining]) -> Iterator[str]:
+    first, alone = group[0], len(group) == 1
+    perm = f", perm {shape_text(first.perm)}" if first.perm else ""
+    size = human_bytes(sum(each.bytes for each in group))
+    if alone:
+        yield f"{number}. Transpose {_located(first)}{perm}, {size}"
+        yield f"   shape  {first.move}"
+    else:
+        yield f"{number}. {len(group):,} alike Transposes{perm}, {size} in all"
+    for label, blocker in (("from", first.before), ("to", first.after)):
+        yield f"   {label:7}{blocker if alone else blocker.cause}"
+    if first.note:
+        yield f"   note   {first.note}"
+    for index, line in enumerate(first.advice()):
+        yield f"   {'or' if index else 'fix':7}{line}"
+    for each in () if alone else group:
+        yield f"   - {human_bytes(each.bytes)}  {each.move}  {_located(each)}"
+        yield f"     from {each.before.name!r} to {each.after.name!r}"
+
+
+def _located(transpose: Remaining) -> str:
+    return repr(transpose.name) + (f" in {transpose.scope}" if transpose.scope else "")

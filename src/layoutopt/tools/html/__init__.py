@@ -1,0 +1,1 @@
+"""The HTML report: one page that draws the graph before and after."""

@@ -1,0 +1,83 @@
+"""Fills the page's template. Text from the model is escaped, or travels as JSON."""
+
+from __future__ import annotations
+
+import json
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from layoutopt import __version__
+from layoutopt.files.folder import Folder
+from layoutopt.files.load import Loaded
+from layoutopt.interface.inputs import pin_input_shapes
+from layoutopt.ir.model import Model
+from layoutopt.optimizer import Result
+from layoutopt.report import Report
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.tools.explain.explainer import Inquiry
+from layoutopt.tools.explain.option_changes import Keywords
+from layoutopt.tools.html.diagram import Diagram
+from layoutopt.util.text import printable
+
+
+def render_html(original: Loaded, result: Result, keywords: Keywords) -> str:
+    """One self-contained page on `result`, which is what `keywords` made of `original`."""
+    inquiry = Inquiry(original, result, keywords)
+    if shapes := keywords.get("input_shape"):
+        pin_input_shapes(inquiry.given, shapes)
+    infer_shapes(inquiry.given, inquiry.options)
+    answer, script = inquiry.answer, _asset("page.js")
+    notes = [
+        *result.report.notes(),
+        *(f"warning: {each}" for each in answer.warnings if each not in result.report.warnings),
+    ]
+    tried = [(trial.flags, f"{trial.transposes:,}") for trial in answer.trials]
+    return Template(_asset("page.html")).substitute(
+        title=_text(_title(original)),
+        version=__version__,
+        verdict=_text(" ".join(answer.verdict())),
+        figures="".join(_figures(result.report)),
+        ops=_table_rows(_op_counts(inquiry.given, inquiry.optimized)),
+        tried=_table_rows(tried),
+        notes="".join(f"<li>{_text(note)}</li>" for note in notes),
+        data=json.dumps(Diagram(inquiry).data(), separators=(",", ":")).replace("<", "\\u003c"),
+        style=_asset("page.css"),
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return files("layoutopt.tools.html").joinpath(name).read_text(encoding="utf-8")
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))
+
+
+def _title(original: Loaded) -> str:
+    path = original.folder.model_file if isinstance(original.folder, Folder) else None
+    return path.name if path else str(original.proto.graph.name) or "model"
+
+
+def _figures(report: Report) -> Iterator[str]:
+    for label, before, after in report.rows():
+        yield f"<div><dt>{label}</dt><dd><span>{before}</span> &rarr; <b>{after}</b></dd></div>"
+
+
+def _op_counts(given: Model, optimized: Model) -> Iterator[tuple[str, ...]]:
+    """Each op type with its counts and their difference. After Transpose, the most changed lead."""
+    old, new = (Counter(node.op for node in model.nodes()) for model in (given, optimized))
+    ops = sorted({*old, *new}, key=lambda op: (-abs(new[op] - old[op]), -old[op], op))
+    for op in dict.fromkeys(["Transpose", *ops]):
+        change = new[op] - old[op]
+        yield op, f"{old[op]:,}", f"{new[op]:,}", f"{change:+,}" if change else ""
+
+
+def _table_rows(rows: Iterable[tuple[str, ...]]) -> str:
+    return "".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows)

@@ -1,0 +1,96 @@
+"""Sizes to try for a model's dynamic dims, the likeliest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+from onnx import TensorProto
+
+from layoutopt.errors import RunError
+from layoutopt.interface.declarations import DeclaredShape, declared_shape
+from layoutopt.interface.inputs import named_sizes
+
+Shapes = dict[str, tuple[int, ...]]
+
+# A row holds the batch size, then the sizes of an input's other dynamic axes in turn. They differ
+# where they can, since equal sizes hide a wrong axis. Strided networks want multiples of 32.
+_IMAGES = ((1, 64, 96, 32), (2, 96, 64, 32))
+_SEQUENCES = ((1, 14, 10, 6), (2, 9, 13, 5))
+_VOLUMES = ((1, 16, 24, 8), (2, 24, 16, 32))
+_SOUNDS = ((1, 1600), (2, 2400), (1, 16000))
+_RARER = (
+    *((1, 96, 64, 32), (1, 9, 13, 5)),  # a batch that is dynamic in name only
+    *((1, 3, 64, 96), (2, 3, 96, 64), (1, 64, 96, 3), (2, 96, 64, 3)),  # dynamic channels
+    *((1, 128, 192, 64), (2, 192, 128, 64), (1, 256, 384, 128)),  # deep strides
+    *((batch, side) for side in (224, 256, 384, 512, 640) for batch in (1, 2)),  # fixed windows
+    *_SOUNDS,
+    *((batch, side) for side in (32, 8, 4, 3, 2, 1) for batch in (1, 2)),
+)
+_MOST_ELEMENTS = 2**22
+
+
+def candidate_shapes(
+    inputs: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
+) -> Iterator[Shapes]:
+    """Distinct shapes for all of `inputs` that fit their declarations and agree with `given`.
+
+    There is always at least one. Raises OptionError if `given` does not fit, and RunError if
+    the rank of an input is unknown.
+    """
+    pinned = named_sizes(inputs, given)
+    declared = {info.name: _starting_shape(info, given) for info in inputs}
+    seen: list[Shapes] = []
+    for row in _rows(inputs, list(declared.values())):
+        sizes = dict(pinned)
+        shapes = {name: _filled(shape, row, sizes) for name, shape in declared.items()}
+        limit = max(_MOST_ELEMENTS, 4 * _elements(seen[0] if seen else shapes))
+        if shapes not in seen and _elements(shapes) <= limit:
+            seen.append(shapes)
+            yield shapes
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _starting_shape(info: onnx.ValueInfoProto, given: Mapping[str, Sequence[int]]) -> DeclaredShape:
+    shape = tuple(given[info.name]) if info.name in given else declared_shape(info)
+    if shape is None:
+        raise RunError(f"the input {info.name!r} declares no shape; give one with --input-shape")
+    return shape
+
+
+def _rows(
+    inputs: Sequence[onnx.ValueInfoProto], shapes: list[DeclaredShape]
+) -> tuple[tuple[int, ...], ...]:
+    dynamic = [(sum(not isinstance(dim, int) for dim in shape[1:]), len(shape)) for shape in shapes]
+    count, rank = max(dynamic, default=(0, 0))
+    if count > 2:
+        return _VOLUMES + _SEQUENCES + _RARER + _IMAGES
+    if rank > 3:
+        return _IMAGES + _RARER + _VOLUMES + _SEQUENCES
+    if rank == 2 and [info.type.tensor_type.elem_type for info in inputs] == [TensorProto.FLOAT]:
+        return _SOUNDS + _SEQUENCES + _RARER
+    return _SEQUENCES + _IMAGES + _RARER + _VOLUMES
+
+
+def _filled(shape: DeclaredShape, row: tuple[int, ...], sizes: dict[str, int]) -> tuple[int, ...]:
+    """`shape` with sizes from `row`. A dim name keeps the size that it first got, in `sizes`."""
+    batch, *others = row
+    filled, taken = [], 0
+    for axis, dim in enumerate(shape):
+        if isinstance(dim, int):
+            filled.append(dim)
+            continue
+        if axis == 0 and len(shape) > 1:
+            size = batch
+        elif axis == 0:
+            size = others[0]
+        else:
+            size, taken = others[taken % len(others)], taken + 1
+        filled.append(
+            size if dim is None or (axis == 0 and dim in shape[1:]) else sizes.setdefault(dim, size)
+        )
+    return tuple(filled)

@@ -1,0 +1,80 @@
+"""One of the models that run side by side, seen through the interface of the first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+
+from layoutopt.errors import RunError
+from layoutopt.files.load import Loaded
+from layoutopt.files.weights import Array
+from layoutopt.interface.declarations import transposed
+from layoutopt.ir.names import Perm, inverse
+from layoutopt.serde.importer import import_model
+from layoutopt.tools.runtime.feeds import Feeds
+from layoutopt.tools.runtime.runner import Runner
+
+Tensors = dict[str, Array]
+
+
+class Subject:
+    """`perms` lead from the first model's inputs and outputs to this one's."""
+
+    def __init__(self, loaded: Loaded, label: str, perms: Mapping[str, Perm]) -> None:
+        self.loaded, self.label, self.perms = loaded, label, perms
+        self.model = import_model(loaded)
+        self.graph = self.model.graph
+
+    def input_types(self) -> dict[str, onnx.ValueInfoProto]:
+        """Its inputs' declarations, in the first model's layout."""
+        return {
+            info.name: transposed(info, inverse(perm))
+            if (perm := self._perm(info.name, len(info.type.tensor_type.shape.dim)))
+            else info
+            for info in self.graph.input_types
+        }
+
+    def start(self, expose: Iterable[str] = ()) -> Runner:
+        """Raises RunError, saying which model it is, if the runtime refuses it."""
+        with self._blamed():
+            return Runner(self.loaded, expose)
+
+    def run(self, runner: Runner, feeds: Feeds) -> Tensors:
+        """Feeds and results are in the first model's layout."""
+        own = {}
+        for value in self.graph.inputs:
+            if (array := feeds.get(value.name)) is not None:
+                perm = self._perm(value.name, array.ndim)
+                own[value.name] = np.ascontiguousarray(array.transpose(perm)) if perm else array
+        with self._blamed():
+            results = {name: _as_array(result) for name, result in runner.run(own).items()}
+        return {
+            name: array.transpose(inverse(perm))
+            if (perm := self._perm(name, array.ndim))
+            else array
+            for name, array in results.items()
+        }
+
+    def _perm(self, name: str, rank: int) -> Perm | None:
+        perm = self.perms.get(name, ())
+        return perm if len(perm) == rank else None
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            raise RunError(f"could not run {self.label}: {error}") from error
+
+
+def _as_array(result: Any) -> Array:
+    """What a runtime returned, as one array. Sequences, maps and optionals are flattened."""
+    if isinstance(result, dict):
+        result = [result[key] for key in sorted(result)]
+    if not isinstance(result, list):
+        return np.zeros(0) if result is None else np.asarray(result)
+    return np.concatenate([_as_array(part).ravel() for part in result] or [np.zeros(0)])

@@ -1,0 +1,1 @@
+"""Running statistics of batches, or of the tensors that they cause inside a model."""

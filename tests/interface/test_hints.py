@@ -1,0 +1,41 @@
+import pytest
+
+from interface.networks import keras_style, parse
+from layoutopt import optimize
+
+
+def test_the_hint_says_what_the_flag_does():
+    report = optimize(keras_style()).report
+    assert report.hints == ("--channels-first x y would remove 2 more Transposes",)
+    after = optimize(keras_style(), channels_first=["x", "y"]).report
+    assert (report.after.transposes, after.after.transposes, after.hints) == (2, 0, ())
+
+
+def test_a_hint_for_channels_last():
+    model = parse(
+        """(float[2,3,6,7] x) => (float[2,4,6,7] y) {
+            a = Conv(x, w)
+            b = Transpose<perm=[0,2,3,1]>(a)
+            c = LayerNormalization(b, scale)
+            y = Transpose<perm=[0,3,1,2]>(c)
+        }""",
+        w=(4, 3, 1, 1),
+        scale=(4,),
+    )
+    assert optimize(model).report.hints == ("--channels-last y would remove 1 more Transpose",)
+    assert optimize(model, channels_last=["y"]).report.after.transposes == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w) z = LayerNormalization(x, scale)",
+        "t = Transpose<perm=[0,3,2,1]>(x) y = Conv(t, w) z = Shape(x)",
+    ],
+    ids=["also-needed-as-it-is", "another-perm"],
+)
+def test_no_hint_where_the_flag_would_not_help(body):
+    model = parse(f"(float[2,6,7,3] x) => (y, z) {{ {body} }}", w=(4, 3, 1, 1), scale=(3,))
+    report = optimize(model).report
+    assert report.hints == ()
+    assert optimize(model, channels_first=["x"]).report.after.transposes == report.after.transposes

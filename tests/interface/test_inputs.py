@@ -1,0 +1,50 @@
+import pytest
+from numpy.testing import assert_allclose
+
+from interface.networks import dims, noise, parse, run
+from layoutopt import OptionError, count_transposes, optimize
+
+
+def two_inputs():
+    return parse("(float[n,t,3] x, float[n,1,?] b) => (float[n,t,3] y) { y = Add(x, b) }")
+
+
+def test_a_pinned_name_is_pinned_everywhere():
+    model = two_inputs()
+    graph = optimize(model, input_shape={"x": (2, 5, 3)}).model.graph
+    assert list(map(dims, [*graph.input, *graph.output])) == [[2, 5, 3], [2, 1, 0], [2, 5, 3]]
+    assert model == two_inputs()
+
+
+def test_an_input_of_unknown_rank_takes_any_shape():
+    model = parse("(float[] x) => (float[] y) { y = Relu(x) }")
+    assert dims(optimize(model, input_shape={"x": (2, 5)}).model.graph.input[0]) == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"z": (1,)}, "no input 'z'; it has 'x', 'b'"),
+        ({"x": (2, 5)}, "its rank is 3"),
+        ({"x": (2, 5, 4)}, "axis 2 is fixed at 3"),
+        ({"x": (2, -1, 3)}, "must hold sizes"),
+        ({"x": (2, 5, 3), "b": (4, 1, 3)}, "the dim 'n' cannot be 4"),
+    ],
+)
+def test_shapes_that_do_not_fit(shapes, message):
+    with pytest.raises(OptionError, match=message):
+        optimize(two_inputs(), input_shape=shapes)
+
+
+def test_frozen_initializers_are_constants():
+    model = parse(
+        """(float[2,3,4] x, float[4,2,3] w) => (float[2,3,4] y) {
+            t = Transpose<perm=[1,2,0]>(w)
+            y = Mul(x, t)
+        }""",
+        w=(4, 2, 3),
+    )
+    frozen, x = optimize(model, freeze_initializers=True).model, noise(2, 3, 4)
+    assert (count_transposes(optimize(model).model), count_transposes(frozen)) == (1, 0)
+    assert [info.name for info in frozen.graph.input] == ["x"]
+    assert_allclose(run(frozen, x=x)[0], run(model, x=x)[0])

@@ -1,0 +1,160 @@
+"""The fixes that `explain` offers are those that work."""
+
+import shlex
+
+import pytest
+
+import layoutopt
+from layoutopt.cli.main import main
+from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
+
+
+def fixes(model, **keywords):
+    return [each.fixes for each in layoutopt.explain(model, **keywords).transposes]
+
+
+def test_the_offered_flags_work_on_the_command_line(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(pooled().SerializeToString())
+    assert fixes(path) == [("--channels-first x",), ("--channels-first y",)]
+    command = [str(path), "--dry-run", "--max-transposes", "1"]
+    assert main(command) == 1
+    assert main([*command, *shlex.split(fixes(path)[0][0])]) == 0
+
+
+def test_tensors_that_must_turn_together_are_named_together():
+    model = build(f"""g (float[2,5,7,3] a, float[2,5,7,3] b) => (float[2,3,5,7] y) {{
+        sum = Add(a, b)
+        t = {TO_FIRST}(sum)
+        y = MaxPool <kernel_shape = [1, 1]> (t) }}""")
+    assert fixes(model) == [("--channels-first a b",)]
+
+
+def test_an_input_behind_a_pin_is_tried_with_the_flag_that_frees_the_pin():
+    text = f"""g (float[2,5,7,3] x) => (float[2,3,5,7] y) {{
+        n = LayerNormalization(x, w)
+        t = {TO_FIRST}(n)
+        y = MaxPool <kernel_shape = [1, 1]> (t) }}"""
+    assert fixes(build(text, w=(3,))) == [("--channels-first x --rewrite-ops",)]
+
+
+def test_channels_last():
+    text = f"""g (float[2,3,5,7] x) => (float[2,3,5,7] y) {{
+        t = {TO_LAST}(x)
+        n = LayerNormalization(t, w)
+        back = {TO_FIRST}(n)
+        y = MaxPool <kernel_shape = [1, 1]> (back) }}"""
+    assert fixes(build(text, w=(3,))) == [
+        ("--channels-last x", "--rewrite-ops"),
+        ("--rewrite-ops",),
+    ]
+
+
+def test_a_fix_goes_only_to_the_transposes_that_it_removes():
+    model = between_pools("n = LayerNormalization(a, w)\n b = Relu(n)", w=(3,))
+    other = build("""g (float[4,6] u) => (int64[2,?] v) {
+        turned = Transpose(u)
+        v = NonZero(turned) }""")
+    for field in ("node", "input", "output"):
+        getattr(model.graph, field).extend(getattr(other.graph, field))
+    assert fixes(model) == [("--rewrite-ops",), ("--rewrite-ops",), ("--permute u:1,0",)]
+
+
+def test_a_transpose_that_only_moves_is_not_removed():
+    text = f"""g (float[2,3,5,7] x) => (int64[4,?] y) {{
+        pool = MaxPool <kernel_shape = [1, 1]> (x)
+        t = {TO_LAST}(pool)
+        held = Neg(t)
+        small = ReduceMax <axes = [2]> (held)
+        y = NonZero(small) }}"""
+    model = build(text, 17)
+    plain, freed = (layoutopt.optimize(model, exclude=names).report for names in ("held", ()))
+    assert plain.after.transposes == freed.after.transposes == 1
+    assert freed.after.bytes_transposed < plain.after.bytes_transposed
+    explanation = layoutopt.explain(model, exclude="held")
+    assert explanation.transposes[0].fixes == ()
+    assert "without --exclude" in [trial.flags for trial in explanation.trials]
+    assert "nothing that was tried removes it" in str(explanation)
+
+
+def test_a_moved_transpose_is_told_from_one_that_goes():
+    model = build(f"""g (float[2,3,5,7] x, float[2,3,5,7] u) => (int64[4,?] y, float[2,3,5,7] v) {{
+        pool = MaxPool <kernel_shape = [1, 1]> (x)
+        moves = {TO_LAST}(pool)
+        kept = Relu(moves)
+        axes = Constant <value_ints = [0]> ()
+        small = ReduceMax(kept, axes)
+        y = NonZero(small)
+        other = MaxPool <kernel_shape = [1, 1]> (u)
+        goes = {TO_LAST}(other)
+        held = Relu(goes)
+        also = {TO_FIRST}(held)
+        v = MaxPool <kernel_shape = [1, 1]> (also) }}""")
+    explanation = layoutopt.explain(model, exclude_op="Relu")
+    assert {each.name: each.fixes for each in explanation.transposes} == {
+        "moves": (),
+        "goes": ("without --exclude-op",),
+        "also": ("without --exclude-op",),
+    }
+
+
+@pytest.mark.parametrize(
+    ("keywords", "fix"),
+    [
+        ({"exclude": "b"}, "without --exclude"),
+        ({"include": ["a", "back"]}, "without --include"),
+        ({"keep": iter(["b"])}, "without --keep"),
+    ],
+)
+def test_the_callers_own_limit_is_lifted(keywords, fix):
+    found = fixes(between_pools("b = Add(a, a)"), **keywords)
+    assert found
+    assert set(found) == {(fix,)}
+
+
+def test_a_skipped_rewrite_is_lifted():
+    model = between_pools("b = LayerNormalization(a, w)", w=(3,))
+    found = fixes(model, rewrite_ops=True, skip_rewrite="layer-norm")
+    assert found == [("without --skip-rewrite",)] * 2
+
+
+def test_an_overridable_initializer():
+    model = build(
+        """g (float[4,6] x, float[6,4] w) => (float[4,6] y) {
+        t = Transpose(w)
+        y = Add(x, t) }""",
+        w=(6, 4),
+    )
+    (left,) = layoutopt.explain(model).transposes
+    assert "override" in left.before.reason
+    assert left.fixes[0] == "--freeze-initializers"
+
+
+def test_a_fixed_shape_that_the_model_can_take():
+    model = build(f"""g (float[2,3,h,w] x) => (float[2,3,5,7] y) {{
+        t = {TO_LAST}(x)
+        shape = Constant <value_ints = [2, 1024, 3]> ()
+        flat = Reshape(t, shape)
+        y = Transpose <perm = [0, 2, 1]> (flat) }}""")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    tried = [trial.flags for trial in layoutopt.explain(model).trials]
+    assert "--input-shape x:2,3,32,32" in tried
+
+
+def test_a_fixed_shape():
+    model = build("""g (float[n,6] x) => (int64[2,?] y) {
+        t = Transpose(x)
+        y = NonZero(t) }""")
+    assert "--input-shape x:1,6" in fixes(model)[0]
+
+
+def test_a_custom_op():
+    explanation = layoutopt.explain(between_pools("b = my.Odd(a)"))
+    assert [each.fixes for each in explanation.transposes] == [("--elementwise my.Odd",)] * 2
+    assert "--elementwise my.Odd, if that op works element by element" in str(explanation)
+
+
+def test_a_combination_holds_only_the_flags_that_are_needed():
+    middle = "c = my.Odd(a)\n n = LayerNormalization(c, w)\n b = my.Even(n)"
+    model = between_pools(middle, inputs=", float[3] w", w=(3,))
+    assert fixes(model) == [("--rewrite-ops --elementwise my.Odd --elementwise my.Even",)] * 2

@@ -1,0 +1,72 @@
+"""The explanation as text, as JSON and on the command line."""
+
+import json
+
+import layoutopt
+from layoutopt.cli.main import main
+from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
+
+
+def test_the_text():
+    assert str(layoutopt.explain(pooled())).splitlines()[:9] == [
+        "The model has 2 Transposes. Optimizing removes none and leaves 2, moving 2.3 KiB.",
+        "That is proven minimal among the layouts that the rules allow and the candidates hold.",
+        "",
+        "1. Transpose 'first', perm [0,3,1,2], 1.9 KiB",
+        "   shape  [2,8,10,3] -> [2,3,8,10]",
+        "   from   input 'x': its layout is part of the model's interface",
+        "   to     MaxPool 'pool': needs batch and channels first",
+        "   fix    --channels-first x",
+        "",
+    ]
+
+
+def test_it_counts_what_optimizing_removes():
+    explanation = layoutopt.explain(between_pools("b = Relu(a)"))
+    assert str(explanation) == "The model has 2 Transposes, and optimizing leaves none."
+
+
+def test_alike_transposes_are_grouped_and_each_is_listed():
+    middle = f"""n = LayerNormalization(a, w)
+        t = {TO_FIRST}(n)
+        pool = MaxPool <kernel_shape = [1, 1]> (t)
+        u = {TO_LAST}(pool)
+        b = LayerNormalization(u, w)"""
+    explanation = layoutopt.explain(between_pools(middle, w=(3,)))
+    groups = {each["name"]: each["group"] for each in explanation.to_dict()["transposes"]}
+    assert groups == {"a": 0, "t": 1, "u": 0, "back": 2}
+    text = str(explanation)
+    assert "2 alike Transposes" in text
+    assert all(repr(name) in text for name in groups)
+
+
+def test_the_argument_is_not_changed_and_progress_is_told():
+    model, lines = pooled(), []
+    layoutopt.explain(model, progress=lines.append)
+    assert model == pooled()
+    assert "trying --channels-first x y" in lines
+
+
+def test_names_cannot_steer_a_terminal():
+    model = build("g (float[4,6] x) => (float[6,4] y) { y = Transpose(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "\x1b[2J\nx"
+    text = str(layoutopt.explain(model))
+    assert "\x1b" not in text
+    assert "\\x1b[2J\\nx" in text
+
+
+def test_the_command(tmp_path, capsys):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(pooled().SerializeToString())
+    assert main(["explain", str(path)]) == 0
+    assert capsys.readouterr().out == f"{layoutopt.explain(path)}\n"
+
+    assert main(["explain", str(path), "--json", "--channels-first", "x", "--keep", "nil"]) == 0
+    printed = capsys.readouterr()
+    data = json.loads(printed.out)
+    assert (data["format_version"], data["given"], data["proven"]) == (1, 2, True)
+    assert [each["fixes"] for each in data["transposes"]] == [["--channels-first y"]]
+    assert "'nil'" in printed.err
+    assert list(tmp_path.iterdir()) == [path]
+
+    assert main(["explain", str(tmp_path / "missing.onnx")]) == 2
