@@ -20,7 +20,7 @@ from pathlib import Path
 import common
 import layoutopt
 import running
-from layoutopt.options import REWRITES
+from layoutopt.rules.traits import REWRITES
 
 ORIGINAL, CONTROL = "original", "control"
 MIN_ROUNDS = 5

@@ -10,6 +10,7 @@ from layoutopt.ir.counting import measure
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
+from layoutopt.plan.cost_model import Price, is_better
 from layoutopt.plan.planner import make_plan
 from layoutopt.plan.strip import Stripped
 from layoutopt.report import Counts, Renamed, Rewritten
@@ -101,8 +102,7 @@ def _settle(model: Model, instead_of: Model, options: Options) -> None:
 
 
 def _improves(new: Counts, old: Counts) -> bool:
-    gains = (old.transposes - new.transposes, old.bytes_transposed - new.bytes_transposed)
-    return min(gains) >= 0 and max(gains) > 0
+    return is_better(*(Price(each.transposes, each.bytes_transposed) for each in (new, old)))
 
 
 def _names(graph: Graph) -> set[str]:

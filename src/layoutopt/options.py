@@ -7,25 +7,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layoutopt.errors import OptionError
+from layoutopt.rules.traits import REWRITES
 from layoutopt.util.selection import Selection
 
 if TYPE_CHECKING:
     from layoutopt.ir.model import Model
-
-REWRITES = {
-    "matmul-to-conv": "MatMul or Gemm by a constant becomes a 1x1 Conv",
-    "conv-to-matmul": "a 1x1 Conv becomes a MatMul or Gemm",
-    "swap-matmul": "MatMul or Gemm runs with its operands swapped and transposed",
-    "fold-heads": "a projection's weight gains a batch axis, so that it writes attention heads",
-    "layer-norm": "LayerNormalization and RMSNormalization are spelled out, over any axis",
-    "batch-norm": "BatchNormalization becomes a Mul and an Add",
-    "instance-norm": "InstanceNormalization is spelled out",
-    "global-pool": "a global pool becomes a reduction",
-    "softmax": "Softmax and LogSoftmax before opset 13 are spelled out, over any axis",
-    "depth-to-space": "DepthToSpace and SpaceToDepth replace a Transpose, or dissolve into one",
-    "first-conv": "a first Conv reads channels-last data directly",
-}
-"""The kinds of rewrite that ``--rewrite-ops`` may use, by the name that switches each off."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +35,8 @@ class Options:
     """The settled options that planning reads. `optimize` documents them."""
 
     rewrites: frozenset[str] = frozenset()
+    count_first: bool = False
+    """The count outranks speed, as it does under ``--rewrite-ops``."""
     max_rank: int | None = None
     selection: Selection = field(default_factory=Selection)
     excluded_ops: frozenset[str] = frozenset()
@@ -99,6 +87,7 @@ def settle(
             raise OptionError(f"{op!r} is not a custom op: name one as DOMAIN.OP")
     return Options(
         rewrites=frozenset(REWRITES).difference(skipped) if rewrite_ops else frozenset(),
+        count_first=rewrite_ops,
         max_rank=max_rank,
         selection=Selection(listed(include), listed(exclude)),
         excluded_ops=frozenset(listed(exclude_op)),

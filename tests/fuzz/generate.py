@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto as Types
 from onnx import helper
 
-from layoutopt.options import REWRITES
+from layoutopt.rules.traits import REWRITES
 
 from . import axis_ops, integer_ops, layer_ops, pointwise_ops  # noqa: F401  (they fill GENERATORS)
 from .builder import DTYPES, Builder, as_dim, schema_of

@@ -11,8 +11,8 @@ from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
-from layoutopt.options import REWRITES
 from layoutopt.rules.table import RULED
+from layoutopt.rules.traits import REWRITES
 
 REWRITTEN_OPS = {
     **dict.fromkeys(["matmul-to-conv", "swap-matmul", "fold-heads"], "MatMul"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import layoutopt
-from layoutopt.options import REWRITES
+from layoutopt.rules.traits import REWRITES
 from models import left, ops, optimized, parse
 
 INT = np.int64

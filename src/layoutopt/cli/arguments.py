@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutopt.errors import OptionError
-from layoutopt.options import REWRITES
+from layoutopt.rules.traits import REWRITES
 
 _CHANNEL_FLAGS = ("channels_first", "channels_last")
 

@@ -16,6 +16,7 @@ from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, between, compose, natural
+from layoutopt.plan.cost_model import CostModel
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import Slot, Source, Stripped, is_known
 from layoutopt.rules.choices import Choice, Context, Proposer, Recipe
@@ -50,6 +51,7 @@ class Layer:
     choices: list[Choice] = field(default_factory=list)
     layouts: list[tuple[Layout, ...]] = field(default_factory=list)
     """For each choice, the layout of each port relative to its source."""
+    penalties: list[int] = field(default_factory=list)
     sees_all: list[bool] = field(default_factory=list)
     """For each port, whether it has as many axes of real size as any other."""
 
@@ -58,16 +60,17 @@ class Layer:
         ranks = [len(shape) - shape.count(1) for shape in shapes]
         most = max(ranks)
         self.sees_all = [rank == most for rank in ranks]
-        self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe))
+        self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe), 0)
 
-    def add(self, choice: Choice) -> bool:
+    def add(self, choice: Choice, penalty: int) -> bool:
         """Holds a choice, unless it is known or cannot be reached. True if it is new."""
         orders, alike = [layout.order for layout in choice.layouts], 0
         for index, held in enumerate(self.choices):
             if held.layouts[-1].order != orders[-1]:
                 continue
             if held.layouts == choice.layouts:
-                self.choices[index] = min(held, choice, key=lambda each: each.penalty)
+                if penalty < self.penalties[index]:
+                    self.choices[index], self.penalties[index] = choice, penalty
                 return False
             alike += [layout.order for layout in held.layouts] == orders
         if len(self.choices) >= MAX_CHOICES or alike >= _MAX_SHAPES:
@@ -77,6 +80,7 @@ class Layer:
             return False
         self.choices.append(choice)
         self.layouts.append(layouts)
+        self.penalties.append(penalty)
         return True
 
 
@@ -101,6 +105,7 @@ class Candidates:
     def __init__(self, stripped: Stripped) -> None:
         self.stripped = stripped
         self.context = Context(stripped.options.rewrites, stripped.max_rank)
+        self.costs = CostModel(stripped.options)
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
         self.layers: list[Layer] = []
@@ -245,7 +250,7 @@ class Candidates:
                         len(new.shape) > limit and len(new.shape) > len(old.shape)
                         for new, old in zip(choice.layouts, naturals)
                     )
-                    if not too_high and layer.add(choice):
+                    if not too_high and layer.add(choice, self.costs.penalty(choice.traits)):
                         yield layer.layouts[-1]
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error

@@ -17,15 +17,18 @@ from layoutopt.plan.strip import EdgeOps, Source, Stripped, Use
 from layoutopt.rules.blocks import block_move
 from layoutopt.rules.choices import is_constant
 
-RESHAPE_EDITS = 2
-_COMPUTED_SHAPE_EDITS = 4
-
 
 class Route(Enum):
     SAME_ORDER = "at most a Reshape"
     TRANSPOSE = "one Transpose, and perhaps Reshapes"
     BLOCKS = "one DepthToSpace or SpaceToDepth, and perhaps Reshapes"
     NONE = "no one node does it"
+
+
+class Reshapes(NamedTuple):
+    nodes: int = 0
+    computed: int = 0
+    """Those whose target must be computed at run time."""
 
 
 class Limits(NamedTuple):
@@ -45,22 +48,21 @@ def limits_of(source: Source, stripped: Stripped) -> Limits:
 
 
 @lru_cache(maxsize=1 << 15)
-def route(written: Layout, read: Layout, limits: Limits) -> tuple[Route, int]:
-    """The way from one layout to another, and the edits that its Reshapes count as."""
+def route(written: Layout, read: Layout, limits: Limits) -> tuple[Route, Reshapes]:
+    """The way from one layout to another, and the Reshapes that it takes."""
     if written.order == read.order:
-        return Route.SAME_ORDER, _reshape_edits(written.shape, read.shape)
+        return Route.SAME_ORDER, _reshapes((written.shape, read.shape))
     blocks = block_move(written, read, limits.block_opset) if limits.block_opset else None
     step = blocks or move(written, read)
     if step is None or len(step.shape) > limits.rank:
-        return Route.NONE, 0
-    edits = _reshape_edits(written.shape, step.shape) + _reshape_edits(step.result, read.shape)
-    return Route.BLOCKS if blocks else Route.TRANSPOSE, edits
+        return Route.NONE, Reshapes()
+    reshapes = _reshapes((written.shape, step.shape), (step.result, read.shape))
+    return Route.BLOCKS if blocks else Route.TRANSPOSE, reshapes
 
 
-def _reshape_edits(before: Shape, after: Shape) -> int:
-    if before == after:
-        return 0
-    return RESHAPE_EDITS + _COMPUTED_SHAPE_EDITS * (moved_unknowns(before, after) > 1)
+def _reshapes(*steps: tuple[Shape, Shape]) -> Reshapes:
+    needed = [step for step in steps if step[0] != step[1]]
+    return Reshapes(len(needed), sum(moved_unknowns(*step) > 1 for step in needed))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -11,14 +11,21 @@ from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
 from layoutopt.plan.candidates import Candidates, Layer
-from layoutopt.plan.costs import Price, Problem, TensorEdges, price
+from layoutopt.plan.cost_model import (
+    LEAST_WEIGHT,
+    MOST_WEIGHT,
+    CostModel,
+    Price,
+    is_affordable,
+    is_better,
+    rank,
+)
+from layoutopt.plan.problem import Problem, TensorEdges, price
 from layoutopt.plan.solver import solve
 from layoutopt.plan.strip import Slot, Source, Stripped
 from layoutopt.report import Rewritten
-from layoutopt.rules.choices import PENALTIES_PER_TRANSPOSE, Recipe
+from layoutopt.rules.choices import Recipe
 
-_COUNT_FIRST = 2.0 * PENALTIES_PER_TRANSPOSE
-_BYTES_FIRST = 2.0**-16
 _BISECTIONS = 7
 
 
@@ -59,7 +66,7 @@ def make_plan(stripped: Stripped) -> Plan:
     plan = Plan(folded=set(stripped.foldable))
     for region in regions(candidates):
         tensors = [TensorEdges(source, candidates) for source in region.sources]
-        outcome, proven = _best(region.layers, tensors)
+        outcome, proven = _best(region.layers, tensors, candidates.costs)
         plan.proven &= proven
         if outcome:
             _record(plan, tensors, outcome)
@@ -88,41 +95,33 @@ def regions(candidates: Candidates) -> list[Region]:
     return found
 
 
-def _best(layers: list[Layer], tensors: list[TensorEdges]) -> tuple[_Outcome | None, bool]:
+def _best(
+    layers: list[Layer], tensors: list[TensorEdges], costs: CostModel
+) -> tuple[_Outcome | None, bool]:
     """The fewest Transposes that move no more bytes than now, if that is an improvement.
 
     The plan with the fewest Transposes may move more bytes, or run one more often. Only then are
     bytes weighted more, by bisection, until a plan fits.
     """
     now = price(tensors, [tensor.source.transposes for tensor in tensors])
-    best, proven = None, True
-    if not layers:
-        return _as_laid(layers, tensors, now), proven
-    low, weight, high = _BYTES_FIRST, _COUNT_FIRST, _COUNT_FIRST
-    for _ in range(_BISECTIONS + 1):
-        problem = Problem(layers, tensors, weight)
+    found, proven = [], True
+    low, weight, high = LEAST_WEIGHT, MOST_WEIGHT, MOST_WEIGHT
+    for _ in range(_BISECTIONS + 1) if layers else ():
+        problem = Problem(layers, tensors, costs, weight)
         solution = solve(problem.sizes, problem.factors)
         proven &= solution.proven
         outcome = _outcome(tensors, dict(zip(layers, solution.choices)))
-        if outcome and outcome.price.bytes <= now.bytes and outcome.price.repeated <= now.repeated:
-            slower = any(layer.choices[pick].penalty for layer, pick in outcome.picks.items())
-            unbounded = outcome.price.dynamic > now.dynamic  # fewer bytes only at some sizes
-            gains = outcome.price.transposes < now.transposes or not (slower or unbounded)
-            if gains and outcome.price[:2] < (best.price if best else now)[:2]:
-                best = outcome
-            if weight == _COUNT_FIRST:
+        if outcome and is_affordable(outcome.price, now):
+            found += [outcome] * is_better(outcome.price, now)
+            if weight == MOST_WEIGHT:
                 break
             low = weight
         else:
             high = weight
         weight = (low * high) ** 0.5
-    return best or _as_laid(layers, tensors, now), proven
-
-
-def _as_laid(layers: list[Layer], tensors: list[TensorEdges], now: Price) -> _Outcome | None:
-    """Every layer as it is, if merging and cancelling Transposes gains something even so."""
-    outcome = _outcome(tensors, dict.fromkeys(layers, 0))
-    return outcome if outcome and outcome.price < now else None
+    if not found and (outcome := _outcome(tensors, dict.fromkeys(layers, 0))):
+        found += [outcome] * is_better(outcome.price, now)  # Transposes merge or cancel as they lie
+    return min(found, key=lambda each: rank(each.price), default=None), proven
 
 
 def _outcome(tensors: list[TensorEdges], picks: dict[Layer, int]) -> _Outcome | None:
@@ -132,7 +131,8 @@ def _outcome(tensors: list[TensorEdges], picks: dict[Layer, int]) -> _Outcome | 
         if count is None:
             return None
         counts.append(count if tensor.changes(picks) else min(count, tensor.source.transposes))
-    return _Outcome(picks, counts, price(tensors, counts))
+    penalty = sum(layer.penalties[pick] for layer, pick in picks.items())
+    return _Outcome(picks, counts, price(tensors, counts, penalty))
 
 
 def _record(plan: Plan, tensors: list[TensorEdges], outcome: _Outcome) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
 from layoutopt.ir.operands import Unknown, shape_of, wrap_axis
 from layoutopt.plan.strip import Slot
-from layoutopt.rules.axiswise import Arrangement, Form, axiswise, only_if, whole
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
 from layoutopt.rules.choices import Context, Rule
 from layoutopt.rules.letters import Kind
 from layoutopt.serde.importer import OLDEST_OPSET, standard_opset
@@ -111,5 +111,5 @@ def link_rule(link: ScopeLink, context: Context) -> Rule:
     def fits(arrangement: Arrangement) -> bool:
         return axis is None or arrangement.position(axis) == axis
 
-    form = Form(lambda arrangement: [], only_if(fits))
+    form = Form(lambda arrangement: [], fits)
     return axiswise(context, dict(enumerate(operands)), {}, form, kinds=kinds, same_rank=True)

@@ -14,6 +14,7 @@ from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ir.orders import Layout, dims_of
 from layoutopt.rules.choices import Choice, Context, Recipe, Rule, Step, itself
 from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
+from layoutopt.rules.traits import Traits
 
 _T = TypeVar("_T")
 
@@ -65,21 +66,18 @@ class Arrangement(NamedTuple):
 _Settings = Mapping[str, Callable[[Arrangement], Any]]
 
 
-def _always(arrangement: Arrangement) -> int:
-    return 0
-
-
 class Form(NamedTuple):
-    """One way to spell a layer, for the arrangements that it can run in."""
+    """One way to write a layer, for the arrangements that it `fits`."""
 
     recipe: Callable[[Arrangement], Recipe]
-    penalty: Callable[[Arrangement], int | None] = _always
-    """None if it cannot run in that arrangement."""
+    fits: Callable[[Arrangement], bool] = lambda arrangement: True
+    traits: Callable[[Arrangement], Traits] = lambda arrangement: ()
     rewrite: str | None = None
+    """The kind of rewrite that must be allowed, if it is not the op itself."""
 
 
-def only_if(test: Callable[[Arrangement], bool]) -> Callable[[Arrangement], int | None]:
-    return lambda arrangement: 0 if test(arrangement) else None
+def trait_if(name: str, test: Callable[[Arrangement], bool]) -> Callable[[Arrangement], Traits]:
+    return lambda arrangement: (name,) if test(arrangement) else ()
 
 
 def with_attributes(node: Node, **settings: Callable[[Arrangement], Any]) -> Callable[..., Recipe]:
@@ -129,21 +127,22 @@ def axiswise(
     marked: Collection[int] = (),
     same_rank: bool = False,
 ) -> Rule:
-    """The rule for a layer with these operands. Each arrangement gets the first form that fits."""
+    """The rule for a layer with these operands. The cheapest form that fits is taken."""
     operands = (*inputs.values(), *outputs.values())
     shared = signature(operands, tuple((kinds or {}).items()), frozenset(marked), same_rank)
     usable = [form for form in forms if form.rewrite is None or form.rewrite in context.rewrites]
-    return Rule(tuple(inputs), tuple(outputs), (partial(_propose, shared, usable),))
+    return Rule(tuple(inputs), tuple(outputs), (partial(_propose, shared, usable),), shared)
 
 
 def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout) -> list[Choice]:
-    if found := shared.arrange(port, layout):
-        arrangement = Arrangement(shared, *found)
-        for form in forms:
-            if (penalty := form.penalty(arrangement)) is not None:
-                rewrites = (form.rewrite,) if form.rewrite else ()
-                return [Choice(found[1], partial(form.recipe, arrangement), rewrites, penalty)]
-    return []
+    if not (found := shared.arrange(port, layout)):
+        return []
+    arrangement, choices = Arrangement(shared, *found), []
+    for recipe, fits, traits, rewrite in forms:
+        if fits(arrangement):
+            named = (rewrite, *traits(arrangement)) if rewrite else traits(arrangement)
+            choices.append(Choice(found[1], partial(recipe, arrangement), named))
+    return choices
 
 
 def picked(source: Any, indexes: Sequence[int], name: str) -> Step:

@@ -11,12 +11,8 @@ from layoutopt.ir import families
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
-
-PENALTIES_PER_TRANSPOSE = 4096
-"""So many units of penalty are worth one Transpose."""
-
-LARGE_BYTES = 1 << 18
-"""From this size on, a slow way to move a tensor shows in a model's time."""
+from layoutopt.rules.letters import Signature
+from layoutopt.rules.traits import REWRITES, Traits
 
 _WRAPPERS = (
     families.RESHAPES
@@ -67,10 +63,12 @@ class Choice(NamedTuple):
     layouts: tuple[Layout, ...]
     """For each port: the rule's inputs, then its outputs."""
     recipe: Callable[[], Recipe]
-    rewrites: tuple[str, ...] = ()
-    """The kinds of ``--rewrite-ops`` that it uses."""
-    penalty: int = 0
-    """How much slower it may run. A choice with a penalty is taken only to remove a Transpose."""
+    traits: Traits = ()
+
+    @property
+    def rewrites(self) -> list[str]:
+        """The kinds of ``--rewrite-ops`` that it uses."""
+        return [trait for trait in self.traits if trait in REWRITES]
 
 
 Proposer = Callable[[int, Layout], Iterable[Choice]]
@@ -84,6 +82,8 @@ class Rule:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     proposers: tuple[Proposer, ...]
+    signature: Signature | None = None
+    """Which axes of its ports correspond, where letters can say so."""
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,6 @@ class Context:
     max_rank: int
     one_node: bool = False
     """The layer must remain a single node."""
-
-    @property
-    def slowdown(self) -> int:
-        """The penalty for a choice that costs more time than removing a Transpose saves.
-
-        By default speed outranks the count. Under ``--rewrite-ops`` the count comes first.
-        """
-        return 8 if self.rewrites else PENALTIES_PER_TRANSPOSE
 
     def quantized(self) -> Context:
         """What is allowed behind a DequantizeLinear.

@@ -141,7 +141,7 @@ def _channels_last(node: Node, window: Window) -> Proposer:
         }
         rest = [natural(value) for value in (*node.inputs[2:], *node.outputs) if value]
         layouts = (folded(data), folded(weights), *rest)
-        yield Choice(layouts, lambda: [itself(node, attributes=attributes)], ("first-conv",), 2)
+        yield Choice(layouts, lambda: [itself(node, attributes=attributes)], ("first-conv",))
 
     return propose
 

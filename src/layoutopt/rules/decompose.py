@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -10,19 +11,21 @@ from onnx import TensorProto, helper
 from layoutopt.files.weights import Array
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import operand
-from layoutopt.rules.axiswise import Arrangement
+from layoutopt.rules.axiswise import Arrangement, Form
 from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes, Step
 
-Speller = Callable[[Node, list[int], Arrangement], Recipe]
-"""Takes the node, the letters that it works over, and their arrangement."""
 
+def decomposed(
+    node: Node, kind: str, recipe: Callable[[Node, list[int], Arrangement], Recipe], over: list[int]
+) -> Form:
+    """The form that `recipe` writes, working `over` these letters.
 
-def can_spell(node: Node) -> bool:
-    """Only a node with one output, whose operands are all of one common floating-point type."""
+    It suits only a node with one output, whose operands share one floating-point type.
+    """
     dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value}
     floats = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
-    standard = "." not in node.op
-    return standard and len(dtypes) == 1 and dtypes <= floats and not any(node.outputs[1:])
+    usable = len(dtypes) == 1 and dtypes <= floats and not any(node.outputs[1:])
+    return Form(partial(recipe, node, over), lambda _: usable, rewrite=kind)
 
 
 def takes_axes_input(op: str, opset: int) -> bool:

@@ -26,8 +26,8 @@ from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
     axiswise,
-    only_if,
     outputs_like,
+    trait_if,
     whole,
     with_attributes,
 )
@@ -144,12 +144,12 @@ def slicing(node: Node, context: Context) -> Rule:
     if is_runtime(node, 1) or is_runtime(node, 2):
         spans = dict.fromkeys(spans)
 
-    def penalty(arrangement: Arrangement) -> int | None:
-        """A cut that moves to the innermost axis copies in short runs."""
-        for axis, span in spans.items():
-            if span and span.start and divide(span.start, arrangement.step(axis)) is None:
-                return None
-        return int(data.letters[-1] not in spans and holds(arrangement.axes[-1], spans))
+    def fits(arrangement: Arrangement) -> bool:
+        starts = ((axis, span.start) for axis, span in spans.items() if span and span.start)
+        return all(divide(start, arrangement.step(axis)) is not None for axis, start in starts)
+
+    def cuts_last(arrangement: Arrangement) -> bool:
+        return data.letters[-1] not in spans and holds(arrangement.axes[-1], spans)
 
     def recipe(arrangement: Arrangement) -> Recipe:
         arguments = {"axes": list(map(arrangement.position, spans))}
@@ -169,7 +169,7 @@ def slicing(node: Node, context: Context) -> Rule:
         return [itself(node, inputs)]
 
     kinds = {axis: Kind.OUTER if span else Kind.WHOLE for axis, span in spans.items()}
-    form = Form(recipe, penalty)
+    form = Form(recipe, fits, trait_if("slice-on-last-axis", cuts_last))
     return axiswise(context, {0: data}, outputs_like(node, data.letters), form, kinds=kinds)
 
 
@@ -191,7 +191,7 @@ def gather(node: Node, context: Context) -> Rule:
         positions = arrangement.positions(picks)
         return not positions or positions[-1] - positions[0] == count - 1
 
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis, 0)), only_if(adjacent))
+    form = Form(with_attributes(node, axis=lambda a: a.position(axis, 0)), adjacent)
     outputs = outputs_like(node, [*range(axis), *picks, *after])
     return axiswise(context, inputs, outputs, form, kinds=kinds, same_rank=count > 1)
 
@@ -228,7 +228,7 @@ def matrices(node: Node, context: Context) -> Rule:
 
     result = whole(node.output(0))
     kinds = {row: Kind.WHOLE, column: Kind.WHOLE}
-    form = Form(with_attributes(node), only_if(fits))
+    form = Form(with_attributes(node), fits)
     return axiswise(context, {0: data}, {0: result}, form, kinds=kinds)
 
 

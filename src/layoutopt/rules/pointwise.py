@@ -12,7 +12,6 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    only_if,
     outputs_like,
     vector,
     whole,
@@ -47,7 +46,7 @@ def biased_activation(node: Node, context: Context) -> Rule:
     if node.input(1) is None:
         return unary(node, context)
     last = len(input_shape(node)) - 1
-    form = Form(with_attributes(node), only_if(lambda a: a.position(last) == len(a.axes) - 1))
+    form = Form(with_attributes(node), lambda a: a.position(last) == len(a.axes) - 1)
     inputs = {0: whole(node.input(0)), 1: vector(node.input(1), last)}
     return axiswise(context, inputs, outputs_like(node), form, kinds={last: Kind.ONE_AXIS})
 

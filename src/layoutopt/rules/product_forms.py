@@ -1,4 +1,4 @@
-"""The ways to spell one matrix product, ``b m k, b k n -> b m n``, and the layouts of each.
+"""The ways to write one matrix product, ``b m k, b k n -> b m n``, and the layouts of each.
 
     MatMul    ... m k,  ... k n  ->  ... m n      or, with its operands swapped,  ... n m
     Gemm      m k or k m,  k n or n k  ->  m n    or, swapped,  n m
@@ -17,14 +17,23 @@ from onnx import TensorProto
 
 from layoutopt.ir.dims import batch_factors, nominal, numel, static
 from layoutopt.ir.orders import Layout
-from layoutopt.rules.choices import LARGE_BYTES, Context
+from layoutopt.rules.choices import Context
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
+from layoutopt.rules.traits import LARGE_BYTES, REWRITES, Traits
 
 A, B, ADDEND, RESULT = 0, 1, 2, -1
 """The ports of a product. It may have no addend."""
 
 _CONV_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _GEMM_TYPES = (*_CONV_TYPES, TensorProto.DOUBLE)
+_CHANGES: dict[tuple[str, str], Traits] = {
+    ("MatMul", "Gemm"): ("matmul-as-gemm",),
+    ("Gemm", "MatMul"): ("gemm-as-matmul",),
+    ("MatMul", "Conv"): ("matmul-to-conv",),
+    ("Gemm", "Conv"): ("matmul-to-conv",),
+    ("Conv", "MatMul"): ("conv-to-matmul",),
+    ("Conv", "Gemm"): ("conv-to-matmul",),
+}
 
 
 class Role(Enum):
@@ -56,8 +65,7 @@ class ProductForm(NamedTuple):
     attributes: dict[str, Any]
     adds_after: bool
     """The addend needs an Add of its own."""
-    rewrites: tuple[str, ...]
-    penalty: int
+    traits: Traits
 
 
 class MatrixProduct(NamedTuple):
@@ -106,16 +114,15 @@ class MatrixProduct(NamedTuple):
         op: str,
         axes: tuple[list[Axis], list[Axis], list[Axis]],
         attributes: dict[str, Any],
-        penalty: int,
-        rewrites: tuple[str, ...] = (),
+        traits: Traits,
         swapped: bool = False,
         bias: Axis | None = None,
     ) -> ProductForm | None:
         """`axes` are those of the two factors and the result. A `bias` is the addend's axis."""
         was = self.op if self.is_float else "MatMul"
-        if "Conv" in (op, was) and op != was:
-            rewrites += ("matmul-to-conv" if op == "Conv" else "conv-to-matmul",)
+        traits += _CHANGES.get((was, op), ())
         adds_after = self.adds and op != "Gemm" and bias is None
+        rewrites = REWRITES.keys() & traits
         if not self.context.rewrites.issuperset(rewrites) or (adds_after and self.context.one_node):
             return None
         (a, b, result), layout = axes, self.signature.layout
@@ -125,14 +132,14 @@ class MatrixProduct(NamedTuple):
         layouts.append(layout(RESULT, result, len(result)))
         if None in layouts:
             return None
-        penalty += (op != was) + adds_after
+        traits += ("separate-bias",) * adds_after
         known = tuple(filter(None, layouts))
-        return ProductForm(op, known, swapped, attributes, adds_after, rewrites, penalty)
+        return ProductForm(op, known, swapped, attributes, adds_after, traits)
 
 
 @lru_cache(maxsize=1 << 12)
 def product_forms(product: MatrixProduct, parts: Parts) -> tuple[ProductForm, ...]:
-    """Every allowed way to spell `product` that gives `parts`."""
+    """Every allowed way to write `product` that gives `parts`."""
     found = [_gemm(product, parts, swapped) for swapped in (False, True)]
     if not product.scaled:
         found.append(_matmul(product, parts, swapped=False))
@@ -169,7 +176,7 @@ def _matmul(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm 
         axes = [*lead, inner, left], [*lead, right, inner], [*lead, right, left]
     else:
         axes = [*lead, left, inner], [*lead, inner, right], [*lead, left, right]
-    return product.form("MatMul", axes, {}, 2 * swapped + len(rewrites), rewrites, swapped)
+    return product.form("MatMul", axes, {}, rewrites, swapped)
 
 
 def _gemm(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | None:
@@ -189,18 +196,17 @@ def _gemm(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | 
     first, second = (b_first, a_first) if swapped else (a_first, b_first)
     attributes = {"transA": int(first), "transB": int(not second)}
     # Runtimes pack a constant second factor once, and lose that if it comes first.
-    rewrites = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
+    traits = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
-    penalty = 3 * len(rewrites) + product.context.slowdown * _is_slower_as_gemm(product)
+    traits += ("batched-matmul-as-gemm",) * _is_batched(product)
     sizes = product.signature.sizes[RESULT]
     if product.op == "Conv" and sum(static([sizes[piece.letter]]) is None for piece in left) > 1:
-        penalty += 2  # parting its rows again takes more nodes than a MatMul's Add
-    return product.form("Gemm", axes, attributes, penalty, rewrites, swapped)
+        traits += ("gemm-merges-dynamic-axes",)
+    return product.form("Gemm", axes, attributes, traits, swapped)
 
 
-def _is_slower_as_gemm(product: MatrixProduct) -> bool:
-    """Runtimes find attention by its batched MatMuls. And OpenVINO gives a weighted Gemm its
-    Transpose back, as a 2-D one, which is slower on large data."""
+def _is_batched(product: MatrixProduct) -> bool:
+    """Whether it is a MatMul with batch axes, of two activations or of large data."""
     if product.op != "MatMul" or len(product.signature.letters) == 3:
         return False
     elements = nominal(numel(product.signature.operands[A].shape))
@@ -228,7 +234,6 @@ def _conv(product: MatrixProduct, parts: Parts) -> ProductForm | None:
     )
     presence = product.signature.presence
     is_bias = product.adds and [k for k in presence if presence[k][ADDEND]] == [product.n]
-    # Runtimes are tuned for 2-D: any other Conv is slower than a swapped MatMul.
-    penalty = 0 if product.op == "Conv" else 1 if len(spatial) == 2 else 4
+    traits = ("conv-not-2d",) * (product.op != "Conv" and len(spatial) != 2)
     attributes = {"kernel_shape": [1] * len(spatial)}
-    return product.form("Conv", axes, attributes, penalty, bias=filters if is_bias else None)
+    return product.form("Conv", axes, attributes, traits, bias=filters if is_bias else None)

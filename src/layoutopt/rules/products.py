@@ -18,7 +18,6 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    only_if,
     outputs_like,
     vector,
     whole,
@@ -76,7 +75,7 @@ def matmul(node: Node, context: Context) -> Rule:
         whole(node.output(0), [*range(batch), m, n]),
     ]
     suggestions = Suggestions(node, context, operands, m, k, n, per_column=bool(listed))
-    return Rule((first, second), (0,), (suggestions.propose,))
+    return suggestions.rule((first, second))
 
 
 def _by_vector(node: Node, context: Context) -> Rule:
@@ -89,13 +88,13 @@ def _by_vector(node: Node, context: Context) -> Rule:
     if k < 0 or EMPTY in data.shape:
         raise Unknown("an operand is empty or a scalar")
 
-    def lies(place: int) -> Callable[[Arrangement], int | None]:
-        return only_if(lambda a: a.position(k) == len(a.axes) - place)
+    def lies(place: int) -> Callable[[Arrangement], bool]:
+        return lambda a: a.position(k) == len(a.axes) - place
 
     forms = [Form(with_attributes(node), lies(from_end))]
     if node.op == "MatMul":
         swapped = [itself(node, {0: In(1), 1: In(0)})]
-        forms.append(Form(lambda _: swapped, lies(3 - from_end), "swap-matmul"))
+        forms.append(Form(lambda _: swapped, lies(3 - from_end), rewrite="swap-matmul"))
     inputs = {index: data, other: vector(node.input(other), k)}
     outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
     return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
@@ -113,7 +112,7 @@ def gemm(node: Node, context: Context) -> Rule:
         operands.append(addend._replace(letters=(m, n)[2 - len(addend.letters) :]))
     inputs = tuple(range(len(operands)))
     operands.append(whole(node.output(0), [m, n]))
-    return Rule(inputs, (0,), (Suggestions(node, context, operands, m, k, n).propose,))
+    return Suggestions(node, context, operands, m, k, n).rule(inputs)
 
 
 class Suggestions:
@@ -156,6 +155,9 @@ class Suggestions:
         self.inner_first = {a.index(k) < a.index(m): None}, {b.index(k) < b.index(n): None}
         self.done: set[Parts] = set()
 
+    def rule(self, inputs: tuple[int, ...]) -> Rule:
+        return Rule(inputs, (0,), (self.propose,), self.product.signature)
+
     def propose(self, port: int, layout: Layout) -> Iterator[Choice]:
         axes = self.product.signature.pieces(port, layout)
         if axes is None or (port == ADDEND and self.product.adds):
@@ -169,7 +171,7 @@ class Suggestions:
             if parts not in self.done:
                 self.done.add(parts)
                 for way in product_forms(self.product, parts):
-                    yield Choice(way.layouts, partial(self._recipe, way), way.rewrites, way.penalty)
+                    yield Choice(way.layouts, partial(self._recipe, way), way.traits)
 
     def _learn(self, port: int, axes: list[Axis]) -> None:
         """Notes what a factor's layout suggests. Letters of the other factor take k's place."""

@@ -8,7 +8,6 @@ from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
     axiswise,
-    only_if,
     outputs_like,
     whole,
     with_attributes,
@@ -35,7 +34,7 @@ def average_pool(node: Node, context: Context) -> Rule:
 
     recipe = with_attributes(node, channels_last=lambda a: int(a.position(channels) != 1))
     kinds = dict.fromkeys(spatial, Kind.WHOLE)
-    outputs, form = outputs_like(node), Form(recipe, only_if(fits))
+    outputs, form = outputs_like(node), Form(recipe, fits)
     return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
 
 

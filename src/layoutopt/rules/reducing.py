@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
 from layoutopt.ir.dims import static
@@ -21,13 +19,14 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    only_if,
     outputs_like,
+    trait_if,
     vector,
     whole,
     with_attributes,
 )
 from layoutopt.rules.choices import Context, Recipe, Rule, itself
+from layoutopt.rules.decompose import decomposed
 from layoutopt.rules.indexing import runtime_axes
 from layoutopt.rules.letters import Kind, Operand
 
@@ -52,13 +51,14 @@ def reduction(node: Node, context: Context) -> Rule:
             return [itself(node, {1: np.array(positions, np.int64)})]
         return [itself(node, attributes={"axes": positions})]
 
-    def penalty(arrangement: Arrangement) -> int:
-        """Runtimes reduce the last axes fastest, and only there find a spelled-out norm."""
+    def leaves_last(arrangement: Arrangement) -> bool:
         trailed = bool(axes) and min(axes) + len(axes) == len(data.letters)
-        return int(trailed and not arrangement.trails(axes))
+        return trailed and not arrangement.trails(axes)
+
+    form = Form(recipe, traits=trait_if("reduction-off-last-axes", leaves_last))
 
     outputs = _collapsed(node, len(data.letters), axes)
-    return axiswise(context, {0: data}, outputs, Form(recipe, penalty), marked=axes)
+    return axiswise(context, {0: data}, outputs, form, marked=axes)
 
 
 def arg_reduction(node: Node, context: Context) -> Rule:
@@ -77,10 +77,11 @@ def softmax(node: Node, context: Context) -> Rule:
     if node.opset >= 13:
         axis = axis_of(node, -1, rank)
 
-        def penalty(arrangement: Arrangement) -> int:  # onnxruntime would transpose inside
-            return int(axis == rank - 1 and not arrangement.trails([axis]))
+        moved = trait_if(
+            "softmax-off-last-axis", lambda a: axis == rank - 1 and not a.trails([axis])
+        )
 
-        form = Form(with_attributes(node, axis=lambda a: a.position(axis)), penalty)
+        form = Form(with_attributes(node, axis=lambda a: a.position(axis)), traits=moved)
         kinds = {axis: Kind.WHOLE if picks_first else Kind.ONE_AXIS}
         return axiswise(context, {0: data}, outputs_like(node), form, kinds=kinds)
 
@@ -90,17 +91,11 @@ def softmax(node: Node, context: Context) -> Rule:
         in_order = picks_first and sorted(tail, key=arrangement.position) == tail
         return arrangement.trails(tail) and (in_order or not picks_first)
 
-    forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), only_if(fits))]
+    forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), fits)]
     if not picks_first:
-        forms.append(_spelled(node, "softmax", decompose.softmax, tail, 3))
+        forms.append(decomposed(node, "softmax", decompose.softmax, tail))
     kinds = dict.fromkeys(tail, Kind.WHOLE) if picks_first else {}
     return axiswise(context, {0: data}, outputs_like(node), *forms, kinds=kinds, marked=tail)
-
-
-def _spelled(node: Node, kind: str, recipe: decompose.Speller, over: list[int], cost: int) -> Form:
-    """The form that spells `node` out in simpler ops, which run in any layout."""
-    usable = decompose.can_spell(node)
-    return Form(partial(recipe, node, over), lambda _: cost if usable else None, kind)
 
 
 def layer_norm(node: Node, context: Context) -> Rule:
@@ -110,8 +105,8 @@ def layer_norm(node: Node, context: Context) -> Rule:
     tail = list(range(axis_of(node, -1, rank), rank))
     inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
     recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
-    native = Form(recipe, only_if(lambda a: a.trails(tail)))
-    other = _spelled(node, "layer-norm", decompose.layer_norm, tail, 4)
+    native = Form(recipe, lambda a: a.trails(tail))
+    other = decomposed(node, "layer-norm", decompose.layer_norm, tail)
     return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
 
 
@@ -136,10 +131,10 @@ def _channels_second(arrangement: Arrangement) -> bool:
 
 
 _PER_CHANNEL = {
-    "BatchNormalization": ("batch-norm", decompose.batch_norm, 1),
-    "InstanceNormalization": ("instance-norm", decompose.instance_norm, 4),
+    "BatchNormalization": ("batch-norm", decompose.batch_norm),
+    "InstanceNormalization": ("instance-norm", decompose.instance_norm),
 }
-"""The norms whose channels may be shuffled, each with its rewrite, its speller and its penalty."""
+"""The norms whose channels may be shuffled, each with its kind of rewrite and its recipe."""
 
 
 def channel_norm(node: Node, context: Context) -> Rule:
@@ -150,12 +145,12 @@ def channel_norm(node: Node, context: Context) -> Rule:
     if not node.attribute("spatial", 1):
         raise Unknown("its statistics are per position")
     spatial = list(data.letters[2:])
-    forms = [Form(with_attributes(node), only_if(_channels_second))]
+    forms = [Form(with_attributes(node), _channels_second)]
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
     if node.op in _PER_CHANNEL:
-        kind, speller, cost = _PER_CHANNEL[node.op]
-        form = _spelled(node, kind, speller, spatial, cost)
-        forms.append(form._replace(penalty=lambda a: None if a.shuffles(1) else form.penalty(a)))
+        kind, recipe = _PER_CHANNEL[node.op]
+        form = decomposed(node, kind, recipe, spatial)
+        forms.append(form._replace(fits=lambda a: not a.shuffles(1) and form.fits(a)))
         inputs |= {index: vector(node.input(index), 1) for index in range(1, len(node.inputs))}
         kinds[1] = Kind.ONE_AXIS
     return axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
@@ -173,7 +168,7 @@ def global_pool(node: Node, context: Context) -> Rule:
             arrangement.positions(spatial) == spatial and len(arrangement.axes) == spatial[-1] + 1
         )
 
-    forms = [Form(with_attributes(node), only_if(fits))]
+    forms = [Form(with_attributes(node), fits)]
     if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):
-        forms.append(_spelled(node, "global-pool", decompose.global_pool, spatial, 1))
+        forms.append(decomposed(node, "global-pool", decompose.global_pool, spatial))
     return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), *forms, marked=spatial)

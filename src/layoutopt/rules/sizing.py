@@ -27,6 +27,7 @@ from layoutopt.rules.axiswise import (
     axiswise,
     outputs_like,
     picked,
+    trait_if,
     whole,
 )
 from layoutopt.rules.choices import Argument, Context, In, Recipe, Rule, Sizes, itself
@@ -65,13 +66,15 @@ def pad(node: Node, context: Context) -> Rule:
             return [itself(node, attributes={"pads": amounts})]
         return [itself(node, {1: Sizes(tuple(amounts))})]
 
-    def penalty(arrangement: Arrangement) -> int:
-        """Accelerators mirror and repeat only the last two axes."""
+    def mirrors_elsewhere(arrangement: Arrangement) -> bool:
         mirrors = node.attribute("mode", "constant") != "constant"
-        return int(mirrors and bool(padded) and not arrangement.trails(padded))
+        return mirrors and bool(padded) and not arrangement.trails(padded)
 
     kinds = dict.fromkeys(padded, Kind.WHOLE)
-    outputs, form = outputs_like(node, data.letters), Form(recipe, penalty)
+    outputs, form = (
+        outputs_like(node, data.letters),
+        Form(recipe, traits=trait_if("mirror-pad-off-last-axes", mirrors_elsewhere)),
+    )
     return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=runtime)
 
 
@@ -143,15 +146,20 @@ def resize(node: Node, context: Context) -> Rule:
         raise Unknown("runtimes interpolate its type or coordinates differently in each layout")
     enlarges = nominal_bytes(operand(node, 0)) < sum(map(nominal_bytes, filter(None, node.outputs)))
 
-    def penalty(arrangement: Arrangement) -> int | None:
-        positions = set(arrangement.positions(scaled))
-        if positions <= set(range(2, rank)) and (rank == 4 or (rank == 5 and mode != "cubic")):
-            return 0
-        channels_last = rank == 4 and positions <= {1, 2} and not node.attribute("antialias", 0)
-        if mode == "linear" and channels_last:
-            # Else the Transposes before several of them merge into one on the enlarged data.
-            return context.slowdown if enlarges else 1
-        return 1 if mode == "nearest" else None
+    def is_channels_first(arrangement: Arrangement) -> bool:
+        spatial = min(arrangement.positions(scaled), default=2) >= 2
+        return spatial and (rank == 4 or (rank == 5 and mode != "cubic"))
+
+    def fits(arrangement: Arrangement) -> bool:
+        if mode == "nearest" or is_channels_first(arrangement):
+            return True
+        plain = mode == "linear" and rank == 4 and not node.attribute("antialias", 0)
+        return plain and set(arrangement.positions(scaled)) <= {1, 2}
+
+    kind = (
+        "nearest-resize" if mode == "nearest" else "linear-enlarge" if enlarges else "linear-shrink"
+    )
+    traits = trait_if(f"{kind}-channels-last", lambda a: not is_channels_first(a))
 
     def recipe(arrangement: Arrangement) -> Recipe:
         if named is not None:
@@ -167,7 +175,7 @@ def resize(node: Node, context: Context) -> Rule:
         return [*steps, itself(node, inputs)]
 
     kinds = dict.fromkeys(data.letters, Kind.WHOLE)
-    outputs, form = outputs_like(node, data.letters), Form(recipe, penalty)
+    outputs, form = outputs_like(node, data.letters), Form(recipe, fits, traits)
     return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
 
 

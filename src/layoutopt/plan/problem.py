@@ -1,8 +1,4 @@
-"""A region's costs as the solver's tables, and the price of the choices that come back.
-
-The real part of a cost ranks Transposes, then penalties, then bytes. The imaginary part counts
-edits, and so only breaks ties.
-"""
+"""A region's costs as the solver's tables, and the price of the choices that come back."""
 
 from __future__ import annotations
 
@@ -18,25 +14,14 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
+from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, Price, Rates, edits
 from layoutopt.plan.edges import Limits, Route, allowance, is_fused, limits_of, route, scatters
 from layoutopt.plan.solver import Factor
 from layoutopt.plan.strip import EdgeOps, Source, Use
-from layoutopt.rules.choices import LARGE_BYTES, PENALTIES_PER_TRANSPOSE
-
-_BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
-_BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
+from layoutopt.rules.traits import LARGE_BYTES
 
 _Layouts = tuple[Layout, ...]
 _Flags = tuple[bool, ...]
-
-
-class Price(NamedTuple):
-    transposes: int = 0
-    bytes: int = 0
-    repeated: int = 0
-    """The Transposes that run more than once, in a loop or a function."""
-    dynamic: int = 0
-    """The Transposes whose bytes are only nominal."""
 
 
 class _Side(NamedTuple):
@@ -70,16 +55,7 @@ def _reader(end: End | None, use: Use) -> _Side:
 class TensorEdges:
     """A source with the ends of all its edges."""
 
-    __slots__ = (
-        "bytes",
-        "limits",
-        "penalty",
-        "readers",
-        "runs",
-        "scatter_penalty",
-        "source",
-        "writer",
-    )
+    __slots__ = ("bytes", "limits", "readers", "runs", "scattering", "source", "traits", "writer")
 
     def __init__(self, source: Source, candidates: Candidates) -> None:
         stripped = candidates.stripped
@@ -88,10 +64,9 @@ class TensorEdges:
         self.bytes = nominal_bytes(source.value) * self.runs
         self.writer = _side(candidates.writers.get(source.value), natural(source.value))
         self.readers = [_reader(candidates.readers.get(use.slot), use) for use in source.uses]
-        self.penalty = int(is_fused(source))
+        self.traits = ("parts-fused-pair",) * is_fused(source)
         scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
-        matters = self.bytes >= LARGE_BYTES and not scattered
-        self.scatter_penalty = candidates.context.slowdown + 1 if matters else 0
+        self.scattering = ("scattering-transpose",) * (self.bytes >= LARGE_BYTES and not scattered)
 
     def transposes(self, picks: Mapping[Layer, int]) -> int | None:
         """How many Transposes the picks need here. None if they cannot be met."""
@@ -115,7 +90,7 @@ def _barred(way: Route, written: Layout, read: Layout, allowed: EdgeOps) -> bool
     return way is Route.NONE or allowed is not EdgeOps.TRANSPOSE
 
 
-def price(tensors: Sequence[TensorEdges], counts: Sequence[int]) -> Price:
+def price(tensors: Sequence[TensorEdges], counts: Sequence[int], penalty: int = 0) -> Price:
     return Price(
         sum(counts),
         sum(tensor.bytes * count for tensor, count in zip(tensors, counts)),
@@ -125,15 +100,8 @@ def price(tensors: Sequence[TensorEdges], counts: Sequence[int]) -> Price:
             for tensor, count in zip(tensors, counts)
             if static(tensor.source.value.shape) is None
         ),
+        penalty,
     )
-
-
-class _Rates(NamedTuple):
-    transpose: int
-    scatter: int
-    """For a Transpose that copies element by element."""
-    blocks: int
-    """For a DepthToSpace or SpaceToDepth."""
 
 
 _Table = NDArray[Any]
@@ -147,7 +115,7 @@ def _edge_table(
     allowed: EdgeOps,
     becomes_reshape: bool,
     limits: Limits,
-    rates: _Rates,
+    rates: Rates,
     own: _Flags,
 ) -> _Table:
     """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
@@ -155,19 +123,19 @@ def _edge_table(
     for source in written:
         row = []
         for target, pays in zip(read, own):
-            way, edits = route(source, target, limits)
+            way, reshapes = route(source, target, limits)
             cost = complex(_rate(source, target, limits, rates) if pays else 0)
             if source != written[0] or target != read[0]:
-                cost += np.inf if _barred(way, source, target, allowed) else 1j * edits
+                cost += np.inf if _barred(way, source, target, allowed) else edits(reshapes)
             elif becomes_reshape:
-                cost += 1j * edits
+                cost += edits(reshapes)
             row.append(cost)
         rows.append(row)
     return np.array(rows)
 
 
 @_cached
-def _making_table(written: _Layouts, target: Layout, limits: Limits, rates: _Rates) -> _Table:
+def _making_table(written: _Layouts, target: Layout, limits: Limits, rates: Rates) -> _Table:
     """The cost of leaving an order unmade, and of making it, from each written layout."""
     return np.array([[0, _rate(each, target, limits, rates)] for each in written], complex)
 
@@ -180,10 +148,10 @@ def _needing_table(needs: _Flags) -> _Table:
 
 @_cached
 def _layer_table(penalties: tuple[int, ...], rate: int) -> _Table:
-    return np.array([0, *(penalty * rate + 1j for penalty in penalties[1:])])
+    return np.array([0, *(penalty * rate + LAYER_EDIT for penalty in penalties[1:])])
 
 
-def _rate(written: Layout, read: Layout, limits: Limits, rates: _Rates) -> int:
+def _rate(written: Layout, read: Layout, limits: Limits, rates: Rates) -> int:
     way, _ = route(written, read, limits)
     if way is Route.TRANSPOSE:
         return rates.scatter if scatters(written.order, read.order) else rates.transpose
@@ -194,25 +162,26 @@ class Problem:
     """The variables and factors of one region. The first variables are its layers."""
 
     def __init__(
-        self, layers: Sequence[Layer], tensors: Sequence[TensorEdges], weight: float
+        self,
+        layers: Sequence[Layer],
+        tensors: Sequence[TensorEdges],
+        costs: CostModel,
+        weight: float,
     ) -> None:
         """`weight` is what a Transpose costs, as a multiple of all the bytes moved at present."""
         self.variables = {layer: index for index, layer in enumerate(layers)}
         self.sizes = [len(layer.choices) for layer in layers]
         self.factors: list[Factor] = []
         total = sum(tensor.bytes * tensor.source.transposes for tensor in tensors) or 1
-        per_transpose = round(weight * _BYTE_LEVELS)
-        per_penalty = max(per_transpose // PENALTIES_PER_TRANSPOSE, 1)
+        unit = costs.per_penalty(weight)
         for layer, variable in self.variables.items():
-            penalties = tuple([choice.penalty for choice in layer.choices])
-            self.factors.append(Factor((variable,), _layer_table(penalties, per_penalty)))
-        for tensor in tensors:
-            cost = per_transpose + round(tensor.bytes / total * _BYTE_LEVELS)
-            cost += per_penalty * tensor.penalty
-            scatter = cost + per_penalty * tensor.scatter_penalty
-            self._add_tensor(tensor, _Rates(cost, scatter, round(cost * _BLOCKS_SHARE)))
+            self.factors.append(Factor((variable,), _layer_table(tuple(layer.penalties), unit)))
+        for each in tensors:
+            self._add_tensor(
+                each, costs.rates(weight, each.bytes / total, each.traits, each.scattering)
+            )
 
-    def _add_tensor(self, tensor: TensorEdges, rates: _Rates) -> None:
+    def _add_tensor(self, tensor: TensorEdges, rates: Rates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
 
         An order that a fixed reader wants is charged to the writer alone. One that only a single
