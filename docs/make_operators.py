@@ -1,14 +1,15 @@
-"""Writes docs/operators.md from the rule table."""
+"""Writes docs/operators.md from the op records."""
 
 from pathlib import Path
 
-from layoutopt.rules.table import FIXED, FIXED_DOMAINS, RULED, STRUCTURAL
+from layoutopt.ops.fixed import FIXED_DOMAINS
+from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import NEWEST_OPSET, OLDEST_OPSET
 
 INTRO = f"""\
 # Operators
 
-<!-- Generated from src/layoutopt/rules/table.py by `python docs/make_operators.py`. -->
+<!-- Generated from src/layoutopt/ops by `python docs/make_operators.py`. -->
 
 The rules cover opsets {OLDEST_OPSET} to {NEWEST_OPSET}. An op version newer than that keeps its
 layout, and so does any op that is not listed here, until you
@@ -22,11 +23,13 @@ def section(title, rows):
     return "\n".join([f"## {title}", "", "| Operators | Layout |", "|---|---|", *lines, ""])
 
 
-def rows(families):
-    return [
-        (", ".join(sorted(family.ops, key=lambda op: ("." in op, op))), family.freedom)
-        for family in families
-    ]
+def rows(wanted):
+    """The ops that share a sentence share a row."""
+    groups = {}
+    for op in sorted(OPS, key=lambda op: ("." in op, op)):
+        if wanted(OPS[op]):
+            groups.setdefault(OPS[op].layout, []).append(op)
+    return [(", ".join(ops), text) for text, ops in groups.items()]
 
 
 def page():
@@ -34,9 +37,9 @@ def page():
     return "\n".join(
         [
             INTRO,
-            section("With a rule", rows(RULED)),
-            section("Part of the graph's structure", rows(STRUCTURAL)),
-            section("Fixed", rows(FIXED) + domains),
+            section("With a rule", rows(lambda family: family.rule)),
+            section("Part of the graph's structure", rows(lambda family: family.structural)),
+            section("Fixed", rows(lambda family: not (family.rule or family.structural)) + domains),
         ]
     )
 

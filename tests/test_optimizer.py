@@ -171,7 +171,7 @@ def test_a_newer_opset_comes_back_unchanged_with_a_warning(model):
 
 
 def test_an_internal_error_names_the_node_and_yields_no_model(model, monkeypatch):
-    monkeypatch.setattr("layoutopt.rules.reducing.axis_of", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("layoutopt.ops.softmax.axis_of", lambda *arguments: 1 / 0)
     with pytest.raises(layoutopt.InternalError, match=r"two/softmax.*report"):
         layoutopt.optimize(model)
 

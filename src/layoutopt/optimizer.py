@@ -16,6 +16,7 @@ from layoutopt.interface.layouts import change_layouts
 from layoutopt.ir.counting import measure, rests_on_nominal_sizes
 from layoutopt.ir.model import Model
 from layoutopt.options import AxisRule, Names, listed, settle, unmatched
+from layoutopt.plan.cost_model import CostModel
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.rewrite.cleanup import unlink
 from layoutopt.serde.exporter import draft_unchanged, export_model
@@ -123,7 +124,9 @@ def optimize(
             renamed=outcome.renamed,
             rewritten=tuple(outcome.rewritten),
             interface=tuple(changes),
-            hints=() if options.holds_nodes else tuple(layout_hints(outcome.model)),
+            hints=()
+            if options.holds_nodes
+            else tuple(layout_hints(outcome.model, CostModel(options))),
             warnings=tuple(warnings),
         )
         changed = outcome.changed or edited or input_shape or changes

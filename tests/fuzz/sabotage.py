@@ -6,19 +6,16 @@ from unittest import mock
 
 import numpy as np
 
+from layoutopt.ops.lookup import rule_for
+from layoutopt.ops.registry import OPS
 from layoutopt.plan import candidates
-from layoutopt.rules import convolving, indexing, pointwise, quantized, sizing
 from layoutopt.rules.choices import In, Step, itself
-from layoutopt.rules.table import RULED, rule_for
 
 from .campaign import verdict_on
 from .generate import opsets_of
 
-_KEEP_THE_NODE = (
-    *(pointwise.unary, pointwise.dropout, pointwise.broadcasting, pointwise.biased_activation),
-    *(indexing.matrices, convolving.pool, quantized.gemm),
-)
-"""The rules whose recipe is always the node as it was, which therefore cannot go stale."""
+_KEEP_THE_NODE = "Relu Dropout Add com.microsoft.BiasGelu Det MaxPool com.microsoft.QGemm"
+"""An op for each rule whose recipe is always the node as it was, which cannot go stale."""
 
 
 def flipped(node, rule, choice):
@@ -44,12 +41,14 @@ _SYMPTOMS = {flipped: ["wrong output"], stale: ["wrong output", "does not run", 
 
 def targets():
     """Each fault, with the ops whose rule it breaks: one op is flipped, a family goes stale."""
-    for family in RULED:
-        if ops := sorted(filter(opsets_of, family.ops)):
-            if family.make not in _KEEP_THE_NODE:
-                yield stale, ops
-            if family.make is not sizing.constant_of_shape:  # it has no operand
-                yield from ((flipped, [op]) for op in ops)
+    families = {}
+    for op, family in sorted(OPS.items()):
+        if family.rule and opsets_of(op):
+            families.setdefault(family.rule, []).append(op)
+    for rule, ops in families.items():
+        if all(rule is not OPS[op].rule for op in _KEEP_THE_NODE.split()):
+            yield stale, ops
+        yield from ((flipped, [op]) for op in ops if op != "ConstantOfShape")  # it has no operand
 
 
 def verdict_when_broken(fault, ops, case):

@@ -11,7 +11,7 @@ from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
-from layoutopt.rules.table import RULED
+from layoutopt.ops.registry import OPS
 from layoutopt.rules.traits import REWRITES
 
 REWRITTEN_OPS = {
@@ -36,7 +36,7 @@ def sandbox():
 
 
 def test_every_op_with_a_rule_has_a_generator():
-    assert not {op for family in RULED for op in family.ops} - GENERATORS.keys()
+    assert not {op for op, family in OPS.items() if family.rule} - GENERATORS.keys()
 
 
 def test_a_seed_always_gives_the_same_case():

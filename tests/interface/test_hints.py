@@ -1,5 +1,6 @@
 import pytest
 
+import models
 from interface.networks import keras_style, parse
 from layoutopt import optimize
 
@@ -39,3 +40,14 @@ def test_no_hint_where_the_flag_would_not_help(body):
     report = optimize(model).report
     assert report.hints == ()
     assert optimize(model, channels_first=["x"]).report.after.transposes == report.after.transposes
+
+
+@pytest.mark.parametrize(
+    "step", ["Dropout(b)", "CumSum(b, one)", "LpNormalization <axis = 1> (b)", "Hardmax(b)"]
+)
+def test_the_hint_passes_every_op_that_the_pass_does(step):
+    text = f"""(float[2,4,5,3] x) => (float[2,3,4,5] y) <int64 one = {{1}}> {{
+        b = Neg(x)  c = {step}  d = TO_FIRST (c)  y = MaxPool <kernel_shape = [1, 1]> (d) }}"""
+    model = models.parse(text)
+    assert optimize(model).report.hints == ("--channels-first x would remove 1 more Transpose",)
+    assert optimize(model, channels_first="x").report.after.transposes == 0

@@ -4,9 +4,11 @@ import importlib.util
 from pathlib import Path
 
 import onnx
+import pytest
 
 import layoutopt
-from layoutopt.rules.table import FAMILIES, FIXED, FIXED_DOMAINS, RULED, STRUCTURAL
+from layoutopt.ops.fixed import FIXED_DOMAINS
+from layoutopt.ops.registry import OPS, Family, define
 from layoutopt.serde import importer
 from models import parse
 
@@ -19,15 +21,16 @@ def test_every_op_and_version_has_a_rule_or_a_reason():
         for schema in onnx.defs.get_all_schemas_with_history()
         if schema.domain not in FIXED_DOMAINS
         and (
-            f"{schema.domain}.{schema.name}".removeprefix(".") not in FAMILIES
+            f"{schema.domain}.{schema.name}".removeprefix(".") not in OPS
             or schema.since_version > importer.NEWEST_OPSET
         )
     ]
-    assert not unlisted, "read these ops' specs, list them in rules/table.py, raise NEWEST_OPSET"
+    assert not unlisted, "read these ops' specs, define them in ops/, raise NEWEST_OPSET"
 
 
-def test_no_op_is_listed_twice():
-    assert sum(len(family.ops) for family in (*RULED, *STRUCTURAL, *FIXED)) == len(FAMILIES)
+def test_no_op_can_be_defined_twice():
+    with pytest.raises(AssertionError, match="Relu is defined twice"):
+        define("Relu", Family("is fixed"))
 
 
 def test_an_op_version_newer_than_the_rules_is_fixed(monkeypatch):

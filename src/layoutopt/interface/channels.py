@@ -8,40 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from layoutopt.ir.dims import Shape, numel
-from layoutopt.ir.families import (
-    ACTIVATIONS,
-    BIASED_ACTIVATIONS,
-    BROADCASTING,
-    CONVERSIONS,
-    DEQUANTIZE,
-    GLOBAL_POOLS,
-    POOLS,
-    QUANTIZE,
-    QUANTIZED_BROADCASTING,
-    REDUCTIONS,
-    RESHAPES,
-    SOFTMAXES,
-)
 from layoutopt.ir.model import Graph, Node, Value, readers_of
 from layoutopt.ir.names import Perm
+from layoutopt.ops.lookup import axis_letters
+from layoutopt.ops.registry import OPS, AxisLetters
 
 IMAGE_RANKS = range(3, 6)
 
-POINTWISE = ACTIVATIONS | BROADCASTING | CONVERSIONS | QUANTIZE | DEQUANTIZE
-
-_CHANNELS_FIRST = POOLS | GLOBAL_POOLS | {
-    *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "QLinearConv"),
-    *("DepthToSpace", "GridSample", "LRN", "MaxRoiPool", "MaxUnpool", "RoiAlign", "SpaceToDepth"),
-}  # fmt: skip
-_BROADCASTS = POINTWISE | BIASED_ACTIVATIONS | {*QUANTIZED_BROADCASTING, "Expand"}
-_KEEPS_AXES = REDUCTIONS | SOFTMAXES | {
-    *("ArgMax", "ArgMin", "Concat", "CumSum", "Dropout", "DynamicQuantizeLinear", "Gather", "Pad"),
-    *("MatMul", "MatMulInteger", "QLinearMatMul", "Resize", "Slice", "Split", "Tile", "Upsample"),
-    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
-    *("LpNormalization", "MeanVarianceNormalization", "RMSNormalization"),
-}  # fmt: skip
-"""If these keep the rank of their first input, each axis keeps its meaning."""
 
 _Axis = tuple[Value, int]
 
@@ -80,11 +53,13 @@ class ChannelFinder:
 
     def __init__(self, graph: Graph) -> None:
         self.readers = readers_of(graph.nodes)
+        self._images = any(OPS[node.op].channels_first for node in graph.nodes)
+        self._letters: dict[Node, AxisLetters] = {}
         self._roles: dict[_Axis, set[int]] = {}
 
     def layout(self, value: Value) -> ImageLayout | None:
         """None if the tensor reaches no convolution or pool, or if they disagree."""
-        shape = value.shape or ()
+        shape = (value.shape or ()) if self._images else ()
         roles = [self._roles_of((value, axis)) for axis in range(len(shape))]
         channels = [axis for axis, found in enumerate(roles) if 1 in found]
         spatial = {axis for axis, found in enumerate(roles) if max(found, default=0) > 1}
@@ -105,64 +80,31 @@ class ChannelFinder:
         while pending:
             value, axis = here = pending.pop()
             for node in filter(None, (value.producer, *self.readers[value])):
-                if node.op in _CHANNELS_FIRST and value in (node.input(0), node.output(0)):
-                    roles.add(axis)
-                for there in _linked(node, here):
+                if OPS[node.op].channels_first:
+                    roles.update([axis] * (value in (node.input(0), node.output(0))))
+                    continue
+                for there in self.linked(node, here):
                     if there not in self._roles:
                         self._roles[there] = roles
                         pending.append(there)
         return roles
 
-
-def transpose_perm(node: Node) -> Perm:
-    """The perm of a Transpose, which by default reverses the axes."""
-    source = node.input(0)
-    rank = len(source.shape or ()) if source else 0
-    return tuple(node.attribute("perm") or reversed(range(rank)))
-
-
-def _linked(node: Node, here: _Axis) -> Iterator[_Axis]:
-    """The axes on the other side of `node` that are the same axis as `here`."""
-    value, axis = here
-    joins = node.op in _BROADCASTS or node.op == "Concat"
-    splits = node.op == "Split"
-    if value.producer is node:
-        if splits or value is node.output(0):
-            for source in filter(None, node.inputs if joins else node.inputs[:1]):
-                yield from (
-                    (source, old) for old, new in _pairs(node, source, value) if new == axis
-                )
-    elif joins or value is node.input(0):
-        for result in filter(None, node.outputs if splits else node.outputs[:1]):
-            yield from ((result, new) for old, new in _pairs(node, value, result) if old == axis)
-
-
-def _pairs(node: Node, source: Value, result: Value) -> list[tuple[int, int]]:
-    """Which axis of `source` becomes which axis of `result`."""
-    old, new = source.shape, result.shape
-    if old is None or new is None or node.opaque or source.weight is not None:
-        return []
-    if node.op == "Transpose":
-        return [(axis, place) for place, axis in enumerate(transpose_perm(node))]
-    if node.op in _BROADCASTS:
-        aligned = zip(reversed(range(len(old))), reversed(range(len(new))))
-        return [(before, after) for before, after in aligned if old[before] != 1 or new[after] == 1]
-    if node.op in RESHAPES:
-        return _reshape_pairs(old, new)
-    if node.op in _KEEPS_AXES and len(old) == len(new):
-        return [(axis, axis) for axis in range(len(old))]
-    if node.op == "Gather" and len(old) == len(new) + 1:
-        dropped = node.attribute("axis", 0) % len(old)
-        return [(axis + (axis >= dropped), axis) for axis in range(len(new))]
-    return []
-
-
-def _reshape_pairs(old: Shape, new: Shape) -> list[tuple[int, int]]:
-    """An axis survives a Reshape if it keeps its size, and so does all on one side of it."""
-    return [
-        (before, after)
-        for before, size in enumerate(old)
-        for after, other in enumerate(new)
-        if size == other != 1
-        and (numel(old[:before]) == numel(new[:after]) or numel(old[before:]) == numel(new[after:]))
-    ]
+    def linked(self, node: Node, here: _Axis) -> Iterator[_Axis]:
+        """The axes on the other side of `node` that are the same axis as `here`."""
+        if node not in self._letters:
+            self._letters[node] = [each for each in axis_letters(node) if not each[0].weight]
+        value, axis = here
+        own = next((letters for each, letters in self._letters[node] if each is value), None)
+        if own is None or own[axis] is None:
+            return
+        for other, letters in self._letters[node]:
+            if (other.producer is node) == (value.producer is node):
+                continue
+            if own[axis] in letters:
+                yield other, letters.index(own[axis])
+            elif (
+                OPS[node.op].mult_adds
+                and node.input(0) in (value, other)
+                and len(letters) == len(own)
+            ):
+                yield other, axis  # a dense layer's output features take the place of its input's

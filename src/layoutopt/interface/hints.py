@@ -9,16 +9,18 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from layoutopt.interface.channels import IMAGE_RANKS, POINTWISE, ChannelFinder, transpose_perm
-from layoutopt.ir.families import REDUCTIONS, SOFTMAXES
+from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Perm, inverse
+from layoutopt.ir.operands import transpose_perm
+from layoutopt.ir.orders import Layout, dims_of, permuted
+from layoutopt.ops.lookup import plain_rule, ports_of
+from layoutopt.plan.cost_model import TRANSPOSE, CostModel
 
-_TAKES_AXES = REDUCTIONS | {"Concat", "Slice", "Split"}
 _NO_LAYOUT = frozenset({"Shape", "Size"})
 
 
-def layout_hints(model: Model) -> list[str]:
+def layout_hints(model: Model, costs: CostModel) -> list[str]:
     """A line for each flag that would help, with the names to give it. Takes linear time.
 
     The model has been optimized and its shapes inferred.
@@ -29,7 +31,7 @@ def layout_hints(model: Model) -> list[str]:
     finder = ChannelFinder(graph)
     hints = []
     for flag, channels_first in (("--channels-first", True), ("--channels-last", False)):
-        names, removed = _gain(graph, finder, channels_first)
+        names, removed = _gain(graph, finder, channels_first, costs)
         if removed:
             hints.append(
                 f"{flag} {' '.join(map(shlex.quote, names))} would remove "
@@ -38,7 +40,9 @@ def layout_hints(model: Model) -> list[str]:
     return hints
 
 
-def _gain(graph: Graph, finder: ChannelFinder, channels_first: bool) -> tuple[list[str], int]:
+def _gain(
+    graph: Graph, finder: ChannelFinder, channels_first: bool, costs: CostModel
+) -> tuple[list[str], int]:
     """The inputs and outputs that are worth turning, and how many Transposes then go."""
     interface = {value: place for place, value in enumerate((*graph.inputs, *graph.outputs))}
     perms = {}
@@ -53,10 +57,10 @@ def _gain(graph: Graph, finder: ChannelFinder, channels_first: bool) -> tuple[li
     for start, perm in perms.items():
         if perm is None or start in seen:
             continue
-        patch = _Patch(start, perm, finder.readers, channels_first)
+        patch = _Patch(start, perm, finder.readers, costs)
         seen |= patch.values
         ends = [value for value in patch.values if value in interface]
-        needed = len(patch.pinned | {value for value in ends if perms.get(value) != perm})
+        needed = len(patch.held | {value for value in ends if perms.get(value) != perm})
         if len(patch.cancelled - removed) > needed:
             turned += [value for value in ends if perms.get(value) == perm]
             removed |= patch.cancelled
@@ -68,11 +72,11 @@ class _Patch:
     """The tensors that turn together with `start`, and what lies at their rim."""
 
     def __init__(
-        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], channels_first: bool
+        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], costs: CostModel
     ) -> None:
         self.values = {start}
         self.cancelled: set[Node] = set()
-        self.pinned: set[Value] = set()
+        self.held: set[Value] = set()
         """Tensors that some op needs as they are, so that each costs a Transpose."""
         joined: set[Node] = set()
         pending = [start]
@@ -82,12 +86,12 @@ class _Patch:
                 if node.op == "Transpose":
                     if transpose_perm(node) == (inverse(perm) if node is value.producer else perm):
                         self.cancelled.add(node)
-                elif _turns(node, channels_first):
+                elif node in joined or _turns(node, value, perm, costs):
                     if node not in joined:
                         joined.add(node)
                         pending += self._join(node, len(perm))
                 elif node.op not in _NO_LAYOUT:
-                    self.pinned.add(value)
+                    self.held.add(value)
 
     def _join(self, node: Node, rank: int) -> Iterator[Value]:
         """The operands of `node` that are new to the patch. Constants and vectors turn for free."""
@@ -98,21 +102,29 @@ class _Patch:
                 self.values.add(value)
                 yield value
             elif value.shape is None or len(value.shape) > rank or _moves_data(value):
-                self.pinned.add(value)
+                self.held.add(value)
 
 
 def _moves_data(value: Value) -> bool:
     return sum(dim != 1 for dim in value.shape or ()) > 1
 
 
-def _turns(node: Node, channels_first: bool) -> bool:
-    """Whether the pass is sure to run `node` in the other layout."""
-    if node.opaque:
+def _turns(node: Node, value: Value, perm: Perm, costs: CostModel) -> bool:
+    """Whether the pass would run `node` with `value`, and all else of its rank, permuted."""
+    if node.op == "Identity":
+        return True
+    rule = plain_rule(node)
+    if rule is None or value not in (ports := ports_of(node, rule)):
         return False
-    if node.op in SOFTMAXES:
-        return node.opset >= 13
-    if node.op in ("Pad", "Resize"):
-        return channels_first or (
-            node.op == "Pad" and node.attribute("mode", "constant") == "constant"
-        )
-    return node.op in POINTWISE or node.op in _TAKES_AXES
+    wanted = {
+        port: Layout(permuted(dims, perm), tuple(dims[axis] for axis in perm))
+        for port, dims in enumerate(map(dims_of, ports))
+        if len(dims) == len(perm)
+    }
+    first = max(wanted, key=lambda port: len(wanted[port].order))  # it sees the most axes
+    return not wanted[first].order or any(
+        costs.penalty(choice.traits) < TRANSPOSE
+        and all(choice.layouts[port].order == layout.order for port, layout in wanted.items())
+        for propose in rule.proposers
+        for choice in propose(first, wanted[first])
+    )

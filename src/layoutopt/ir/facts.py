@@ -24,6 +24,8 @@ class Facts:
     def __init__(self, always_runs: bool = False) -> None:
         self.always_runs = always_runs
         self.bound: dict[Atom, Dim] = {}
+        self.contradicted = False
+        """Some node is sure to fail."""
 
     def resolve(self, dim: Dim) -> Dim:
         """`dim` with every atom that is known to equal something else replaced."""
@@ -54,6 +56,7 @@ class Facts:
             return left
         left, right = self.resolve(left), self.resolve(right)
         if left != right and left != 0 and right != 0:
+            self.contradicted |= isinstance(left, int) and isinstance(right, int)
             sides = cancel(left, right)
             if not self._define(*sides):
                 self._make_exact(*sides)

@@ -145,6 +145,8 @@ class Graph:
     initializers: dict[Value, Weight] = field(default_factory=dict)
     """Each initializer's contents, also of those that an input can override."""
     captures: list[Capture] = field(default_factory=list)
+    fails: bool = False
+    """Shape inference found a node that cannot run on the sizes that reach it."""
 
     def layers(self) -> nx.DiGraph:
         """The nodes as a networkx graph, with an edge from each producer to each of its readers."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from layoutopt.ir.dims import Dim, Shape, static
 from layoutopt.ir.model import Node, Value
+from layoutopt.ir.names import Perm
 
 
 class Unknown(Exception):
@@ -16,6 +17,10 @@ class Unknown(Exception):
     """
 
 
+class Mismatch(Unknown):
+    """A node is sure to fail on the sizes that reach it."""
+
+
 def operand(node: Node, index: int) -> Value:
     value = node.input(index)
     if value is None:
@@ -23,8 +28,8 @@ def operand(node: Node, index: int) -> Value:
     return value
 
 
-def shape_of(value: Value | None) -> Shape:
-    if value is None or value.shape is None:
+def shape_of(value: Value | None, least_rank: int = 0) -> Shape:
+    if value is None or value.shape is None or len(value.shape) < least_rank:
         raise Unknown("the rank of an operand is not known")
     return value.shape
 
@@ -85,60 +90,14 @@ def perm_of(transpose: Node, rank: int) -> tuple[int, ...]:
     return tuple(perm)
 
 
-def reduced_axes(node: Node, rank: int) -> list[int]:
-    axes = integers(node, "axes", 1)
-    if axes:
-        return wrap_axes(axes, rank)
-    return [] if node.attribute("noop_with_empty_axes", 0) else list(range(rank))
-
-
-def slice_ranges(node: Node, rank: int) -> list[tuple[int, Dim, Dim, Dim]]:
-    """A Slice's (axis, start, end, step), for each axis that it names."""
-    starts, ends = numbers(node, "starts", 1) or [], numbers(node, "ends", 2) or []
-    axes = integers(node, "axes", 3)
-    axes = wrap_axes(list(range(len(starts))) if axes is None else axes, rank)
-    steps = numbers(node, "steps", 4) or [1] * len(axes)
-    if not len(axes) == len(starts) == len(ends) == len(steps):
-        raise Unknown("its starts, ends and axes differ in length")
-    return list(zip(axes, starts, ends, steps))
-
-
-def resize_argument(node: Node) -> tuple[str, int]:
-    """The name and input index of what gives a Resize's or Upsample's output size."""
-    if node.op == "Upsample" or node.opset < 11:
-        return "scales", 1
-    sizes = node.input(3)
-    return ("sizes", 3) if sizes is not None and sizes.shape != (0,) else ("scales", 2)
-
-
-def einsum_terms(node: Node) -> tuple[list[list[str]], list[str]]:
-    """An Einsum's labels for each input and for the output. An ellipsis becomes digits."""
-    left, arrow, right = node.attribute("equation", "").replace(" ", "").partition("->")
-    terms = left.split(",")
-    if len(terms) != len(node.inputs):
-        raise Unknown("its equation does not fit its inputs")
-    ranks = [len(input_shape(node, index)) for index in range(len(terms))]
-    hidden = [rank - len(term.replace("...", "")) for rank, term in zip(ranks, terms)]
-    if not arrow:
-        once = sorted(c for c in left if c.isalpha() and left.count(c) == 1)
-        if any(map(str.isupper, once)) and any(map(str.islower, once)):
-            raise Unknown("runtimes order its implicit output differently")
-        right = "..." + "".join(once)
-    dots = "0123456789"[: max(0, *hidden)]
-    inputs = [list(t.replace("...", dots[len(dots) - n :])) for t, n in zip(terms, hidden)]
-    output = list(right.replace("...", dots))
-    labels = {label for term in inputs for label in term}
-    if list(map(len, inputs)) != ranks or "." in labels or not labels.issuperset(output):
-        raise Unknown("its equation does not fit its inputs")
-    return inputs, output
-
-
-def matrix_operands(node: Node) -> tuple[int, int]:
-    """The input indexes of a matrix product's or a convolution's data and weights."""
-    return (0, 3) if node.op.startswith(("QLinear", "com.microsoft.QGemm")) else (0, 1)
-
-
 def behind_identities(value: Value) -> Value:
     while (node := value.producer) and node.op == "Identity" and (source := node.input(0)):
         value = source
     return value
+
+
+def transpose_perm(node: Node) -> Perm:
+    """The perm of a Transpose, which by default reverses the axes."""
+    source = node.input(0)
+    rank = len(source.shape or ()) if source else 0
+    return tuple(node.attribute("perm") or reversed(range(rank)))

@@ -10,24 +10,24 @@ from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
-from layoutopt.ir import families
 from layoutopt.ir.blame import blame
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, between, compose, natural
+from layoutopt.ops.custom import described
+from layoutopt.ops.lookup import rule_for
+from layoutopt.ops.registry import OPS
 from layoutopt.plan.cost_model import CostModel
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import Slot, Source, Stripped, is_known
 from layoutopt.rules.choices import Choice, Context, Proposer, Recipe
-from layoutopt.rules.table import rule_for
 
 MAX_CHOICES = 32
 """The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
 
 _MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
 _MAX_LAYOUTS = 48  # per source
-_QUANTIZING = families.QUANTIZE | families.DEQUANTIZE
 
 
 class Port(NamedTuple):
@@ -106,6 +106,7 @@ class Candidates:
         self.stripped = stripped
         self.context = Context(stripped.options.rewrites, stripped.max_rank)
         self.costs = CostModel(stripped.options)
+        self.custom = described(stripped.options)
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
         self.layers: list[Layer] = []
@@ -139,7 +140,7 @@ class Candidates:
         try:
             if not self.stripped.may_change(node):
                 raise Unknown("it is excluded")
-            rule = rule_for(node, self._context_of(node), self.stripped.options)
+            rule = rule_for(node, self.context_of(node), self.custom)
             writes = [value for index in rule.outputs if (value := node.outputs[index])]
             if not all(map(self._writes_source, writes)):
                 raise Unknown("its result is a constant")
@@ -151,10 +152,10 @@ class Candidates:
         reads = [((node, i), value) for i in rule.inputs if (value := node.inputs[i])]
         self._add(node, reads, writes, rule.proposers)
 
-    def _context_of(self, node: Node) -> Context:
+    def context_of(self, node: Node) -> Context:
         alias = self.stripped.aliases.get(data) if (data := node.input(0)) else None
         writer = alias.source.value.producer if alias else None
-        quantized = writer is not None and writer.op in families.DEQUANTIZE
+        quantized = writer is not None and OPS[writer.op].dequantizes
         return self.context.quantized() if quantized else self.context
 
     def _writes_source(self, value: Value) -> bool:
@@ -262,7 +263,7 @@ def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
     Merged or split axes could save at most a Reshape, and would spread through the whole graph.
     Only a quantized group needs them, as it may have no Reshape inside.
     """
-    if layer.node is None or layer.node.op in _QUANTIZING:
+    if layer.node is None or OPS[layer.node.op].quantizes or OPS[layer.node.op].dequantizes:
         return False
     return len(own) != len(proposed) and 1 not in own[1:]
 

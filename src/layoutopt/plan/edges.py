@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.ir import families
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Node
 from layoutopt.ir.orders import Layout, Order, between, finest_move, move, moved_unknowns
+from layoutopt.ops.blocks import block_move
+from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.plan.strip import EdgeOps, Source, Stripped, Use
-from layoutopt.rules.blocks import block_move
-from layoutopt.rules.choices import is_constant
 
 
 class Route(Enum):
@@ -86,8 +85,8 @@ def is_fused(source: Source) -> bool:
     readers = [reader for use in source.uses if isinstance(reader := use.slot[0], Node)]
     if writer is None or source.transposes:
         return False
-    if writer.op in families.QUANTIZE:
-        return any(reader.op in families.DEQUANTIZE for reader in readers)
+    if OPS[writer.op].quantizes:
+        return any(OPS[reader.op].dequantizes for reader in readers)
     if source.nodes or len(readers) != 1:
         return False
     return readers[0].op in ("Add", "Div", "Mul") and any(map(is_constant, readers[0].inputs))
@@ -105,8 +104,8 @@ def allowance(use: Use) -> EdgeOps:
         return use.alias.crossed
     if writer is None or not isinstance(reader, Node):
         return EdgeOps.TRANSPOSE
-    dequantized = writer.op in families.DEQUANTIZE
-    quantized = reader.op in families.QUANTIZE and index == 0 and not value.weight
+    dequantized = OPS[writer.op].dequantizes
+    quantized = OPS[reader.op].quantizes and index == 0 and not value.weight
     between_groups = dequantized and quantized and use.alias.stage is value
     return (
         use.alias.crossed

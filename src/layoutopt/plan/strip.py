@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from layoutopt.ir import families
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import atoms_of, numel
 from layoutopt.ir.dtypes import IMPOSSIBLE_BYTES, is_packed, nominal_bytes
@@ -28,8 +27,9 @@ from layoutopt.ir.orders import (
     loops_by_axis,
     permuted,
 )
+from layoutopt.ops.blocks import BLOCK_OPS, block_order
+from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
-from layoutopt.rules.blocks import BLOCK_OPS, block_order
 
 DEFAULT_MAX_RANK = 6
 """Unless the model has a higher rank already, or the caller sets another limit."""
@@ -183,8 +183,13 @@ class Stripped:
 
     def _dissolve(self, node: Node, readers: Counter[Value]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""
-        op = node.op
-        if op not in _DISSOLVING or node.opaque or len(node.outputs) != 1:
+        op, family = node.op, OPS[node.op]
+        moves = op == "Transpose" or op in BLOCK_OPS
+        if (
+            not (moves or family.reshapes or family.activation)
+            or node.opaque
+            or len(node.outputs) != 1
+        ):
             return False
         read, written = node.input(0), node.outputs[0]
         if not read or not written or written.shape is None or not self.may_change(node):
@@ -197,7 +202,7 @@ class Stripped:
             return False
         source, stage, order, crossed, alone = alias
         alone = alone and readers[read] == 1
-        if op in families.ACTIVATIONS:
+        if family.activation:
             # With a second reader, running it in its input's layout may not be the best choice.
             if not alone or written.shape != read.shape:
                 return False
@@ -213,7 +218,6 @@ class Stripped:
             if reshapes and is_packed(read.dtype) and not source.value.weight:
                 return False
             order = composed
-            moves = op == "Transpose" or op in BLOCK_OPS
             crossed = max(crossed, EdgeOps.TRANSPOSE if moves else EdgeOps.RESHAPE)
         if op == "Transpose":
             self.transposed += [source] * (not source.transposes)
@@ -242,6 +246,3 @@ class Stripped:
         if node.op in BLOCK_OPS:
             return block_order(node, before) if "depth-to-space" in self.options.rewrites else None
         return UNCHANGED
-
-
-_DISSOLVING = families.RESHAPES | families.ACTIVATIONS | {"Transpose", *BLOCK_OPS}

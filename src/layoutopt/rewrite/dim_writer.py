@@ -9,12 +9,10 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from layoutopt.files.weights import Array
-from layoutopt.ir import families
 from layoutopt.ir.dims import Atom, Dim, Shape, SymbolicDim, atoms_of, divide, monomial, static
 from layoutopt.ir.model import Value
+from layoutopt.ops.registry import OPS
 from layoutopt.rewrite.builder import Builder
-
-_FUSION_BOUNDARIES = frozenset({"Conv", "MatMul", "Reshape", "Transpose", *families.POOLS})
 
 
 class Unbuildable(Exception):
@@ -184,11 +182,11 @@ class DimWriter:
         """Indexes the nodes built since the last question. A static model never asks one."""
         nodes = self.builder.nodes
         for node in nodes[self._indexed :]:
-            if node.op in _FUSION_BOUNDARIES and (read := node.input(0)):
-                grouped = read.producer and read.producer.op in families.DEQUANTIZE
+            if OPS[node.op].ends_fusion and (read := node.input(0)):
+                grouped = read.producer and OPS[read.producer.op].dequantizes
                 self._note_shape(read, _Merit.ANYWHERE if grouped else _Merit.BETWEEN_FUSIONS)
             for value in filter(None, node.outputs):
-                quantized = node.op in families.QUANTIZE
+                quantized = OPS[node.op].quantizes
                 self._note_shape(value, _Merit.BETWEEN_FUSIONS if quantized else _Merit.ANYWHERE)
                 measured = node.op == "Shape"
                 self._note_entries(value, _Merit.ALREADY_MEASURED if measured else _Merit.COMPUTED)

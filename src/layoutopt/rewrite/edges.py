@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from layoutopt.files.weights import PermutedWeight
-from layoutopt.ir import families
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.names import Perm, moved
@@ -19,12 +18,13 @@ from layoutopt.ir.orders import (
     move,
     real_dims,
 )
+from layoutopt.ops.blocks import BLOCK_OPS, block_move
+from layoutopt.ops.registry import OPS
 from layoutopt.plan.edges import Route, limits_of, route
 from layoutopt.plan.strip import Source, Stripped
 from layoutopt.report import Rewritten
 from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import reshape
-from layoutopt.rules.blocks import BLOCK_OPS, block_move
 
 _MAX_REVIVED = 16
 
@@ -141,7 +141,7 @@ class Edges:
                 return False
             chain.append(node)
         layout = self.layout_of(old)
-        movers = [node.op for node in chain if node.op not in families.RESHAPES]
+        movers = [node.op for node in chain if not OPS[node.op].reshapes]
         if len(movers) > (layout.order not in self.by_order):
             return False
         if movers == ["Transpose"] and route(self.written, layout, self.limits)[0] is Route.BLOCKS:

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from layoutopt.ir import families
 from layoutopt.ir.blame import blame
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, moved
+from layoutopt.ops.registry import OPS
 from layoutopt.plan.planner import Plan
 from layoutopt.plan.strip import KEPT, Slot, Source, Stripped
 from layoutopt.report import Renamed, Rewritten
@@ -173,7 +173,7 @@ class _Scope:
             self.builder.append(node)
             self._weight(first)
         elif first and edges and edges.source.value is not first:
-            if node.op in families.ACTIVATIONS:  # other nodes on an edge are made on demand
+            if OPS[node.op].activation:  # other nodes on an edge are made on demand
                 data = edges.held[edges.written]
                 self._emit(node, [data, *self._inputs(node, 1)], [edges.start(first)])
         elif node in self.plan.recipes:

@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from layoutopt.ir import families
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
-from layoutopt.rules.choices import is_constant
+from layoutopt.ops.registry import OPS, is_constant
 
 
 def unshare(model: Model, keep: Collection[str]) -> set[int]:
@@ -36,7 +35,7 @@ def _is_wrapper(node: Node) -> bool:
         return False
     makes_weight = node.op in ("Cast", "ConstantOfShape") and is_constant(node.input(0))
     output = node.outputs[0]
-    return (node.op in families.DEQUANTIZE or makes_weight) and bool(output and output.data is None)
+    return (OPS[node.op].dequantizes or makes_weight) and bool(output and output.data is None)
 
 
 def _unshare(graph: Graph, wrappers: dict[Value, Node], copied: set[int]) -> None:

@@ -1,1 +1,1 @@
-"""One declarative rule per op family: which axes correspond, and which arguments name them."""
+"""The vocabulary that ops are written in: letters, forms, recipes and traits."""

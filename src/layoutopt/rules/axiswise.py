@@ -6,13 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from layoutopt.ir.dims import Dim
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ir.orders import Layout, dims_of
-from layoutopt.rules.choices import Choice, Context, Recipe, Rule, Step, itself
+from layoutopt.rules.choices import Choice, Context, Recipe, Rule, itself
 from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
 from layoutopt.rules.traits import Traits
 
@@ -143,8 +141,3 @@ def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout
             named = (rewrite, *traits(arrangement)) if rewrite else traits(arrangement)
             choices.append(Choice(found[1], partial(recipe, arrangement), named))
     return choices
-
-
-def picked(source: Any, indexes: Sequence[int], name: str) -> Step:
-    """A step that reorders a vector which is known only at run time."""
-    return Step("Gather", [source, np.array(indexes, np.int64)], [name])

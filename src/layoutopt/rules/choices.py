@@ -7,19 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layoutopt.files.weights import Array
-from layoutopt.ir import families
 from layoutopt.ir.dims import Shape
-from layoutopt.ir.model import Node, Value
+from layoutopt.ir.model import Node
 from layoutopt.ir.orders import Layout
 from layoutopt.rules.letters import Signature
 from layoutopt.rules.traits import REWRITES, Traits
-
-_WRAPPERS = (
-    families.RESHAPES
-    | families.QUANTIZE
-    | families.DEQUANTIZE
-    | {"Cast", "ConstantOfShape", "Split", "Transpose"}
-)
 
 
 class In(NamedTuple):
@@ -119,13 +111,3 @@ def itself(
     count = max(len(node.inputs), max(inputs, default=-1) + 1)
     arguments = [inputs.get(i, In(i) if node.input(i) else None) for i in range(count)]
     return Step(None, arguments, list(map(Out, range(len(node.outputs)))), attributes or {})
-
-
-def is_constant(value: Value | None) -> bool:
-    """Whether `value` is a weight, perhaps behind ops that only convert or rearrange it."""
-    while value and not value.weight and value.data is None:
-        node = value.producer
-        if node is None or node.op not in _WRAPPERS:
-            return False
-        value = node.input(0)
-    return value is not None

@@ -13,8 +13,8 @@ from onnx import AttributeProto, TensorProto
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
-from layoutopt.ir import families
 from layoutopt.ir.model import Capture, FunctionKey, Graph, Model, Node, Value
+from layoutopt.ops.registry import OPS
 
 MAX_NODES = 2_000_000
 MAX_DEPTH = 24
@@ -26,7 +26,6 @@ NEWEST_OPSET = 29
 
 _STANDARD = ("", "ai.onnx")
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
-_POINTWISE_HOWEVER_SET = families.ACTIVATIONS | {"BitShift", "Cast", "IsInf"}
 _PLAIN_CONSTANTS = {
     "value_int": (TensorProto.INT64, np.int64),
     "value_ints": (TensorProto.INT64, np.int64),
@@ -165,7 +164,7 @@ class _Importer:
                 if self.caller:
                     self.calls.add_edge(self.caller, key)
             if self.caller and any(attribute.ref_attr_name for attribute in proto.attribute):
-                node.opaque |= node.op not in _POINTWISE_HOWEVER_SET
+                node.opaque |= not OPS[node.op].ignores_attributes
         for value in outputs:
             if value:
                 value.producer = node

@@ -13,15 +13,17 @@ from layoutopt.ir.dims import Dim, Shape, next_serial, static, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
-from layoutopt.ir.operands import Unknown, behind_identities, input_shape, wrap_axis
+from layoutopt.ir.operands import Mismatch, Unknown, behind_identities, input_shape, wrap_axis
+from layoutopt.ops.custom import described
+from layoutopt.ops.registry import OPS, UNKNOWN, Family
 from layoutopt.options import Options
-from layoutopt.shapes import crossing, ops, values
+from layoutopt.rules.shapes import unknown_dims
+from layoutopt.shapes import crossing, values
 from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
-from layoutopt.shapes.elements import output_types
 from layoutopt.shapes.ranks import Ranks
 
-_UNKNOWN: Type = (0, None)
+_NO_TYPE: Type = (0, None)
 
 _SCALARS: dict[str, Type] = {
     "value_float": (onnx.TensorProto.FLOAT, ()),
@@ -67,7 +69,7 @@ def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
 
 class _Inference:
     def __init__(self, model: Model, options: Options) -> None:
-        self.model, self.options = model, options
+        self.model, self.custom = model, described(options)
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
 
@@ -99,6 +101,7 @@ class _Inference:
                     ranks.fill(output)
                     node.leaves_dims_open |= static(output.shape) is None
                     output.data = values.unknown_data(output)
+        graph.fails = facts.contradicted
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
                 facts.apply(value)
@@ -106,7 +109,7 @@ class _Inference:
     def enter(self, body: Graph, types: Sequence[Type], node: Node | None = None) -> list[Type]:
         """Infers a body or function for the given input types, and returns its outputs' types."""
         for index, value in enumerate(body.inputs):
-            value.dtype, value.shape = types[index] if index < len(types) else _UNKNOWN
+            value.dtype, value.shape = types[index] if index < len(types) else _NO_TYPE
             value.data = values.unknown_data(value)
         for outer, inner in body.captures:
             _pass(outer, inner)
@@ -124,27 +127,17 @@ class _Inference:
         for value in node.outputs:
             if value:
                 value.dtype, value.shape, value.data = 0, None, None
+        family = self.custom.get(node.op) or (UNKNOWN if node.opaque else OPS[node.op])
         if node.bodies:
             _assign(node, self._control_flow(node))
         elif node.callee:
             _assign(node, self._call(node, node.callee))
-        elif function := self._function_for(node):
-            _apply(function, node, facts)
-            values.evaluate(node)
-        elif node.op in self.options.rules:
-            rule = self.options.rules[node.op]
-            dtype, shape = _type(node.input(rule.inputs[0]))
-            for value in filter(None, map(node.output, rule.outputs)):
-                value.dtype, value.shape = dtype, shape and ops.unknown_dims(len(shape))
+        elif family.shape:
+            _apply(family, node, facts)
         elif node.op == "Constant" and node.opaque and node.proto:
-            _assign(node, [_SCALARS.get(each.name, _UNKNOWN) for each in node.proto.attribute])
+            _assign(node, [_SCALARS.get(each.name, _NO_TYPE) for each in node.proto.attribute])
         elif not node.opaque and "." not in node.op:
             ask_onnx(node)
-
-    def _function_for(self, node: Node) -> ops.ShapeFunction | None:
-        if node.op in self.options.elementwise:
-            return ops.elementwise
-        return None if node.opaque else ops.SHAPES.get(node.op)
 
     def _call(self, node: Node, key: FunctionKey) -> list[Type]:
         signature = key, tuple(map(_type, node.inputs))
@@ -215,7 +208,7 @@ class _Inference:
             widened = [crossing.widened(*types, mark) for types in zip(states, entered, results)]
             if widened == states:
                 return states, crossing.escaped(results[len(states) :], mark)
-            states = widened if self.visits_left > 0 else [_UNKNOWN] * len(states)
+            states = widened if self.visits_left > 0 else [_NO_TYPE] * len(states)
             if len(widened) != len(initial):  # the body does not fit the node
                 self.enter(body, [], node)
                 return [], []
@@ -236,23 +229,27 @@ def _is_settled(node: Node) -> bool:
     return reads_data and output.dtype not in INDEX_TYPES
 
 
-def _apply(function: ops.ShapeFunction, node: Node, facts: Facts) -> None:
+def _apply(family: Family, node: Node, facts: Facts) -> None:
+    assert family.shape is not None
     try:
-        result = function(node, facts)
+        result = family.shape(node, facts)
         shapes: Sequence[Shape | None] = result if isinstance(result, list) else [result]
         for shape in shapes:
             for dim in shape or ():
                 if type(dim) is int and dim < 0:
                     raise Unknown("a size is negative")
-    except Unknown:
-        first = _type(node.input(0))[1] if node.op in ops.KEEPS_RANK else None
-        shapes = [first and ops.unknown_dims(len(first)) for _ in node.outputs]
+    except Unknown as reason:
+        facts.contradicted |= isinstance(reason, Mismatch)
+        first = _type(node.input(0))[1] if family.keeps_rank else None
+        shapes = [first and unknown_dims(len(first)) for _ in node.outputs]
     for value, shape in zip(node.outputs, shapes):
         if value:
             value.shape = shape and facts.resolve_shape(shape) if facts.bound else shape
-    for value, dtype in zip(node.outputs, output_types(node)):
+    for value, dtype in zip(node.outputs, family.types(node)):
         if value:
             value.dtype = dtype
+    if family.evaluate:
+        values.evaluate(node, family.evaluate)
 
 
 def _assign(node: Node, types: list[Type]) -> None:
@@ -262,7 +259,7 @@ def _assign(node: Node, types: list[Type]) -> None:
 
 
 def _type(value: Value | None) -> Type:
-    return (value.dtype, value.shape) if value else _UNKNOWN
+    return (value.dtype, value.shape) if value else _NO_TYPE
 
 
 def _pass(outer: Value, inner: Value) -> None:

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from layoutopt.ir.dims import symbol
 from layoutopt.ir.model import Graph, Node, Value
-from layoutopt.shapes import ops
+from layoutopt.ops.registry import OPS
+from layoutopt.rules.shapes import same, unknown_dims
 
 
 class Ranks:
@@ -18,7 +19,7 @@ class Ranks:
     def fill(self, value: Value, is_model_input: bool = False) -> None:
         """Gives `value` unknown dims if it has no shape, and its rank can be told."""
         if value.shape is None and (transpose := self._transposes.get(value)):
-            dims = ops.unknown_dims(len(transpose.attribute("perm")))
+            dims = unknown_dims(len(transpose.attribute("perm")))
             value.shape = (symbol(nominal=1), *dims[1:]) if is_model_input else dims
             self.witnesses.add(transpose)
 
@@ -31,6 +32,6 @@ class Ranks:
                 continue
             if node.op == "Transpose" and node.attribute("perm"):
                 found[node.input(0)] = node
-            elif ops.SHAPES.get(node.op) is ops.same and (later := found.get(node.output(0))):
+            elif OPS[node.op].shape is same and (later := found.get(node.output(0))):
                 found.setdefault(node.input(0), later)
         return found

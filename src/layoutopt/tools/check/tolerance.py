@@ -16,10 +16,8 @@ import numpy as np
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import Array
 from layoutopt.ir.dtypes import HALF_TYPES
-from layoutopt.ir.families import DEQUANTIZE, QUANTIZE, RESHAPES
 from layoutopt.ir.model import Graph, Model, Node
-
-_MOVES = RESHAPES | {"Transpose"}
+from layoutopt.ops.registry import OPS, is_view
 
 
 class Precision(NamedTuple):
@@ -89,7 +87,7 @@ def _precision(model: Model) -> Precision:
 
 
 def _rounds_activations(node: Node) -> bool:
-    rounds = node.op in QUANTIZE or "QLinear" in node.op or "DynamicQuantize" in node.op
+    rounds = OPS[node.op].quantizes or "QLinear" in node.op or "DynamicQuantize" in node.op
     return rounds and not _on_weight(node)
 
 
@@ -115,8 +113,8 @@ def _steps(graph: Graph) -> dict[str, float]:
         source, scale, result = node.input(0), node.input(1), node.output(0)
         if source is None or result is None or source.weight is not None:
             continue
-        if node.op in DEQUANTIZE and scale and scale.weight and scale.weight.readable:
+        if OPS[node.op].dequantizes and scale and scale.weight and scale.weight.readable:
             steps[result.name] = float(np.abs(scale.weight.read()).max(initial=0))
-        elif node.op in _MOVES and source.name in steps:
+        elif is_view(node.op) and source.name in steps:
             steps[result.name] = steps[source.name]
     return steps

@@ -15,11 +15,11 @@ from typing import NamedTuple
 from layoutopt.ir.model import Model, Node, Value
 from layoutopt.ir.names import Perm
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
+from layoutopt.ops.registry import is_constant
 from layoutopt.options import Options
 from layoutopt.plan.candidates import Candidates, End, Layer
 from layoutopt.plan.edges import Route, allowance, limits_of, route
 from layoutopt.plan.strip import EdgeOps, Slot, Source, Stripped, Use
-from layoutopt.rules.choices import is_constant
 from layoutopt.tools.explain.reasons import Reasons
 from layoutopt.tools.explain.result import Blocker
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from layoutopt.driver import Progress
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.interface.channels import transpose_perm
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.model import Node
+from layoutopt.ir.operands import transpose_perm
 from layoutopt.optimizer import Result, optimize, reason_to_leave
 from layoutopt.options import settle
 from layoutopt.serde.importer import import_model

@@ -11,9 +11,10 @@ from layoutopt.files.load import Loaded
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.ir.model import Graph, Model
 from layoutopt.ir.names import Perm
+from layoutopt.ops.fixed import FIXED_DOMAINS
+from layoutopt.ops.registry import OPS
 from layoutopt.options import listed
 from layoutopt.plan.strip import DEFAULT_MAX_RANK
-from layoutopt.rules.table import FAMILIES, FIXED_DOMAINS
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
 Keywords = Mapping[str, Any]
@@ -86,7 +87,7 @@ def changes_for(original: Loaded, keywords: Keywords, optimized: Model) -> Itera
     rank = max((len(value.shape or ()) for value in moved), default=0)
     if not keywords.get("max_rank") and DEFAULT_MAX_RANK - 1 <= rank < _HIGHER_RANK:
         yield OptionChange("max_rank", _HIGHER_RANK)
-    ruled = {*FAMILIES, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
+    ruled = {*OPS, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
     for op in dict.fromkeys(node.op for node in optimized.nodes() if not node.callee):
         if op not in ruled and op.rpartition(".")[0] not in ("", *FIXED_DOMAINS):
             yield OptionChange("elementwise", (op,))

@@ -10,11 +10,9 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from layoutopt.ir import families
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
 from layoutopt.ir.names import origin
-
-VIEWS = families.RESHAPES | {"Transpose"}
+from layoutopt.ops.registry import is_view
 
 _UNTOUCHED = 1_000_000
 """The length of a step to a place that is the same in both models: no Transpose moved over it."""
@@ -56,7 +54,7 @@ class Places:
                 self._chart(body, owner, places)
                 near += [*body.inputs, *body.outputs]
             for written in filter(None, node.outputs):
-                place = add(written, node.input(0) if node.op in VIEWS else None)
+                place = add(written, node.input(0) if is_view(node.op) else None)
                 for value in near:
                     self._neighbours[place][places[value]] = None
                     self._neighbours[places[value]][place] = None

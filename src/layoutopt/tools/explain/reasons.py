@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from layoutopt.ir import families
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.orders import Layout, between, dims_of, shape_after
+from layoutopt.ops.lookup import rule_for
+from layoutopt.ops.registry import OPS
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
 from layoutopt.plan.strip import KEPT, Source, Use
 from layoutopt.rules.choices import Choice
-from layoutopt.rules.table import FAMILIES, rule_for
 from layoutopt.tools.explain.graphs import scope_titles
 from layoutopt.tools.explain.result import Blocker
 
 _INTERFACE = "its layout is part of the model's interface"
 _EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"
 _BOUNDARY = "the other layout cannot pass in or out"
-
-_NEEDS = {
-    "Conv": "needs batch and channels first",
-    **dict.fromkeys(families.POOLS, "needs batch and channels first"),
-    "Gemm": "needs plain matrices, and writes rows first",
-    **dict.fromkeys(("Resize", "Upsample"), "runtimes cannot run it in the other layout"),
-    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), "needs its matrix axes last"),
-}
-"""What binds an op, where its family's own words tell also what it is free to do."""
 
 
 class Reasons:
@@ -91,7 +82,7 @@ class Reasons:
             return _EXCLUDED
         if node.callee or node.bodies:
             return _BOUNDARY
-        if node.op in families.RESHAPES and not node.opaque:
+        if OPS[node.op].reshapes and not node.opaque:
             read, written = (v.shape if v else None for v in (node.input(0), node.output(0)))
             if read is None or written is None or numel(read) != numel(written):
                 return "its sizes are not known well enough to tell which axes it splits or merges"
@@ -107,10 +98,10 @@ class Reasons:
             return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
         offers, limit = self._offers(node, end, layout), self.stripped.max_rank
         if not offers:
-            return _need(node) or _misfit(end, layout)
-        if all(choice.rewrites for choice in offers) and self._is_quantized(node):
+            return OPS[node.op].needs(node) or _misfit(end, layout)
+        if all(choice.rewrites for choice in offers) and self.candidates.context_of(node).one_node:
             whole = "is not rewritten, so that its quantized group stays whole"
-            return ", and ".join(filter(None, (_need(node), whole)))
+            return ", and ".join(filter(None, (OPS[node.op].needs(node), whole)))
         rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
         if rank > limit:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
@@ -124,18 +115,13 @@ class Reasons:
         order = between(layer.ports[index].view, layout.order)
         if order is None:
             return []
-        rule = rule_for(node, self.candidates.context, self.stripped.options)
+        rule = rule_for(node, self.candidates.context, self.candidates.custom)
         return [
             choice
             for proposer in rule.proposers
             for choice in proposer(index, Layout(order, layout.shape))
             if choice.layouts[index].order == order
         ]
-
-    def _is_quantized(self, node: Node) -> bool:
-        use = self.stripped.uses.get((node, 0))
-        writer = use.alias.source.value.producer if use else None
-        return writer is not None and writer.op in families.DEQUANTIZE
 
     def neighbours(self, transpose: Node) -> tuple[Blocker, Blocker]:
         """What lies on either side of a Transpose that takes no part in planning."""
@@ -171,16 +157,6 @@ class Reasons:
         """Why a Transpose stays although one side of it is free."""
         no_gain = "the planner found no way to move it that saves a Transpose and adds no bytes"
         return no_gain + ", given that no node may enter a quantized group" * quantized
-
-
-def _need(node: Node) -> str | None:
-    """What binds a node, if its op runs in some orders of its axes but not in all."""
-    if node.op in families.SOFTMAXES and node.opset < 13:
-        return "needs its axes last before opset 13"
-    freedom = FAMILIES[node.op].freedom if node.op in FAMILIES else ""
-    if node.op in _NEEDS or freedom.startswith("needs"):
-        return _NEEDS.get(node.op, freedom)
-    return None
 
 
 def _misfit(end: End, layout: Layout) -> str:

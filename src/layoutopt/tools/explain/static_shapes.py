@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import islice, zip_longest
+from itertools import islice
 
 import onnx
 
@@ -11,9 +11,6 @@ from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.interface.declarations import declared_shape, with_shape
 from layoutopt.interface.inputs import pin_input_shapes
-from layoutopt.ir import families
-from layoutopt.ir.dims import numel, static
-from layoutopt.ir.model import Node
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes
@@ -60,26 +57,4 @@ def _can_run(original: Loaded, shapes: Shapes) -> bool:
         infer_shapes(model)
     except ModelError:
         return False
-    return all(map(_fits, model.graph.nodes))
-
-
-def _fits(node: Node) -> bool:
-    """False if the node is sure to fail on the sizes that reach it."""
-    shapes = [static(value.shape) if value else None for value in node.inputs]
-    known = [shape for shape in shapes if shape is not None]
-    if node.op in families.BROADCASTING:
-        axes = zip_longest(*map(reversed, known), fillvalue=1)
-        return all(len({*sizes} - {1}) <= 1 for sizes in axes)
-    if node.op == "Concat" and known:
-        return sum(len({*sizes}) > 1 for sizes in zip(*filter(numel, known))) <= 1
-    if len(shapes) < 2 or shapes[0] is None or shapes[1] is None:
-        return True
-    first, second = shapes[0], shapes[1]
-    if node.op == "Conv":
-        return first[1:2] == tuple(size * node.attribute("group", 1) for size in second[1:2])
-    if node.op == "MatMul":
-        return first[-1:] == second[-2:][:1]
-    if node.op == "Reshape" and (output := node.output(0)):
-        result = static(output.shape)
-        return result is None or numel(first) == numel(result)
-    return True
+    return not model.graph.fails

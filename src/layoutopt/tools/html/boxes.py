@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ops.registry import is_constant
 from layoutopt.plan.strip import is_known
-from layoutopt.rules.choices import is_constant
 from layoutopt.tools.explain.places import Survey
 from layoutopt.tools.html.colours import layouts_of
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
 
-from layoutopt.interface.channels import IMAGE_RANKS, POINTWISE, ChannelFinder, transpose_perm
-from layoutopt.ir import families
-from layoutopt.ir.model import Graph, Node, Value
-
-_CONVOLVING = families.POOLS | {"Conv", "ConvTranspose"}
-_KEEPS_AXES = POINTWISE | families.REDUCTIONS | {"Concat", "Pad", "Slice", "Split"}
+from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
+from layoutopt.ir.model import Graph, Value
+from layoutopt.ops.registry import OPS
 
 
 def layouts_of(graph: Graph) -> dict[Value, str]:
@@ -19,7 +15,9 @@ def layouts_of(graph: Graph) -> dict[Value, str]:
     Where the convolutions that a tensor reaches disagree, the nearest one decides.
     """
     finder = ChannelFinder(graph)
-    channels = {v: 1 for n in graph.nodes if n.op in _CONVOLVING and (v := n.output(0)) and v.shape}
+    channels = {
+        v: 1 for n in graph.nodes if OPS[n.op].channels_first and (v := n.output(0)) and v.shape
+    }
     in_front = set()
     for value in (*graph.values(), *(capture.inner for capture in graph.captures)):
         if len(value.shape or ()) in IMAGE_RANKS and (layout := finder.layout(value)):
@@ -30,7 +28,7 @@ def layouts_of(graph: Graph) -> dict[Value, str]:
     while pending:
         value = pending.popleft()
         for node in filter(None, (value.producer, *finder.readers[value])):
-            for other, axis in _handed_on(node, value, channels[value]):
+            for other, axis in finder.linked(node, (value, channels[value])):
                 if other not in channels and len(other.shape or ()) == len(value.shape or ()):
                     channels[other] = axis
                     pending.append(other)
@@ -40,13 +38,3 @@ def layouts_of(graph: Graph) -> dict[Value, str]:
         else ("first" if axis == 1 or value in in_front else "other")
         for value, axis in channels.items()
     }
-
-
-def _handed_on(node: Node, value: Value, axis: int) -> Iterator[tuple[Value, int]]:
-    """The operands of `node`, each with the axis that corresponds to `axis` of `value`."""
-    operands = filter(None, (*node.inputs, *node.outputs))
-    if node.op in _KEEPS_AXES:
-        yield from ((operand, axis) for operand in operands if not operand.weight)
-    elif node.op == "Transpose" and not node.opaque and axis in (perm := transpose_perm(node)):
-        moved = perm[axis] if value.producer is node else perm.index(axis)
-        yield from ((operand, moved) for operand in operands)

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from layoutopt.interface.channels import transpose_perm
 from layoutopt.ir.counting import transposes
 from layoutopt.ir.model import Graph, Model, Node
+from layoutopt.ir.operands import transpose_perm
+from layoutopt.ops.registry import is_view
 from layoutopt.tools.explain.explainer import Inquiry
 from layoutopt.tools.explain.graphs import scope_titles, shown_shape
-from layoutopt.tools.explain.places import VIEWS, Survey
+from layoutopt.tools.explain.places import Survey
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.html.boxes import Box, boxes_of, is_fixed, node_key
 from layoutopt.util.text import human_bytes, printable, shape_text
@@ -139,7 +140,7 @@ class Diagram:
             if not near:
                 return None
             box = near[0]
-            if box.op not in VIEWS:
+            if not is_view(box.op):
                 break
         return box
 
@@ -189,7 +190,7 @@ def _aligned(before: Sequence[Box], after: Sequence[Box]) -> Iterator[Row]:
     The pass keeps the order of layers, but makes views where they are first needed. So views
     share a row only if they lie between the same two layers.
     """
-    positions = {box.key: index for index, box in enumerate(before) if box.op not in VIEWS}
+    positions = {box.key: index for index, box in enumerate(before) if not is_view(box.op)}
     done, waiting = 0, list[Box]()
     for box in after:
         position = positions.get(box.key, -1)

@@ -14,16 +14,13 @@ from onnx import helper
 from layoutopt.errors import RunError
 from layoutopt.files.weights import Array
 from layoutopt.ir.model import Graph, Node, readers_of
+from layoutopt.ops.registry import OPS
 
 Feeds = dict[str, Array]
 Span = tuple[float, float]
 
 SIGNED: Span = (-1.0, 1.0)
 
-_CARRIES_INDICES = frozenset(
-    {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze"}
-    | {"Tile", "Transpose", "Unsqueeze", "Where"}
-)
 _MASK = re.compile(r"mask", re.IGNORECASE)
 _LENGTH = re.compile(r"(?<![a-z])(seq)?len(s|gths?)?(?![a-z])", re.IGNORECASE)
 
@@ -123,7 +120,7 @@ def _table_rows(graph: Graph) -> dict[str, int]:
             for node in readers[value]:
                 if node.op == "Gather" and node.input(1) is value:
                     found.append(_gathered_size(graph, node))
-                elif node.op in _CARRIES_INDICES and (out := node.output(0)) and out not in seen:
+                elif OPS[node.op].copies and (out := node.output(0)) and out not in seen:
                     seen.add(out)
                     pending.append(out)
         if sizes := [size for size in found if size]:

@@ -19,15 +19,12 @@ from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
 from layoutopt.files.walk import contents, tensors
 from layoutopt.files.wire import merge_into
+from layoutopt.ops.registry import OPS
 from layoutopt.serde.exporter import draft_unchanged
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "onnx.reference"
 
-_RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    | {"Bernoulli", "Multinomial"}
-)
 _LONGEST_MESSAGE = 400
 
 _Session = Callable[[list[str], dict[str, Any]], list[Any]]
@@ -150,7 +147,7 @@ def _reference_session(loaded: Loaded, extra: list[str]) -> _Session:
 
 def _is_random(node: onnx.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2
-    return not node.domain and (node.op_type in _RANDOM_OPS or may_train)
+    return not node.domain and (OPS[node.op_type].random or may_train)
 
 
 def _seeded(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layoutopt.interface.declarations import DeclaredShape
-from layoutopt.tools.summary.operands import RECURRENT
+from layoutopt.ops.registry import OPS
 from layoutopt.tools.tables import UNKNOWN, Table, as_csv, as_frame, as_text
 from layoutopt.util.serializing import Serializable
 from layoutopt.util.text import human_bytes, shape_text
@@ -190,7 +190,7 @@ def _layer_rows(layer: Layer) -> list[list[str]]:
     parameters = "(shared) " * layer.shared + _text(layer, "parameters")
     figures = [_text(layer, "neurons"), parameters, _text(layer, "mult_adds")]
     rows = [[indent + layer.name, layer.op, *_shape_cells(layer), *figures]]
-    for weight in layer.weights if layer.op in RECURRENT else ():
+    for weight in layer.weights if OPS[layer.op].recurrent else ():
         name, size = f"{indent}  {weight.role}: {weight.name}", f"({weight.elements:,})"
         rows.append([name, "", shape_text(weight.shape), "", "", size, ""])
     return rows

@@ -15,15 +15,16 @@ from layoutopt.interface.inputs import make_initializers_constant, pin_input_sha
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.counting import measure, rests_on_nominal_sizes, transposes
 from layoutopt.ir.dims import Dim, Shape, divide, numel, static
-from layoutopt.ir.model import Graph, Model, Value
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.operands import Unknown
+from layoutopt.ops.norms import RUNNING_STATISTICS
+from layoutopt.ops.registry import OPS, UNKNOWN
 from layoutopt.options import Names, listed
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.summary.formulas import DimFormatter
-from layoutopt.tools.summary.multadds import mult_adds
-from layoutopt.tools.summary.operands import RECURRENT, RUNNING_STATISTICS, data_inputs
 from layoutopt.tools.summary.result import Layer, LayerWeight, Summary, SummaryPair, Totals
-from layoutopt.tools.summary.tracing import Traced, trace
+from layoutopt.tools.summary.tracing import Traced, data_inputs, trace
 from layoutopt.util.selection import Selection
 
 InputShapes = Mapping[str, Sequence[int]]
@@ -184,7 +185,7 @@ class _LayerCounter:
         node = item.node
         if not item.active and static(shape) is not None:
             return numel(shape)
-        if node.op in RECURRENT and not node.attribute("layout") and len(shape) > 2:
+        if OPS[node.op].recurrent and not node.attribute("layout") and len(shape) > 2:
             return numel(shape[:-2]) * shape[-1]
         quotient = divide(numel(shape), self.batch)
         return numel(shape[1:]) if quotient is None else quotient
@@ -194,8 +195,19 @@ class _LayerCounter:
         return {key: text for key, text in formulas.items() if isinstance(text, str)}
 
 
+def _mult_adds(node: Node) -> Dim | None:
+    """For one run on the whole batch. None if a shape is unknown, or what the op does."""
+    family = OPS[node.op]
+    if node.opaque or (family is UNKNOWN and "." in node.op):
+        return None
+    try:
+        return family.mult_adds(node) if family.mult_adds else 0
+    except Unknown:
+        return None
+
+
 def _total_mult_adds(item: Traced) -> Dim | None:
-    once = mult_adds(item.node)
+    once = _mult_adds(item.node)
     if once == 0 or item.runs == 0:
         return 0
     return None if once is None or item.runs is None else once * item.runs

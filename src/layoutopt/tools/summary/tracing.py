@@ -16,8 +16,8 @@ from onnx import TensorProto
 
 from layoutopt.ir.dims import Dim, static
 from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ops.registry import OPS
 from layoutopt.tools.summary.loops import body_runs, unchanged_states
-from layoutopt.tools.summary.operands import WEIGHTS, data_inputs
 
 _READS_NO_CONTENTS = frozenset({"EyeLike", "Shape", "Size"})
 _INDEX_TYPES = frozenset(
@@ -86,7 +86,7 @@ class _Tracer:
                 yield from self.scope(body, node, total)
 
     def _is_active(self, node: Node) -> bool:
-        if node.bodies or node.op.startswith("Random"):
+        if node.bodies or OPS[node.op].random:
             return True
         reads = node.reads()[:1] if node.op == "CastLike" else node.reads()
         return node.op not in _READS_NO_CONTENTS and not self.activations.isdisjoint(reads)
@@ -123,7 +123,7 @@ def _is_bias(node: Node, operand: Value) -> bool:
     if node.op != "Add" or operand.shape != (1,):
         return False
     return any(
-        value.producer and value.producer.op in WEIGHTS and (value.shape or ())[-1:] == (1,)
+        value.producer and OPS[value.producer.op].weights and (value.shape or ())[-1:] == (1,)
         for value in node.reads()
     )
 
@@ -142,3 +142,16 @@ def _looks_learned(weight: Value, shape: tuple[int, ...], operand: Value) -> boo
         return False
     dequantized = operand.producer is not None and operand.producer.op == "DequantizeLinear"
     return dequantized or weight.dtype not in _INDEX_TYPES
+
+
+def data_inputs(node: Node) -> Iterator[tuple[Value, str | None]]:
+    """The inputs that may hold parameters, each with its role if it is meant for a weight."""
+    roles, data = OPS[node.op].weights, OPS[node.op].data
+    count = len(node.inputs)
+    if node.op == "Scan":
+        indices = list(range(max(count - node.attribute("num_scan_inputs", 0), 0), count))
+    else:
+        indices = sorted({0, *roles} if roles else range(count) if data is None else data)
+    for index in indices:
+        if value := node.input(index):
+            yield value, roles.get(index)

@@ -1,18 +1,22 @@
-"""The rule for a custom op that the caller described with an `AxisRule`."""
+"""The records of the custom ops that the caller describes."""
 
-from __future__ import annotations
-
+from functools import partial
 from typing import Any
 
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, wrap_axis
-from layoutopt.options import AxisRule
+from layoutopt.ir.operands import Unknown, input_shape, wrap_axis
+from layoutopt.ops.elementwise import BROADCASTING
+from layoutopt.ops.registry import AXES_REMAPPED, Family, type_of
+from layoutopt.options import AxisRule, Options
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
 from layoutopt.rules.choices import Context, Recipe, Rule, itself
 from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import unknown_dims
 
 
-def declared(node: Node, context: Context, rule: AxisRule) -> Rule:
+def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
     letters = whole(node.input(rule.inputs[0])).letters
     inputs = {i: whole(node.input(i), letters) for i in rule.inputs if node.input(i)}
     outputs = {i: whole(node.output(i), letters) for i in rule.outputs if node.output(i)}
@@ -43,3 +47,25 @@ def declared(node: Node, context: Context, rule: AxisRule) -> Rule:
 
     kinds = dict.fromkeys(letters, Kind.WHOLE)
     return axiswise(context, inputs, outputs, Form(recipe), kinds=kinds, same_rank=True)
+
+
+def described(options: Options) -> dict[str, Family]:
+    """A record for each op in the keywords `elementwise` and `rules`."""
+
+    def family(rule: AxisRule) -> Family:
+        def shapes(node: Node, facts: Facts) -> list[Shape | None]:
+            rank = len(input_shape(node, rule.inputs[0]))
+            return [
+                unknown_dims(rank) if i in rule.outputs else None for i in range(len(node.outputs))
+            ]
+
+        def types(node: Node) -> list[int]:
+            return [
+                type_of(node, rule.inputs[0]) * (i in rule.outputs)
+                for i in range(len(node.outputs))
+            ]
+
+        return Family(AXES_REMAPPED, partial(_rule, rule=rule), shape=shapes, types=types)
+
+    families = dict.fromkeys(options.elementwise, BROADCASTING)
+    return families | {op: family(rule) for op, rule in options.rules.items()}

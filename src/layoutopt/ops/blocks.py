@@ -6,8 +6,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from layoutopt.ir.dims import Dim, Shape, divide
+from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape
 from layoutopt.ir.orders import Layout, Order, between, finest_move, permuted
+from layoutopt.ops.registry import CHANNELS_FIRST_ONLY, Family, define
 
 BLOCK_OPS = ("DepthToSpace", "SpaceToDepth")
 
@@ -75,3 +78,17 @@ def block_move(source: Layout, target: Layout, opset: int) -> BlockMove | None:
             if op == "DepthToSpace" and opset >= 11 and c is not None and shape[0] * c == outer:
                 return moves("CRD", shape[0], c, rows)
     return moves("DCR", outer, 1, rows)
+
+
+def _moved_shape(node: Node, facts: Facts) -> Shape:
+    shape, block = input_shape(node), node.attribute("blocksize", 0)
+    if len(shape) != 4 or block < 1:
+        raise Unknown("its input is not an image")
+    n, c, h, w = shape
+    if node.op == "DepthToSpace":
+        return n, facts.quotient(c, block * block), h * block, w * block
+    h = facts.quotient(h, block)
+    return n, c * block * block, h, facts.quotient(facts.resolve(w), block)
+
+
+define(" ".join(BLOCK_OPS), Family(CHANNELS_FIRST_ONLY, shape=_moved_shape, channels_first=True))

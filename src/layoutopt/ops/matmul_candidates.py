@@ -1,42 +1,16 @@
-"""The rule for matrix products: MatMul, Gemm, and under ``--rewrite-ops`` a 1x1 Conv."""
-
-from __future__ import annotations
+"""Turns the layouts that a matrix product's neighbours have into choices for it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 from onnx import helper
 
-from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, input_shape, matrix_operands, operand
+from layoutopt.ir.operands import Unknown, operand
 from layoutopt.ir.orders import EMPTY, Layout
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    aligned,
-    axiswise,
-    outputs_like,
-    vector,
-    whole,
-    with_attributes,
-)
-from layoutopt.rules.choices import (
-    Argument,
-    Choice,
-    Context,
-    In,
-    Out,
-    Recipe,
-    Rule,
-    Step,
-    is_constant,
-    itself,
-)
-from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
-from layoutopt.rules.product_forms import (
+from layoutopt.ops.matmul_forms import (
     ADDEND,
     LEFT,
     RESULT,
@@ -49,70 +23,9 @@ from layoutopt.rules.product_forms import (
     ProductForm,
     product_forms,
 )
-
-_PER_COLUMN = {"MatMulInteger": {3}, "QLinearMatMul": {4, 5}}
-"""The inputs that may hold a scale or zero point for each column of the weights."""
-
-
-def matmul(node: Node, context: Context) -> Rule:
-    """``b m k, b k n -> b m n``"""
-    first, second = matrix_operands(node)
-    a, b = input_shape(node, first), input_shape(node, second)
-    listed = {
-        index
-        for index, value in enumerate(node.inputs)
-        if value and index not in (first, second) and numel(input_shape(node, index)) != 1
-    }
-    if listed and (len(a) < 2 or len(b) != 2 or not listed <= _PER_COLUMN.get(node.op, set())):
-        raise Unknown("its scales or zero points are per row or per matrix")
-    if min(len(a), len(b)) < 2:
-        return _by_vector(node, context)
-    batch = max(len(a), len(b)) - 2
-    m, k, n = batch, batch + 1, batch + 2
-    operands = [
-        whole(node.input(first), [*range(batch + 2 - len(a), batch), m, k]),
-        whole(node.input(second), [*range(batch + 2 - len(b), batch), k, n]),
-        whole(node.output(0), [*range(batch), m, n]),
-    ]
-    suggestions = Suggestions(node, context, operands, m, k, n, per_column=bool(listed))
-    return suggestions.rule((first, second))
-
-
-def _by_vector(node: Node, context: Context) -> Rule:
-    """``a b k, k -> a b`` or ``k, a k b -> a b``"""
-    first, second = matrix_operands(node)
-    ends_in_vector = len(input_shape(node, second)) == 1
-    index, other = (first, second) if ends_in_vector else (second, first)
-    data, from_end = whole(node.input(index)), 1 if ends_in_vector else 2
-    k = len(data.letters) - from_end
-    if k < 0 or EMPTY in data.shape:
-        raise Unknown("an operand is empty or a scalar")
-
-    def lies(place: int) -> Callable[[Arrangement], bool]:
-        return lambda a: a.position(k) == len(a.axes) - place
-
-    forms = [Form(with_attributes(node), lies(from_end))]
-    if node.op == "MatMul":
-        swapped = [itself(node, {0: In(1), 1: In(0)})]
-        forms.append(Form(lambda _: swapped, lies(3 - from_end), rewrite="swap-matmul"))
-    inputs = {index: data, other: vector(node.input(other), k)}
-    outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
-    return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
-
-
-def gemm(node: Node, context: Context) -> Rule:
-    """``m k, k n, m n -> m n``, with either factor perhaps transposed."""
-    m, k, n = 0, 1, 2
-    operands = [
-        whole(node.input(0), [k, m] if node.attribute("transA", 0) else [m, k]),
-        whole(node.input(1), [n, k] if node.attribute("transB", 0) else [k, n]),
-    ]
-    if node.input(2):
-        addend = aligned(node.input(2), 2)
-        operands.append(addend._replace(letters=(m, n)[2 - len(addend.letters) :]))
-    inputs = tuple(range(len(operands)))
-    operands.append(whole(node.output(0), [m, n]))
-    return Suggestions(node, context, operands, m, k, n).rule(inputs)
+from layoutopt.ops.registry import is_constant, weight_index
+from layoutopt.rules.choices import Argument, Choice, Context, In, Out, Recipe, Rule, Step, itself
+from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
 
 
 class Suggestions:
@@ -144,7 +57,7 @@ class Suggestions:
             m,
             n,
             operand(node, 0).dtype,
-            weighted=is_constant(node.input(matrix_operands(node)[1])),
+            weighted=is_constant(node.input(weight_index(node))),
             scaled=any(node.attribute(name, 1.0) != 1 for name in gains),
             context=context,
         )

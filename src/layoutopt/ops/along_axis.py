@@ -1,0 +1,106 @@
+"""Ops that work along one or two axes, and treat all the others alike."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import Shape, as_size, static, symbol
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, integers, numbers, wrap_axis
+from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, fixed_types
+from layoutopt.rules.arguments import is_runtime, like_input, runtime_axes
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    axiswise,
+    outputs_like,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, Rule, RuleMaker, itself
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import concrete, replaced, same
+
+
+def along_axis(default: int, kind: Kind = Kind.WHOLE) -> RuleMaker:
+    """``a b c -> a b c``, along the letter that the attribute `axis` names."""
+
+    def make(node: Node, context: Context) -> Rule:
+        data = whole(node.input(0))
+        axis = axis_of(node, default, len(data.letters))
+        form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+        outputs = outputs_like(node, data.letters)
+        return axiswise(context, {0: data}, outputs, form, kinds={axis: kind})
+
+    return make
+
+
+def _compress(node: Node, context: Context) -> Rule:
+    if node.attribute("axis") is None:
+        raise Unknown("without an axis, it flattens its input")
+    return along_axis(0)(node, context)
+
+
+def _top_k(node: Node, context: Context) -> Rule:
+    if not node.attribute("sorted", 1):
+        raise Unknown("unsorted, the order of its results is up to the runtime")
+    return along_axis(-1)(node, context)
+
+
+def _top_k_shapes(node: Node, facts: Facts) -> list[Shape]:
+    shape = input_shape(node)
+    (count,) = numbers(node, "k", 1) or [symbol()]
+    return [replaced(shape, axis_of(node, -1, len(shape)), as_size(count))] * 2
+
+
+def _cumulative(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c``, along the letter that input 1 names."""
+    if is_runtime(node, 1):
+        return runtime_axes(node, context, 1)
+    data, shape = whole(node.input(0)), static(input_shape(node, 1)) or ()
+    axis = wrap_axis((integers(node, "axis", 1) or [0])[0], len(data.letters))
+    form = Form(lambda a: [itself(node, {1: like_input(node, 1, a.position(axis)).reshape(shape)})])
+    return axiswise(context, {0: data}, outputs_like(node), form, kinds={axis: Kind.WHOLE})
+
+
+def _matrices(node: Node, context: Context) -> Rule:
+    """``a b r c -> a b r c`` (Trilu) or ``a b`` (Det), with ``r c`` last."""
+    data = whole(node.input(0))
+    if len(data.letters) < 2:
+        raise Unknown("its input is not a matrix")
+    row, column = data.letters[-2:]
+
+    def fits(arrangement: Arrangement) -> bool:
+        last = len(arrangement.axes) - 1
+        return (arrangement.position(row), arrangement.position(column)) == (last - 1, last)
+
+    result = whole(node.output(0))
+    kinds = {row: Kind.WHOLE, column: Kind.WHOLE}
+    form = Form(with_attributes(node), fits)
+    return axiswise(context, {0: data}, {0: result}, form, kinds=kinds)
+
+
+def _trilu(node: Node, shape: tuple[int, ...], array: Array, *offset: Array) -> Any:
+    diagonal = (integers(node, "k", 1) or [0])[0]
+    if array.ndim < 2 or abs(diagonal) >= 2**31:
+        raise Unknown("its operands do not fit")
+    return (np.triu if node.attribute("upper", 1) else np.tril)(concrete(array), diagonal)
+
+
+define("LpNormalization", Family(AXIS_REMAPPED, along_axis(-1, Kind.ONE_AXIS), shape=same))
+define("LogCumSumExp", Family(AXIS_REMAPPED, along_axis(0), shape=same))
+define("CumProd CumSum", Family(AXIS_REMAPPED, _cumulative, shape=same))
+define("Compress", Family(AXIS_REMAPPED, _compress, data=(0,)))
+define(
+    "TopK",
+    Family(AXIS_REMAPPED, _top_k, shape=_top_k_shapes, keeps_rank=True, data=(0,)),
+    types=fixed_types(None, Types.INT64),
+)
+
+_MATRIX_LAST = "needs its rows and columns last"
+_MATRICES = Family(_MATRIX_LAST, _matrices, lambda _: _MATRIX_LAST)
+define("Det", _MATRICES)
+define("Trilu", _MATRICES, shape=same, evaluate=_trilu, data=(0,))

@@ -1,0 +1,113 @@
+"""Ops that join tensors along an axis, or part them."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, static, symbol
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, numbers
+from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, like
+from layoutopt.rules.arguments import is_runtime
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    axiswise,
+    outputs_like,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, Recipe, Rule, Sizes, itself
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import replaced, unknown_dims
+
+
+def _joined(node: Node) -> range:
+    """The inputs that are joined. The integer op has a scale and a zero point after each."""
+    return range(len(node.inputs)) if node.op == "Concat" else range(2, len(node.inputs), 3)
+
+
+def _concat_shape(node: Node, facts: Facts) -> Shape:
+    values = [node.inputs[index] for index in _joined(node)]
+    shapes = [value.shape for value in values if value and value.shape is not None]
+    if len(set(map(len, shapes))) != 1:
+        raise Unknown("the rank of its operands is not known")
+    axis = axis_of(node, 0, len(shapes[0]))
+    total = sum(shape[axis] for shape in shapes) if len(shapes) == len(values) else symbol()
+    filled = [shape for shape in shapes if 0 not in shape] or shapes[:1]
+    return tuple(
+        as_size(total) if index == axis else reduce(facts.equate, dims)
+        for index, dims in enumerate(zip(*filled))
+    )
+
+
+def _concat(node: Node, context: Context) -> Rule:
+    """``n h w c, n h w d -> n h w (c+d)``"""
+    result = whole(node.output(0))
+    inputs = {index: whole(node.input(index), result.letters) for index in _joined(node)}
+    axis = axis_of(node, 0, len(result.letters))
+    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+    return axiswise(context, inputs, {0: result}, form, kinds={axis: Kind.OUTER})
+
+
+def _concatenate(node: Node, shape: tuple[int, ...], *arrays: Array) -> Array:
+    axis = axis_of(node, 0, len(shape))
+    if len({array.shape[:axis] + array.shape[axis + 1 :] for array in arrays}) != 1:
+        raise Unknown("its operands do not fit")
+    return np.concatenate(arrays, axis)
+
+
+def _split_shapes(node: Node, facts: Facts) -> list[Shape]:
+    shape, count = input_shape(node), len(node.outputs)
+    axis = axis_of(node, 0, len(shape))
+    given = node.input(1)
+    if given and given.data is None:
+        sizes: Iterable[Dim] = unknown_dims(count)
+    elif listed := numbers(node, "split", 1):
+        sizes = map(as_size, listed)
+    elif node.opset < 18:
+        sizes = [facts.quotient(shape[axis], count)] * count
+    else:
+        chunk = floordiv(shape[axis] + count - 1, count)
+        sizes = [*[chunk] * (count - 1), as_size(shape[axis] - chunk * (count - 1))]
+    return [replaced(shape, axis, size) for size in sizes]
+
+
+def _split(node: Node, context: Context) -> Rule:
+    """``n h w (c+d) -> n h w c, n h w d``"""
+    data, outputs = whole(node.input(0)), outputs_like(node)
+    axis = axis_of(node, 0, len(data.letters))
+    complete = len(outputs) == len(node.outputs) and not is_runtime(node, 1)
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        position = arrangement.position(axis)
+        if arrangement.step(axis) == 1:
+            return [itself(node, attributes={"axis": position})]
+        sizes = tuple(layout.shape[position] for layout in arrangement.layouts[1:])
+        if node.opset < 13:
+            return [itself(node, attributes={"axis": position, "split": list(sizes)})]
+        return [itself(node, {1: Sizes(sizes)}, {"axis": position, "num_outputs": None})]
+
+    known = complete and static(output.shape[axis] for output in outputs.values())
+    kinds = {axis: Kind.OUTER if known else Kind.WHOLE}
+    return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds)
+
+
+def _split_array(node: Node, shape: tuple[int, ...], array: Array, *sizes: Array) -> list[Array]:
+    axis = axis_of(node, 0, array.ndim)
+    lengths = [value.shape[axis] for value in node.outputs if value and value.shape]
+    return np.split(array, np.cumsum(np.array(lengths[:-1], int)), axis)
+
+
+_CONCAT = Family(AXIS_REMAPPED, _concat, shape=_concat_shape)
+define("Concat", _CONCAT, evaluate=_concatenate, copies=True)
+define("ms.QLinearConcat", _CONCAT, types=like(2))
+define(
+    "Split",
+    Family(
+        AXIS_REMAPPED, _split, shape=_split_shapes, evaluate=_split_array, data=(0,), wraps=True
+    ),
+)

@@ -1,0 +1,148 @@
+"""Ops that work element by element."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import Shape, minimum
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape, shape_of
+from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, like, type_of
+from layoutopt.rules.arithmetic import (
+    cast,
+    divide_arrays,
+    divide_dims,
+    equal_dims,
+    modulo,
+    pointwise,
+)
+from layoutopt.rules.axiswise import (
+    Form,
+    aligned,
+    axiswise,
+    outputs_like,
+    vector,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, Rule
+from layoutopt.rules.letters import Kind, Operand
+from layoutopt.rules.shapes import broadcast_shapes, same
+
+
+def unary(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c``"""
+    outputs = {0: whole(node.output(0))}
+    return axiswise(context, {0: whole(node.input(0))}, outputs, Form(with_attributes(node)))
+
+
+def _broadcast_inputs(node: Node, indexes: Iterable[int], rank: int) -> dict[int, Operand]:
+    """The inputs that have a layout. A lone number fits any."""
+    lone = [(), (1,)] if rank > 1 else [()]
+    return {i: aligned(node.input(i), rank) for i in indexes if input_shape(node, i) not in lone}
+
+
+def _operands(node: Node) -> Sequence[int]:
+    """The inputs that broadcast. An integer op's others are scalar scales and zero points."""
+    return _QUANTIZED_OPERANDS.get(node.op) or range(max(len(node.inputs), 1))
+
+
+def _broadcasting(node: Node, context: Context) -> Rule:
+    """``n h w c, c -> n h w c``"""
+    inputs = _broadcast_inputs(node, _operands(node), len(shape_of(node.output(0))))
+    return axiswise(context, inputs, {0: whole(node.output(0))}, Form(with_attributes(node)))
+
+
+def _broadcast_shape(node: Node, facts: Facts) -> Shape:
+    return broadcast_shapes(input_shape(node, index) for index in _operands(node))
+
+
+def _biased_activation(node: Node, context: Context) -> Rule:
+    """``a b c, c -> a b c``, with ``c`` last."""
+    if node.input(1) is None:
+        return unary(node, context)
+    last = len(input_shape(node)) - 1
+    form = Form(with_attributes(node), lambda a: a.position(last) == len(a.axes) - 1)
+    inputs = {0: whole(node.input(0)), 1: vector(node.input(1), last)}
+    return axiswise(context, inputs, outputs_like(node), form, kinds={last: Kind.ONE_AXIS})
+
+
+def _dropout(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c, a b c``, when it drops nothing."""
+    training = node.input(2)
+    if training and (training.data is None or training.data.dtype == object or training.data.any()):
+        raise Unknown("in training mode, it draws its mask in storage order")
+    form = Form(with_attributes(node))
+    return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), form)
+
+
+_QUANTIZED_OPERANDS = {
+    "com.microsoft.QLinearAdd": (0, 3),
+    "com.microsoft.QLinearMul": (0, 3),
+    "com.microsoft.QLinearWhere": (0, 1, 4),
+}
+
+UNARY = Family(ANY_LAYOUT, unary, shape=same)
+_ACTIVATION = replace(UNARY, activation=True, ignores_attributes=True)
+define(
+    """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cos Cosh Elu Erf Exp Expm1 Gelu HardSigmoid
+    HardSwish LeakyRelu Log Log1p Mish Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
+    Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    ms.Gelu ms.QuickGelu ms.QLinearLeakyRelu ms.QLinearSigmoid""",
+    _ACTIVATION,
+)
+define("Abs", _ACTIVATION, evaluate=pointwise(np.abs))
+define("Ceil", _ACTIVATION, evaluate=pointwise(np.ceil))
+define("Floor", _ACTIVATION, evaluate=pointwise(np.floor))
+define("Neg", _ACTIVATION, evaluate=pointwise(np.negative, operator.neg))
+define("Not", _ACTIVATION, evaluate=pointwise(np.logical_not))
+define("Clip", _ACTIVATION, data=(0,))
+
+_CAST = replace(UNARY, types=lambda node: [node.attribute("to", 0)])
+define("Cast", _CAST, evaluate=cast, ignores_attributes=True, copies=True, wraps=True)
+define("BitCast", _CAST)
+define("CastLike", UNARY, types=like(1), data=(0,))
+define("IsNaN RegexFullMatch", UNARY, types=fixed_types(Types.BOOL))
+define("IsInf", UNARY, types=fixed_types(Types.BOOL), ignores_attributes=True)
+
+BROADCASTING = Family(
+    f"{ANY_LAYOUT}, with its broadcast operands realigned", _broadcasting, shape=_broadcast_shape
+)
+define("BitwiseAnd BitwiseOr BitwiseXor GeGLU Mean Pow StringConcat Sum SwiGLU Xor", BROADCASTING)
+define("Add", BROADCASTING, evaluate=pointwise(np.add, operator.add))
+define("Sub", BROADCASTING, evaluate=pointwise(np.subtract, operator.sub))
+define("Mul", BROADCASTING, evaluate=pointwise(np.multiply, operator.mul))
+define("Div", BROADCASTING, evaluate=pointwise(divide_arrays, divide_dims))
+define("Mod", BROADCASTING, evaluate=modulo)
+define("Max", BROADCASTING, evaluate=pointwise(np.maximum, lambda a, b: a + b - minimum(a, b)))
+define("Min", BROADCASTING, evaluate=pointwise(np.minimum, minimum))
+define("And", BROADCASTING, evaluate=pointwise(np.logical_and))
+define("Or", BROADCASTING, evaluate=pointwise(np.logical_or))
+define("BitShift", BROADCASTING, ignores_attributes=True)
+define("PRelu", BROADCASTING, weights={1: "slope"})
+define("Where", BROADCASTING, types=like(1), evaluate=lambda n, s, *a: np.where(*a), copies=True)
+define("ms.QLinearAdd ms.QLinearMul", BROADCASTING, data=(0, 3))
+define("ms.QLinearWhere", BROADCASTING, types=like(1))
+
+_COMPARISON = replace(BROADCASTING, types=fixed_types(Types.BOOL), data=())
+define("Equal", _COMPARISON, evaluate=pointwise(np.equal, equal_dims))
+define("Greater", _COMPARISON, evaluate=pointwise(np.greater))
+define("GreaterOrEqual", _COMPARISON, evaluate=pointwise(np.greater_equal))
+define("Less", _COMPARISON, evaluate=pointwise(np.less))
+define("LessOrEqual", _COMPARISON, evaluate=pointwise(np.less_equal))
+
+_BIAS_LAST = "needs the axis of its bias last"
+define(
+    "ms.BiasGelu ms.FastGelu",
+    Family(_BIAS_LAST, _biased_activation, lambda _: _BIAS_LAST, shape=same),
+)
+define(
+    "Dropout",
+    Family(f"{ANY_LAYOUT}, except in training mode", _dropout, data=(0,)),
+    shape=lambda node, facts: [input_shape(node)] * 2,
+    types=lambda node: [type_of(node), Types.BOOL if node.opset >= 10 else type_of(node)],
+)

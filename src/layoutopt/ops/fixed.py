@@ -1,0 +1,65 @@
+"""Ops whose layout is fixed, each with the reason."""
+
+from layoutopt.ir.dims import Dim, numel
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import shape_of
+from layoutopt.ops.registry import CHANNELS_FIRST_ONLY, Family, define
+from layoutopt.rules.shapes import same
+
+
+def _recurrent_mult_adds(node: Node) -> Dim:
+    """Each step of each sequence meets all of W and R, which hold every gate and direction."""
+    steps = numel(shape_of(node.input(0), 3)[:2])
+    return steps * (numel(shape_of(node.input(1))) + numel(shape_of(node.input(2))))
+
+
+def _attention_mult_adds(node: Node) -> Dim:
+    """Queries by keys, then scores by values: each element of Q and of Y meets every key."""
+    keys = shape_of(node.input(1), 3)[-2]
+    if past := node.input(4):
+        keys += shape_of(past, 4)[-2]
+    return keys * (numel(shape_of(node.input(0))) + numel(shape_of(node.output(0))))
+
+
+define(
+    "GRU LSTM RNN ms.DynamicQuantizeLSTM",
+    Family("needs time first: runtimes do not implement its other layout", recurrent=True),
+    mult_adds=_recurrent_mult_adds,
+    weights={1: "W", 2: "R", 3: "B", 7: "P"},
+)
+
+_IMAGE = Family(CHANNELS_FIRST_ONLY, channels_first=True)
+define("MaxRoiPool MaxUnpool", _IMAGE)
+define("GridSample RoiAlign", _IMAGE, data=(0,))
+define("CausalConvWithState Col2Im", Family(CHANNELS_FIRST_ONLY))
+
+_POSITIONAL = Family("gives each axis a meaning by its position")
+define(
+    """AffineGrid DFT GroupedMatMul LinearAttention NegativeLogLikelihoodLoss
+    SoftmaxCrossEntropyLoss TensorScatter ai.onnx.preview.FlexAttention""",
+    _POSITIONAL,
+)
+define("Attention", _POSITIONAL, mult_adds=_attention_mult_adds, data=(0, 1, 2))
+define("NonMaxSuppression", _POSITIONAL, data=())
+define("ReverseSequence", _POSITIONAL, shape=same)
+define("RotaryEmbedding STFT", _POSITIONAL, data=(0,))
+
+_RANDOM = Family("draws its numbers in storage order", random=True)
+define("Bernoulli Multinomial RandomNormal RandomUniform", _RANDOM)
+define("RandomNormalLike RandomUniformLike", _RANDOM, data=())
+
+define("NonZero Unique", Family("lists its results in storage order"))
+define("DequantizePacked Pack Unpack", Family("packs neighbours in storage order into one word"))
+define("StringNormalizer StringSplit TfIdfVectorizer", Family("works on lists of words"))
+define(
+    """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
+    SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
+    SplitToSequence""",
+    Family("works on sequences or optionals, whose members are given no layout"),
+)
+
+
+FIXED_DOMAINS = {
+    "ai.onnx.ml": "works on rows of features, maps or labels",
+    "ai.onnx.preview.training": "belongs to training, which is left alone",
+}

@@ -1,0 +1,69 @@
+"""What the records say of one node: its rule, and which of its axes correspond."""
+
+from collections.abc import Mapping
+
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import Unknown, shape_of
+from layoutopt.ops.fixed import FIXED_DOMAINS
+from layoutopt.ops.registry import OPS, UNKNOWN, AxisLetters, Family
+from layoutopt.rules.choices import Context, Rule
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import same
+
+
+def rule_for(node: Node, context: Context, custom: Mapping[str, Family]) -> Rule:
+    """The rule of a node. Raises `Unknown` with the reason if its layout is fixed."""
+    family = custom.get(node.op) or OPS[node.op]
+    if family is UNKNOWN:
+        domain = FIXED_DOMAINS.get(node.op.rpartition(".")[0])
+        raise Unknown(domain or f"there is no rule for {node.op}")
+    if node.opaque and node.op not in custom:
+        raise Unknown("no rule covers this version of it, or a caller sets its attributes")
+    if family.rule is None:
+        raise Unknown(family.layout)
+    return family.rule(node, context)
+
+
+def plain_rule(node: Node) -> Rule | None:
+    """The rule of a node where no rewrite is allowed, if it has one."""
+    try:
+        return rule_for(node, _PLAIN, {})
+    except Unknown:
+        return None
+
+
+_PLAIN = Context(frozenset(), max_rank=8)
+
+
+def ports_of(node: Node, rule: Rule) -> list[Value]:
+    values = (*map(node.input, rule.inputs), *map(node.output, rule.outputs))
+    return [value for value in values if value]
+
+
+def axis_letters(node: Node) -> AxisLetters:
+    """Which axes of a node's operands correspond. Shapes must have been inferred.
+
+    An axis of size 1 that is broadcast matches nothing.
+    """
+    family = OPS[node.op]
+    if node.opaque:
+        return []
+    if family.letters:
+        try:
+            return family.letters(node)
+        except Unknown:
+            return []
+    if (rule := plain_rule(node)) and (signature := rule.signature):
+        spread = {
+            k
+            for k in signature.letters
+            if signature.kinds[k] is Kind.FREE and any(signature.presence[k])
+        }
+        spread -= signature.marked
+        return [
+            (value, [None if size == 1 and k in spread else k for k, size in zip(*each[:2])])
+            for value, each in zip(ports_of(node, rule), signature.operands)
+        ]
+    ends = [v for v in (node.input(0), node.output(0)) if v and v.shape is not None]
+    alike = family.keeps_rank or family.shape is same
+    return [(value, range(len(shape_of(value)))) for value in ends] if alike else []

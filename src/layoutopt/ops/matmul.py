@@ -1,0 +1,171 @@
+"""Matrix products."""
+
+from collections.abc import Callable
+
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import Dim, Shape, broadcast, numel
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
+from layoutopt.ir.orders import EMPTY
+from layoutopt.ops.matmul_candidates import Suggestions
+from layoutopt.ops.registry import Family, define, fixed_types, like, type_of, weight_index
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    aligned,
+    axiswise,
+    outputs_like,
+    vector,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, In, Rule, itself
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import broadcast_shapes, unknown_dims
+from layoutopt.rules.windows import reindexing
+
+_PER_COLUMN = {"MatMulInteger": {3}, "QLinearMatMul": {4, 5}}
+"""The inputs that may hold a scale or zero point for each column of the weights."""
+
+
+def _matmul_shape(node: Node, facts: Facts) -> Shape:
+    a, b = (input_shape(node, index) for index in (0, weight_index(node)))
+    if not a or not b:
+        raise Unknown("an operand is a scalar")
+    facts.equate(a[-1], b[-2] if len(b) > 1 else b[0])
+    return (*broadcast_shapes([a[:-2], b[:-2]]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _matmul(node: Node, context: Context) -> Rule:
+    """``b m k, b k n -> b m n``"""
+    first, second = 0, weight_index(node)
+    a, b = input_shape(node, first), input_shape(node, second)
+    listed = {
+        index
+        for index, value in enumerate(node.inputs)
+        if value and index not in (first, second) and numel(input_shape(node, index)) != 1
+    }
+    if listed and (len(a) < 2 or len(b) != 2 or not listed <= _PER_COLUMN.get(node.op, set())):
+        raise Unknown("its scales or zero points are per row or per matrix")
+    if min(len(a), len(b)) < 2:
+        return _by_vector(node, context)
+    batch = max(len(a), len(b)) - 2
+    m, k, n = batch, batch + 1, batch + 2
+    operands = [
+        whole(node.input(first), [*range(batch + 2 - len(a), batch), m, k]),
+        whole(node.input(second), [*range(batch + 2 - len(b), batch), k, n]),
+        whole(node.output(0), [*range(batch), m, n]),
+    ]
+    suggestions = Suggestions(node, context, operands, m, k, n, per_column=bool(listed))
+    return suggestions.rule((first, second))
+
+
+def _by_vector(node: Node, context: Context) -> Rule:
+    """``a b k, k -> a b`` or ``k, a k b -> a b``"""
+    first, second = 0, weight_index(node)
+    ends_in_vector = len(input_shape(node, second)) == 1
+    index, other = (first, second) if ends_in_vector else (second, first)
+    data, from_end = whole(node.input(index)), 1 if ends_in_vector else 2
+    k = len(data.letters) - from_end
+    if k < 0 or EMPTY in data.shape:
+        raise Unknown("an operand is empty or a scalar")
+
+    def lies(place: int) -> Callable[[Arrangement], bool]:
+        return lambda a: a.position(k) == len(a.axes) - place
+
+    forms = [Form(with_attributes(node), lies(from_end))]
+    if node.op == "MatMul":
+        swapped = [itself(node, {0: In(1), 1: In(0)})]
+        forms.append(Form(lambda _: swapped, lies(3 - from_end), rewrite="swap-matmul"))
+    inputs = {index: data, other: vector(node.input(other), k)}
+    outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
+    return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
+
+
+def _matmul_mult_adds(node: Node) -> Dim:
+    """``... m k, ... k n``, where a vector has no m or no n."""
+    left, right = shape_of(node.input(0), 1), shape_of(node.input(weight_index(node)), 1)
+    rows, columns = left[-2:-1], right[-1:] if len(right) > 1 else ()
+    depth = broadcast(left[-1], right[-2:][0])
+    return numel(broadcast_shapes([left[:-2], right[:-2]])) * numel((*rows, depth, *columns))
+
+
+def _gemm_shape(node: Node, facts: Facts) -> Shape:
+    a, b = operand(node, 0).shape, input_shape(node, weight_index(node))
+    if a is None and node.opset < 29:
+        a = unknown_dims(2)
+    if not a or len(b) != 2:
+        raise Unknown("its operands are not matrices")
+    if node.attribute("transA", 0):
+        a = (*a[:-2], *a[:-3:-1])
+    inner, columns = b[::-1] if node.attribute("transB", 0) else b
+    facts.equate(a[-1], inner)
+    return (*a[:-1], columns)
+
+
+def _gemm(node: Node, context: Context) -> Rule:
+    """``m k, k n, m n -> m n``, with either factor perhaps transposed."""
+    m, k, n = 0, 1, 2
+    operands = [
+        whole(node.input(0), [k, m] if node.attribute("transA", 0) else [m, k]),
+        whole(node.input(1), [n, k] if node.attribute("transB", 0) else [k, n]),
+    ]
+    if node.input(2):
+        addend = aligned(node.input(2), 2)
+        operands.append(addend._replace(letters=(m, n)[2 - len(addend.letters) :]))
+    inputs = tuple(range(len(operands)))
+    operands.append(whole(node.output(0), [m, n]))
+    return Suggestions(node, context, operands, m, k, n).rule(inputs)
+
+
+def _quantized_gemm(node: Node, context: Context) -> Rule:
+    """``m k, k n -> m n``, where only the indexes within ``k`` may be shuffled."""
+    m, k, n = 0, 1, 2
+    operands = [
+        whole(node.input(0), [k, m] if node.attribute("transA", 0) else [m, k]),
+        whole(node.input(3), [n, k] if node.attribute("transB", 0) else [k, n]),
+    ]
+    kinds = {m: Kind.WHOLE, k: Kind.ONE_AXIS, n: Kind.WHOLE}
+    return Rule((0, 3), (), (reindexing(node, operands, kinds),))
+
+
+def _gemm_mult_adds(node: Node) -> Dim:
+    """Each row of the first operand meets the whole of the second."""
+    rows = shape_of(node.input(0), 2)[1 if node.attribute("transA") else 0]
+    return rows * numel(shape_of(node.input(weight_index(node)), 2))
+
+
+_FACTORS = {0: "A", 1: "B"}
+_MATMUL = Family(
+    "needs its matrix axes last; its batch axes go in any order",
+    _matmul,
+    lambda _: "needs its matrix axes last",
+    shape=_matmul_shape,
+    mult_adds=_matmul_mult_adds,
+    weights=_FACTORS,
+)
+define("MatMul", _MATMUL, ends_fusion=True)
+define("MatMulInteger", _MATMUL, types=fixed_types(Types.INT32))
+define("QLinearMatMul", _MATMUL, types=like(7), weights={0: "A", 3: "B"})
+_FUSED = Family("needs its matrix axes last", mult_adds=_matmul_mult_adds)
+define("ms.DynamicQuantizeMatMul", _FUSED, weights=_FACTORS | {4: "C"})
+define("ms.MatMulIntegerToFloat", _FUSED, weights=_FACTORS | {6: "C"})
+
+_GEMM = Family(
+    "reads either factor transposed, but writes rows first",
+    shape=_gemm_shape,
+    mult_adds=_gemm_mult_adds,
+    weights=_FACTORS | {2: "C"},
+)
+define("Gemm", _GEMM, rule=_gemm, needs=lambda _: "needs plain matrices, and writes rows first")
+define("ms.FusedGemm", _GEMM, layout="needs its matrix axes last")
+define(
+    "ms.QGemm",
+    _GEMM,
+    layout="keeps its axes, though its weights absorb a shuffle",
+    rule=_quantized_gemm,
+    types=lambda node: [type_of(node, 8) if node.input(8) else Types.FLOAT],
+    weights={0: "A", 3: "B", 6: "C"},
+)

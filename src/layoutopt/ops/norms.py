@@ -1,0 +1,177 @@
+"""Normalizations, and their decompositions into ops that run in any layout."""
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, wrap_axes
+from layoutopt.ops.registry import (
+    AXES_REMAPPED,
+    CHANNELS_FIRST,
+    Family,
+    define,
+    fixed_types,
+    like,
+    type_of,
+)
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    aligned,
+    axiswise,
+    outputs_like,
+    vector,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, In, Recipe, Rule, Sizes
+from layoutopt.rules.decompose import StepWriter, decomposed
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import same
+
+
+def _layer_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
+    shape = input_shape(node)
+    axis = axis_of(node, -1, len(shape))
+    statistics = (*shape[:axis], *[1] * (len(shape) - axis))
+    return [shape, statistics, statistics]
+
+
+def _layer_norm(node: Node, context: Context) -> Rule:
+    """``a b c, c, c -> a b c``, with the normalized letters last."""
+    data = whole(node.input(0))
+    rank = len(data.letters)
+    tail = list(range(axis_of(node, -1, rank), rank))
+    inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
+    recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
+    native = Form(recipe, lambda a: a.trails(tail))
+    other = decomposed(node, "layer-norm", _decomposed_layer_norm, tail)
+    return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
+
+
+def _from_end(arrangement: Arrangement, letters: list[int]) -> int:
+    """The first axis of `letters`, counted from the end as fusions in runtimes expect."""
+    return arrangement.positions(letters)[0] - len(arrangement.axes)
+
+
+def _decomposed_layer_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
+    writer = StepWriter(node, arrangement.positions(over))
+    normalized = writer.normalized(centred=node.op == "LayerNormalization")
+    result = writer.add("Mul", normalized, writer.wide(In(1)))
+    if node.input(2):
+        result = writer.add("Add", result, writer.wide(In(2)))
+    writer.narrow(result)
+    return writer.recipe()
+
+
+def _mean_variance_norm(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c h w``, over the named letters."""
+    data = whole(node.input(0))
+    axes = wrap_axes(node.attribute("axes", [0, 2, 3]), len(data.letters)) or list(data.letters)
+    form = Form(with_attributes(node, axes=lambda a: a.positions(axes)))
+    return axiswise(context, {0: data}, outputs_like(node), form, marked=axes, same_rank=True)
+
+
+def _channels_second(arrangement: Arrangement) -> bool:
+    """``n c ...``, at the rank that it had, where runtimes are tuned for it."""
+    rank = len(arrangement.signature.letters)
+    leading = arrangement.positions([0]), arrangement.positions([1])
+    return leading == ([0], [1]) and len(arrangement.axes) == rank
+
+
+def _channel_shape(arrangement: Arrangement) -> tuple[int, ...]:
+    """The shape in which a vector broadcasts along letter 1."""
+    return (-1, *[1] * (len(arrangement.axes) - 1 - arrangement.position(1)))
+
+
+def _decomposed_instance_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
+    writer, shape = StepWriter(node, arrangement.positions(over)), _channel_shape(arrangement)
+    result = writer.normalized(centred=True)
+    for op, index in (("Mul", 1), ("Add", 2)):
+        data = operand(node, index).data
+        if data is None:
+            column = writer.wide(writer.add("Reshape", In(index), Sizes(shape)))
+        else:
+            column = writer.number(data.reshape(shape))
+        result = writer.add(op, result, column)
+    writer.narrow(result)
+    return writer.recipe()
+
+
+def _decomposed_batch_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
+    writer, shape = StepWriter(node, []), _channel_shape(arrangement)
+    if any(operand(node, index).data is None for index in range(1, 5)):
+        return _batch_norm_at_run_time(writer, shape)
+    scale, bias, mean, variance = (
+        np.asarray(operand(node, index).data, np.float64).reshape(shape) for index in range(1, 5)
+    )
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + node.attribute("epsilon", 1e-5))
+        scaled = writer.add("Mul", writer.wide(In(0)), writer.number(gain))
+        writer.narrow(writer.add("Add", scaled, writer.number(bias - mean * gain)))
+    return writer.recipe()
+
+
+def _batch_norm_at_run_time(writer: StepWriter, shape: tuple[int, ...]) -> Recipe:
+    scale, bias, mean, variance = (writer.wide(In(index)) for index in range(1, 5))
+    padded = writer.add("Add", variance, writer.number(writer.node.attribute("epsilon", 1e-5)))
+    gain = writer.add("Div", scale, writer.add("Sqrt", padded))
+    shift = writer.add("Sub", bias, writer.add("Mul", mean, gain))
+    if len(shape) > 1:
+        gain, shift = (writer.add("Reshape", each, Sizes(shape)) for each in (gain, shift))
+    writer.narrow(writer.add("Add", writer.add("Mul", writer.wide(In(0)), gain), shift))
+    return writer.recipe()
+
+
+_PER_CHANNEL = {
+    "BatchNormalization": ("batch-norm", _decomposed_batch_norm),
+    "InstanceNormalization": ("instance-norm", _decomposed_instance_norm),
+}
+"""The norms whose channels may be shuffled, each with its kind of rewrite and its recipe."""
+
+
+def _channel_norm(node: Node, context: Context) -> Rule:
+    """``n c h w, c, ... -> n c h w``: BatchNormalization, InstanceNormalization and their like."""
+    data = whole(node.input(0))
+    if len(data.letters) < 2 or any(node.outputs[1:]) or node.attribute("training_mode", 0):
+        raise Unknown("it updates its running statistics")
+    if not node.attribute("spatial", 1):
+        raise Unknown("its statistics are per position")
+    spatial = list(data.letters[2:])
+    forms = [Form(with_attributes(node), _channels_second)]
+    inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
+    if node.op in _PER_CHANNEL:
+        kind, recipe = _PER_CHANNEL[node.op]
+        form = decomposed(node, kind, recipe, spatial)
+        forms.append(form._replace(fits=lambda a: not a.shuffles(1) and form.fits(a)))
+        inputs |= {index: vector(node.input(index), 1) for index in range(1, len(node.inputs))}
+        kinds[1] = Kind.ONE_AXIS
+    return axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
+
+
+RUNNING_STATISTICS = ("mean", "variance")
+_WEIGHTS = {1: "scale", 2: "bias"}
+_AXES_LAST = "needs its normalized axes last"
+
+_LAYER_NORM = Family(_AXES_LAST, _layer_norm, lambda _: _AXES_LAST, weights=_WEIGHTS)
+define(
+    "LayerNormalization",
+    _LAYER_NORM,
+    shape=_layer_norm_shapes,
+    types=lambda node: [type_of(node), *[node.attribute("stash_type", Types.FLOAT)] * 2],
+)
+define("RMSNormalization", _LAYER_NORM, shape=same, types=like(1))
+define(
+    "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization",
+    Family(_AXES_LAST, shape=same, types=fixed_types(None)),
+)
+define("MeanVarianceNormalization", Family(AXES_REMAPPED, _mean_variance_norm, shape=same))
+
+_CHANNEL_NORM = Family(CHANNELS_FIRST, _channel_norm, lambda _: CHANNELS_FIRST, shape=same)
+define("GroupNormalization InstanceNormalization", _CHANNEL_NORM, weights=_WEIGHTS)
+define(
+    "BatchNormalization", _CHANNEL_NORM, weights=_WEIGHTS | dict(enumerate(RUNNING_STATISTICS, 3))
+)
+define("LRN", _CHANNEL_NORM, channels_first=True)

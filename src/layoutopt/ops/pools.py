@@ -1,0 +1,123 @@
+"""Pools over a window, or over a whole image."""
+
+from dataclasses import replace
+
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import Shape, nominal, static, symbol
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape
+from layoutopt.ops.registry import CHANNELS_FIRST, Family, define, fixed_types
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    axiswise,
+    outputs_like,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, In, Recipe, Rule
+from layoutopt.rules.decompose import StepWriter, decomposed
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.windows import (
+    BATCH,
+    CHANNELS,
+    FILTERS,
+    Window,
+    image_dims,
+    image_kinds,
+    image_shape,
+    reindexing,
+)
+
+
+def _pool_shapes(node: Node, facts: Facts) -> list[Shape]:
+    kernel = tuple(node.attribute("kernel_shape", ()))
+    batch, channels, *sizes = image_dims(node, len(kernel) + 2)
+    window, ceil = Window(node, kernel), bool(node.attribute("ceil_mode", 0))
+    dims = [window.slide(axis, size, ceil) for axis, size in enumerate(sizes)]
+    if window.same and (ceil or max(window.dilations) > 1):
+        dims = [symbol(nominal=nominal(dim)) for dim in dims]
+    return [image_shape(node, batch, channels, dims)] * 2
+
+
+def _pool(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c h w``"""
+    if any(node.outputs[1:]):
+        raise Unknown("its indices count elements in storage order")
+    rank = len(input_shape(node))
+    letters = [BATCH, *range(CHANNELS, rank + 1)]
+    operands = [whole(node.input(0), letters), whole(node.output(0), letters)]
+    kinds = {letter: kind for letter, kind in image_kinds(rank).items() if letter != FILTERS}
+    return Rule((0,), (0,), (reindexing(node, operands, kinds),))
+
+
+def _global_shape(node: Node, facts: Facts) -> Shape:
+    batch, channels, *sizes = image_dims(node, len(input_shape(node)))
+    return image_shape(node, batch, channels, [1] * len(sizes))
+
+
+def _global_pool(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c 1 1``"""
+    spatial = list(range(2, len(input_shape(node))))
+
+    def fits(arrangement: Arrangement) -> bool:
+        channels = arrangement.layouts[0].shape[1:2]
+        if channels != input_shape(node)[1:2] and static(channels) is None:
+            return False  # onnxruntime pools an empty batch, but not an empty channel axis
+        return (
+            arrangement.positions(spatial) == spatial and len(arrangement.axes) == spatial[-1] + 1
+        )
+
+    forms = [Form(with_attributes(node), fits)]
+    if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):
+        forms.append(decomposed(node, "global-pool", _as_reduction, spatial))
+    return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), *forms, marked=spatial)
+
+
+def _as_reduction(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
+    writer = StepWriter(node, arrangement.positions(over))
+    ops = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+    op = ops.get(node.op) or f"ReduceL{node.attribute('p', 2)}"
+    writer.narrow(writer.reduce(op, writer.wide(In(0))))
+    return writer.recipe()
+
+
+def _quantized_pool(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c h w`` or ``n h w c -> n h w c``, as its attribute `channels_last` says."""
+    data = whole(node.input(0))
+    if len(data.letters) < 3:
+        raise Unknown("its input is not an image")
+    channels = data.letters[-1 if node.attribute("channels_last", 0) else 1]
+    spatial = [letter for letter in data.letters[1:] if letter != channels]
+    has_window = node.attribute("kernel_shape") is not None
+
+    def fits(arrangement: Arrangement) -> bool:
+        batch, *rest = arrangement.perm
+        in_order = [letter for letter in rest if letter != channels] == spatial
+        return batch == 0 and channels in (rest[0], rest[-1]) and (in_order or not has_window)
+
+    recipe = with_attributes(node, channels_last=lambda a: int(a.position(channels) != 1))
+    kinds = dict.fromkeys(spatial, Kind.WHOLE)
+    outputs, form = outputs_like(node), Form(recipe, fits)
+    return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
+
+
+_IMAGE = Family(CHANNELS_FIRST, needs=lambda _: CHANNELS_FIRST, channels_first=True)
+_POOL = replace(
+    _IMAGE,
+    layout=f"{CHANNELS_FIRST}, shuffled or not",
+    rule=_pool,
+    shape=_pool_shapes,
+    ends_fusion=True,
+)
+define("AveragePool LpPool", _POOL)
+define("MaxPool", _POOL, types=fixed_types(None, Types.INT64))
+define(
+    "GlobalAveragePool GlobalLpPool GlobalMaxPool", _IMAGE, rule=_global_pool, shape=_global_shape
+)
+
+_QUANTIZED = Family("runs channels first or last", _quantized_pool)
+define("ms.QLinearAveragePool", _QUANTIZED, shape=_pool_shapes)
+define("ms.QLinearGlobalAveragePool", _QUANTIZED, shape=_global_shape)

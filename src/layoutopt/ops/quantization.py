@@ -1,0 +1,56 @@
+"""Conversions between real numbers and their integer codes."""
+
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import numel
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import axis_of, input_shape
+from layoutopt.ops.elementwise import UNARY, unary
+from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, type_of
+from layoutopt.rules.axiswise import Form, axiswise, outputs_like, vector, whole, with_attributes
+from layoutopt.rules.choices import Context, Rule
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import same
+
+
+def _rule(node: Node, context: Context) -> Rule:
+    """``a b c, s, s -> a b c``, where ``s`` is nothing, one letter, or all of them (blocked)."""
+    data, scale = whole(node.input(0)), input_shape(node, 1)
+    blocked = node.attribute("block_size", 0)
+    if not blocked and numel(scale) == 1:
+        return unary(node, context)
+    axis = axis_of(node, 1, len(data.letters))
+    given = [index for index in (1, 2) if node.input(index)]
+    extras = {
+        i: whole(node.input(i), data.letters) if blocked else vector(node.input(i), axis)
+        for i in given
+    }
+    return axiswise(
+        context,
+        {0: data, **extras},
+        outputs_like(node),
+        Form(with_attributes(node, axis=lambda a: a.position(axis))),
+        kinds={axis: Kind.WHOLE if blocked else Kind.ONE_AXIS},
+        same_rank=bool(blocked),
+    )
+
+
+def _code_type(node: Node) -> list[int]:
+    return [type_of(node, 2) if node.input(2) else node.attribute("output_dtype") or Types.UINT8]
+
+
+def _real_type(node: Node) -> list[int]:
+    return [node.attribute("output_dtype") or type_of(node, 1)]
+
+
+_LINEAR = Family(
+    f"{ANY_LAYOUT}: per tensor, per axis or blocked", _rule, shape=same, data=(0,), wraps=True
+)
+define("QuantizeLinear ms.QuantizeLinear", _LINEAR, types=_code_type, quantizes=True)
+define("DequantizeLinear ms.DequantizeLinear", _LINEAR, types=_real_type, dequantizes=True)
+define(
+    "DynamicQuantizeLinear",
+    UNARY,
+    shape=lambda node, facts: [input_shape(node), (), ()],
+    types=fixed_types(Types.UINT8, Types.FLOAT, Types.UINT8),
+)

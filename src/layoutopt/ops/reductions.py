@@ -1,0 +1,109 @@
+"""Ops that collapse the axes that they name."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import Shape
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, integers, wrap_axes
+from layoutopt.ops.registry import AXES_REMAPPED, AXIS_REMAPPED, Family, define, fixed_types
+from layoutopt.rules.arguments import is_runtime, runtime_axes, takes_axes_input
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    axiswise,
+    outputs_like,
+    trait_if,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, Recipe, Rule, itself
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import unknown_dims
+
+
+def _reduced_axes(node: Node, rank: int) -> list[int]:
+    axes = integers(node, "axes", 1)
+    if axes:
+        return wrap_axes(axes, rank)
+    return [] if node.attribute("noop_with_empty_axes", 0) else list(range(rank))
+
+
+def _kept(node: Node, rank: int, axes: list[int]) -> list[int]:
+    """The letters of the result."""
+    return [letter for letter in range(rank) if node.attribute("keepdims", 1) or letter not in axes]
+
+
+def _collapsed(node: Node, shape: Shape, axes: list[int]) -> Shape:
+    return tuple(1 if axis in axes else shape[axis] for axis in _kept(node, len(shape), axes))
+
+
+def _reduced_shape(node: Node, facts: Facts) -> Shape:
+    shape = input_shape(node)
+    if is_runtime(node, 1):
+        if node.attribute("keepdims", 1):
+            return unknown_dims(len(shape))
+        raise Unknown("its axes input is not a constant")
+    return _collapsed(node, shape, _reduced_axes(node, len(shape)))
+
+
+def _reduction(node: Node, context: Context) -> Rule:
+    """``n h w c -> n c``"""
+    data = whole(node.input(0))
+    if is_runtime(node, 1):
+        return runtime_axes(node, context, 1)
+    axes = _reduced_axes(node, len(data.letters))
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        positions = arrangement.positions(axes)
+        if not axes:
+            return [itself(node)]
+        if takes_axes_input(node.op, node.opset):
+            return [itself(node, {1: np.array(positions, np.int64)})]
+        return [itself(node, attributes={"axes": positions})]
+
+    def leaves_last(arrangement: Arrangement) -> bool:
+        trailed = bool(axes) and min(axes) + len(axes) == len(data.letters)
+        return trailed and not arrangement.trails(axes)
+
+    form = Form(recipe, traits=trait_if("reduction-off-last-axes", leaves_last))
+
+    outputs = outputs_like(node, _kept(node, len(data.letters), axes))
+    return axiswise(context, {0: data}, outputs, form, marked=axes)
+
+
+def _reduce_prod(node: Node, shape: tuple[int, ...], array: Array, *axes: Array) -> Any:
+    if array.dtype.kind == "f":
+        raise Unknown("the order of a product matters")
+    return np.array(np.prod(array, tuple(_reduced_axes(node, array.ndim)), keepdims=True))
+
+
+def _arg_shape(node: Node, facts: Facts) -> Shape:
+    shape = input_shape(node)
+    return _collapsed(node, shape, [axis_of(node, 0, len(shape))])
+
+
+def _arg_reduction(node: Node, context: Context) -> Rule:
+    """``n h w c -> n h w``"""
+    data = whole(node.input(0))
+    axis = axis_of(node, 0, len(data.letters))
+    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+    outputs = outputs_like(node, _kept(node, len(data.letters), [axis]))
+    return axiswise(context, {0: data}, outputs, form, kinds={axis: Kind.WHOLE})
+
+
+_REDUCTION = Family(AXES_REMAPPED, _reduction, shape=_reduced_shape)
+define(
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum
+    ReduceSumSquare""",
+    _REDUCTION,
+)
+define("ReduceProd", _REDUCTION, evaluate=_reduce_prod)
+define(
+    "ArgMax ArgMin",
+    Family(AXIS_REMAPPED, _arg_reduction, shape=_arg_shape, types=fixed_types(Types.INT64)),
+)

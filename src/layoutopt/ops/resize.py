@@ -1,0 +1,145 @@
+"""Resize, and Upsample before it."""
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from layoutopt.ir.dims import Dim, Shape, as_size, nominal, static, symbol
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
+    Unknown,
+    axes_or_all,
+    input_shape,
+    numbers,
+    operand,
+    shape_of,
+    wrap_axes,
+)
+from layoutopt.ops.registry import Family, define
+from layoutopt.rules.arguments import picked
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, trait_if, whole
+from layoutopt.rules.choices import Argument, Context, In, Recipe, Rule, Sizes, itself
+from layoutopt.rules.letters import Kind
+
+
+def _size_argument(node: Node) -> tuple[str, int]:
+    """The name and input index of what gives a Resize's or Upsample's output size."""
+    if node.op == "Upsample" or node.opset < 11:
+        return "scales", 1
+    sizes = node.input(3)
+    return ("sizes", 3) if sizes is not None and sizes.shape != (0,) else ("scales", 2)
+
+
+def _resized_shape(node: Node, facts: Facts) -> Shape:
+    dims = list(input_shape(node))
+    name, index = _size_argument(node)
+    given = numbers(node, name, index) or []
+    axes = axes_or_all(node.attribute("axes"), len(dims))
+    if len(given) != len(axes):
+        raise Unknown(f"its {name} do not fit its rank")
+    crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    for axis, number in zip(axes, given):
+        if name == "sizes":
+            dims[axis] = as_size(number) if stretches else symbol()
+        else:
+            dims[axis] = symbol() if crops else _scaled(dims[axis], number)
+    return tuple(dims)
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    if not 0 < scale < 2**31:
+        raise Unknown("a scale is out of range")
+    if scale == int(scale):
+        return size * int(scale)
+    if plain := static([size]):
+        exact, single = math.floor(plain[0] * scale), np.float32(plain[0]) * np.float32(scale)
+        if exact == int(single):
+            return exact
+    return symbol(nominal=max(nominal(size) * scale, 1))
+
+
+def _scaled_letters(node: Node, axes: list[int]) -> list[int]:
+    name, index = _size_argument(node)
+    if name == "sizes":
+        before, after = input_shape(node), shape_of(node.output(0))
+        return [axis for axis in sorted(axes) if before[axis] != after[axis]]
+    if (scales := node.input(index)) and scales.data is None:
+        return sorted(axes)
+    return sorted(axis for axis, scale in zip(axes, numbers(node, name, index) or []) if scale != 1)
+
+
+def _rule(node: Node, context: Context) -> Rule:
+    """``n c h w -> n c h w``, in the axis orders that runtimes have a kernel for.
+
+    Nearest-neighbour runs in any order. Cubic and antialiased run channels-first only. Linear runs
+    channels-last too, but there integers round differently.
+    """
+    data, named = whole(node.input(0)), node.attribute("axes")
+    rank, mode = len(data.letters), node.attribute("mode", "nearest")
+    axes = list(data.letters) if named is None else wrap_axes(named, rank)
+    scaled = _scaled_letters(node, axes)
+    mapping = node.attribute("coordinate_transformation_mode", "half_pixel")
+    crops = mapping == "tf_crop_and_resize"
+    floats = operand(node, 0).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    if mode != "nearest" and (mapping.startswith("tf_") or not floats):
+        raise Unknown("runtimes interpolate its type or coordinates differently in each layout")
+    enlarges = nominal_bytes(operand(node, 0)) < sum(map(nominal_bytes, filter(None, node.outputs)))
+
+    def is_channels_first(arrangement: Arrangement) -> bool:
+        spatial = min(arrangement.positions(scaled), default=2) >= 2
+        return spatial and (rank == 4 or (rank == 5 and mode != "cubic"))
+
+    def fits(arrangement: Arrangement) -> bool:
+        if mode == "nearest" or is_channels_first(arrangement):
+            return True
+        plain = mode == "linear" and rank == 4 and not node.attribute("antialias", 0)
+        return plain and set(arrangement.positions(scaled)) <= {1, 2}
+
+    kind = (
+        "nearest-resize" if mode == "nearest" else "linear-enlarge" if enlarges else "linear-shrink"
+    )
+    traits = trait_if(f"{kind}-channels-last", lambda a: not is_channels_first(a))
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        if named is not None:
+            return [itself(node, attributes={"axes": list(map(arrangement.position, axes))})]
+        name, index = _size_argument(node)
+        perm = arrangement.perm
+        if node.input(index) is None:
+            return [itself(node, attributes={name: [node.attribute(name)[axis] for axis in perm]})]
+        steps, inputs = Recipe(), dict[int, Argument]()
+        inputs[index] = _picked_argument(node, index, perm, steps)
+        if crops:
+            inputs[1] = _picked_argument(node, 1, perm + [rank + axis for axis in perm], steps)
+        return [*steps, itself(node, inputs)]
+
+    kinds = dict.fromkeys(data.letters, Kind.WHOLE)
+    outputs, form = outputs_like(node, data.letters), Form(recipe, fits, traits)
+    return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
+
+
+def _picked_argument(node: Node, index: int, indexes: list[int], steps: Recipe) -> Argument:
+    """Input `index` reordered: at once if it is known, or else by a step added to `steps`."""
+    data = operand(node, index).data
+    if data is not None:
+        reordered = np.take(data, indexes)
+        return Sizes(tuple(reordered)) if data.dtype == object else reordered
+    steps.append(picked(In(index), indexes, f"vector{index}"))
+    return f"vector{index}"
+
+
+define(
+    "Resize Upsample",
+    Family(
+        "runs in any layout if nearest, channels first or last if linear, else channels first",
+        _rule,
+        lambda _: "runtimes cannot run it in the other layout",
+        shape=_resized_shape,
+        keeps_rank=True,
+        data=(0,),
+    ),
+)

@@ -1,0 +1,78 @@
+"""Softmax and its kin."""
+
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, axis_of
+from layoutopt.ops.along_axis import along_axis
+from layoutopt.ops.registry import AXIS_REMAPPED, Family, define
+from layoutopt.rules.axiswise import (
+    Arrangement,
+    Form,
+    axiswise,
+    outputs_like,
+    trait_if,
+    whole,
+    with_attributes,
+)
+from layoutopt.rules.choices import Context, In, Recipe, Rule
+from layoutopt.rules.decompose import StepWriter, decomposed
+from layoutopt.rules.letters import Kind
+from layoutopt.rules.shapes import same
+
+
+def _rule(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c``, along one letter; before opset 13, along all from one letter on."""
+    data = whole(node.input(0))
+    rank, picks_first = len(data.letters), node.op == "Hardmax"
+    if node.opset >= 13:
+        axis = axis_of(node, -1, rank)
+
+        moved = trait_if(
+            "softmax-off-last-axis", lambda a: axis == rank - 1 and not a.trails([axis])
+        )
+
+        form = Form(with_attributes(node, axis=lambda a: a.position(axis)), traits=moved)
+        kinds = {axis: Kind.WHOLE if picks_first else Kind.ONE_AXIS}
+        return axiswise(context, {0: data}, outputs_like(node), form, kinds=kinds)
+
+    tail = list(range(axis_of(node, 1, rank), rank))
+
+    def fits(arrangement: Arrangement) -> bool:
+        in_order = picks_first and sorted(tail, key=arrangement.position) == tail
+        return arrangement.trails(tail) and (in_order or not picks_first)
+
+    forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), fits)]
+    if not picks_first:
+        forms.append(decomposed(node, "softmax", _decomposition, tail))
+    kinds = dict.fromkeys(tail, Kind.WHOLE) if picks_first else {}
+    return axiswise(context, {0: data}, outputs_like(node), *forms, kinds=kinds, marked=tail)
+
+
+def _decomposition(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
+    writer = StepWriter(node, arrangement.positions(over))
+    data = writer.wide(In(0))
+    shifted = writer.add("Sub", data, writer.reduce("ReduceMax", data))
+    powers = writer.add("Exp", shifted)
+    total = writer.reduce("ReduceSum", powers)
+    if node.op == "Softmax":
+        writer.narrow(writer.add("Div", powers, total))
+    else:
+        writer.narrow(writer.add("Sub", shifted, writer.add("Log", total)))
+    return writer.recipe()
+
+
+def _quantized_rule(node: Node, context: Context) -> Rule:
+    """``a b c -> a b c``, along one letter."""
+    if node.attribute("opset", 0) < 13:
+        raise Unknown("it works along all axes from one on")
+    return along_axis(-1)(node, context)
+
+
+def _needs(node: Node) -> str | None:
+    return "needs its axes last before opset 13" if node.opset < 13 else None
+
+
+_LAYOUT = "runs in any layout from opset 13; before that, it needs its axes last"
+define("Hardmax LogSoftmax Softmax", Family(_LAYOUT, _rule, _needs, shape=same))
+define(
+    "ms.QLinearSoftmax", Family(f"{AXIS_REMAPPED}, if set to opset 13", _quantized_rule, shape=same)
+)

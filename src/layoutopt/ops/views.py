@@ -1,0 +1,146 @@
+"""Ops that only rearrange a tensor or read its shape. The pipeline handles these itself."""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.ir.dims import Dim, Shape, never_negative, numel, static, symbol
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import (
+    Unknown,
+    input_shape,
+    integers,
+    numbers,
+    operand,
+    perm_of,
+    shape_of,
+    wrap_axes,
+)
+from layoutopt.ops.registry import AxisLetters, Family, define, fixed_types
+from layoutopt.rules.shapes import same, unknown_dims
+
+
+def _transposed_shape(node: Node, facts: Facts) -> Shape:
+    shape = input_shape(node)
+    return tuple(shape[axis] for axis in perm_of(node, len(shape)))
+
+
+def _transposed_letters(node: Node) -> AxisLetters:
+    rank = len(input_shape(node))
+    return list(
+        zip((*node.reads(), *filter(None, node.outputs)), (range(rank), perm_of(node, rank)))
+    )
+
+
+def _reshape(node: Node, facts: Facts) -> Shape:
+    source, target = operand(node, 0).shape, numbers(node, "shape", 1) or []
+    dims: list[Dim] = []
+    for axis, dim in enumerate(target):
+        if dim == 0 and not node.attribute("allowzero", 0):
+            dim = source[axis] if source and axis < len(source) else symbol()
+        dims.append(dim if dim == -1 or never_negative(dim) else symbol())
+    if dims.count(-1) > 1:
+        raise Unknown("its shape has more than one -1")
+    if -1 in dims:
+        rest = numel(dim for dim in dims if dim != -1)
+        if not node.attribute("allowzero", 0):  # with it, onnxruntime takes a -1 beside a 0
+            facts.rule_out_zero(rest)
+        dims[dims.index(-1)] = symbol() if source is None else facts.quotient(numel(source), rest)
+    elif source is not None:
+        facts.equate(numel(source), numel(dims))
+    return tuple(dims)
+
+
+def _flatten(node: Node, facts: Facts) -> Shape:
+    shape = operand(node, 0).shape
+    if shape is None:
+        return unknown_dims(2)
+    axis = node.attribute("axis", 1)
+    return numel(shape[:axis]), numel(shape[axis:])
+
+
+def _squeeze(node: Node, facts: Facts) -> Shape:
+    shape, axes = input_shape(node), integers(node, "axes", 1)
+    if axes == [] or (axes is None and static(shape) is None):
+        raise Unknown("which axes it drops is not known")
+    if axes is None:
+        return tuple(dim for dim in shape if dim != 1)
+    axes = wrap_axes(axes, len(shape))
+    for axis in axes:
+        facts.equate(shape[axis], 1)
+    return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
+
+
+def _unsqueeze(node: Node, facts: Facts) -> Shape:
+    shape, axes = input_shape(node), integers(node, "axes", 1) or []
+    rank, dims = len(shape) + len(axes), iter(shape)
+    axes = wrap_axes(axes, rank)
+    return tuple(1 if axis in axes else next(dims) for axis in range(rank))
+
+
+def _surviving_letters(node: Node) -> AxisLetters:
+    """An axis survives a Reshape if it keeps its size, and so does all on one side of it."""
+    old, new = input_shape(node), shape_of(node.output(0))
+    origins = {
+        after: before
+        for before, size in enumerate(old)
+        for after, other in enumerate(new)
+        if size == other != 1
+        and (numel(old[:before]) == numel(new[:after]) or numel(old[before:]) == numel(new[after:]))
+    }
+    letters = range(len(old)) if old == new else [origins.get(axis) for axis in range(len(new))]
+    return [(operand(node, 0), range(len(old))), *((v, letters) for v in node.outputs if v)]
+
+
+def _dims(node: Node) -> Shape:
+    return input_shape(node)[node.attribute("start") : node.attribute("end")]
+
+
+def _shape_length(node: Node, facts: Facts) -> Shape:
+    return unknown_dims(1) if operand(node, 0).shape is None else (len(_dims(node)),)
+
+
+_VIEW = Family(
+    "dissolves into the edge that it lies on, unless it cuts across axes that have moved",
+    structural=True,
+    data=(0,),
+    copies=True,
+    wraps=True,
+)
+define(
+    "Transpose",
+    _VIEW,
+    shape=_transposed_shape,
+    letters=_transposed_letters,
+    evaluate=lambda node, shape, array: array.transpose(perm_of(node, array.ndim)),
+    ends_fusion=True,
+)
+_RESHAPE = replace(
+    _VIEW,
+    letters=_surviving_letters,
+    evaluate=lambda node, shape, array, *rest: array,
+    reshapes=True,
+)
+define("Reshape", _RESHAPE, shape=_reshape, ends_fusion=True)
+define("Flatten", _RESHAPE, shape=_flatten)
+define("Identity", _RESHAPE, shape=same)
+define("Squeeze", _RESHAPE, shape=_squeeze)
+define("Unsqueeze", _RESHAPE, shape=_unsqueeze)
+
+_MEASURE = Family("reads any layout", structural=True, types=fixed_types(Types.INT64), data=())
+define(
+    "Shape", _MEASURE, shape=_shape_length, evaluate=lambda node, _: np.array(_dims(node), object)
+)
+define(
+    "Size",
+    _MEASURE,
+    shape=lambda node, facts: (),
+    evaluate=lambda node, _: np.array([numel(input_shape(node))], object),
+)
+
+define("Constant", Family("is stored in the layout that its readers want", structural=True))
+_CONTROL_FLOW = Family("passes a layout into and out of its bodies", structural=True)
+define("If Loop", _CONTROL_FLOW, data=())
+define("Scan", _CONTROL_FLOW)
