@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from layoutopt.tools.count import count_transposes as count_transposes
     from layoutopt.tools.explain.explainer import explain as explain
     from layoutopt.tools.explain.result import Explanation as Explanation
+    from layoutopt.tools.layers import layer_graph as layer_graph
     from layoutopt.tools.probe import Probed as Probed
     from layoutopt.tools.probe import probe as probe
     from layoutopt.tools.stats.gatherer import stats as stats
@@ -49,6 +50,7 @@ _HOMES = {
     "check": "tools.check.checker",
     "count_transposes": "tools.count",
     "explain": "tools.explain.explainer",
+    "layer_graph": "tools.layers",
     "optimize": "optimizer",
     "probe": "tools.probe",
     "stats": "tools.stats.gatherer",

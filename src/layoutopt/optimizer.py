@@ -13,12 +13,13 @@ from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.hints import layout_hints
 from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
 from layoutopt.interface.layouts import change_layouts
+from layoutopt.ir.copying import release
 from layoutopt.ir.counting import measure, rests_on_nominal_sizes
+from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.options import AxisRule, Names, listed, settle, unmatched
 from layoutopt.plan.cost_model import CostModel
 from layoutopt.report import InterfaceChange, Report
-from layoutopt.rewrite.cleanup import unlink
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model
 from layoutopt.serde.output import ModelOutput
@@ -108,12 +109,14 @@ def optimize(
             pin_input_shapes(graph, input_shape)
         say("inferring shapes")
         infer_shapes(graph, options)
+        check_invariants(graph, "import")
         before, nominal = measure(graph), rests_on_nominal_sizes(graph)
         changes: list[InterfaceChange] = []
         if channels_first or channels_last or permute:
             first, last = _tensors(channels_first), _tensors(channels_last)
             changes, notes = change_layouts(graph, first, last, permute)
             warnings += notes
+            check_invariants(graph, "interface")
             infer_shapes(graph, options)
         outcome = remove_transposes(graph, options, say)
         report = Report(
@@ -131,7 +134,7 @@ def optimize(
         )
         changed = outcome.changed or edited or input_shape or changes
         draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
-        unlink(outcome.model)
+        release(outcome.model)
         return Result(draft, report, model)
     except (LayoutoptError, MemoryError):
         raise

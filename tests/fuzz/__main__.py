@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from layoutopt.ir import invariants
+
 from .campaign import Sandbox, verdict_on, verdict_with_lost_gains
 from .case import REGRESSIONS
 from .generate import generate
@@ -73,6 +75,7 @@ def main():
     breaking.set_defaults(command=sabotage)
     breaking.add_argument("--count", type=int, default=500, help="the most graphs for one fault")
     args = parser.parse_args()
+    invariants.enabled = True
     with Sandbox() as sandbox:
         return bool(args.command(sandbox, args))
 

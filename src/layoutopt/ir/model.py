@@ -1,4 +1,4 @@
-"""The layer graph: values, the nodes between them, and the scopes that hold them.
+"""The in-memory model: values, the nodes between them, and the scopes that hold them.
 
 Values are linked by identity; their names matter only to the importer and the exporter. Every
 scope is closed: a body reads an outer value through one of its `captures`.
@@ -102,6 +102,13 @@ class Node:
             return found.ints[:]
         value = helper.get_attribute_value(found)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def rewired(self, inputs: list[Value | None], outputs: list[Value | None]) -> Node:
+        """A copy with other operands. This is many times faster than ``dataclasses.replace``."""
+        new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
+        new.bodies, new.callee, new.opaque = self.bodies, self.callee, self.opaque
+        new.leaves_dims_open, new.attribute_names = self.leaves_dims_open, self.attribute_names
+        return new
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None

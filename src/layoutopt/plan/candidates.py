@@ -20,7 +20,7 @@ from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.cost_model import CostModel
 from layoutopt.plan.scopes import link_rule, scope_links
-from layoutopt.plan.strip import Slot, Source, Stripped, is_known
+from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
 from layoutopt.rules.choices import Choice, Context, Proposer, Recipe
 
 MAX_CHOICES = 32
@@ -102,7 +102,7 @@ End = tuple[Layer, int]
 class Candidates:
     """The layers that candidates reach, each with its choices."""
 
-    def __init__(self, stripped: Stripped) -> None:
+    def __init__(self, stripped: LayerGraph) -> None:
         self.stripped = stripped
         self.context = Context(stripped.options.rewrites, stripped.max_rank)
         self.costs = CostModel(stripped.options)
@@ -127,8 +127,8 @@ class Candidates:
             elif value.producer:
                 self._ask(value.producer)
             for use in source.uses:
-                if isinstance(use.slot[0], Node):
-                    self._ask(use.slot[0])
+                if isinstance(reader := use.slot[0], Node):
+                    self._ask(reader)
             ends = [self.writers.get(value), *(self.readers.get(use.slot) for use in source.uses)]
             self._ends[source] = list(filter(None, ends))
         return self._ends[source]

@@ -14,7 +14,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.orders import Layout, Order, between, finest_move, move, moved_unknowns
 from layoutopt.ops.blocks import block_move
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.plan.strip import EdgeOps, Source, Stripped, Use
+from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 
 
 class Route(Enum):
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
     """The opset for DepthToSpace and SpaceToDepth; 0 if they are not to be used."""
 
 
-def limits_of(source: Source, stripped: Stripped) -> Limits:
+def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     ranks = [len(node.outputs[0].shape or ()) for node in source.nodes if node.outputs[0]]
     rank = max(stripped.max_rank, len(source.value.shape or ()), *ranks)
     blocks = "depth-to-space" in stripped.options.rewrites and rank >= 4

@@ -22,7 +22,7 @@ from layoutopt.plan.cost_model import (
 )
 from layoutopt.plan.problem import Problem, TensorEdges, price
 from layoutopt.plan.solver import solve
-from layoutopt.plan.strip import Slot, Source, Stripped
+from layoutopt.plan.strip import LayerGraph, Slot, Source
 from layoutopt.report import Rewritten
 from layoutopt.rules.choices import Recipe
 
@@ -41,6 +41,7 @@ class Plan:
     folded: set[Node] = field(default_factory=set)
     """The Transposes that give way to their known result."""
     rewritten: list[Rewritten] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
     proven: bool = True
 
     @property
@@ -61,10 +62,10 @@ class _Outcome(NamedTuple):
     price: Price
 
 
-def make_plan(stripped: Stripped) -> Plan:
+def make_plan(stripped: LayerGraph) -> Plan:
     candidates = Candidates(stripped)
-    plan = Plan(folded=set(stripped.foldable))
-    for region in regions(candidates):
+    plan = Plan(folded=set(stripped.foldable), regions=regions(candidates))
+    for region in plan.regions:
         tensors = [TensorEdges(source, candidates) for source in region.sources]
         outcome, proven = _best(region.layers, tensors, candidates.costs)
         plan.proven &= proven
@@ -74,24 +75,28 @@ def make_plan(stripped: Stripped) -> Plan:
 
 
 def regions(candidates: Candidates) -> list[Region]:
-    """The regions that hold a Transpose. Layers with only one choice bound them."""
-    graph = nx.Graph()
-    graph.add_nodes_from(candidates.stripped.transposed)
-    graph.add_edges_from(
+    """The regions that hold a Transpose.
+
+    Two layers bear on each other if both can change the layout of one tensor. So the regions are
+    the components of the layer graph, once each edge is cut loose from the ends that cannot.
+    """
+    stripped, varying = candidates.stripped, nx.Graph()
+    varying.add_nodes_from(stripped.transposed)
+    varying.add_edges_from(
         (layer, port.source)
         for layer in candidates.layers
         if len(layer.choices) > 1
         for index, port in enumerate(layer.ports)
         if port.source and any(each[index] != layer.layouts[0][index] for each in layer.layouts)
     )
-    position = {member: index for index, member in enumerate(graph)}
+    position = {member: index for index, member in enumerate(varying)}
     found = []
-    for component in nx.connected_components(graph):
+    for component in nx.connected_components(varying):
         members = sorted(component, key=position.__getitem__)
         sources = [member for member in members if isinstance(member, Source)]
         if any(source.transposes for source in sources):
             found.append(Region([each for each in members if isinstance(each, Layer)], sources))
-    graph.clear()  # it refers to itself, and would otherwise wait for the collector
+    varying.clear()  # it refers to itself, and would otherwise wait for the collector
     return found
 
 

@@ -1,7 +1,8 @@
 """Dissolves Transposes, Reshapes and pass-through activations into the edges of the graph.
 
 What is left is *sources*, each a tensor that some layer writes, and their *uses*. A use sees its
-source through a view: an order of the source's elements. Nothing is edited here.
+source through a view: an order of the source's elements. In the networkx graph that this
+builds, a source's writer has an edge to each reader. The model is not edited.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+import networkx as nx
 
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import atoms_of, numel
@@ -57,6 +60,10 @@ class Source:
     """The views and activations that dissolved into its edges, in running order."""
     transposes: int = 0
 
+    @property
+    def writer(self) -> Node | Value:
+        return self.value.producer or self.value
+
 
 class Alias(NamedTuple):
     """What a value is in terms of its source."""
@@ -87,6 +94,10 @@ class Use(NamedTuple):
         return self.value is self.alias.source.value and (isinstance(owner, Graph) or index == KEPT)
 
 
+def reader_at(slot: Slot) -> Node | Slot:
+    return slot[0] if isinstance(slot[0], Node) else slot
+
+
 def is_known(value: Value) -> bool:
     """Whether a value's contents are known, so that it can be had in any layout for free."""
     data = value.data
@@ -97,7 +108,7 @@ def is_known(value: Value) -> bool:
     )
 
 
-class Stripped:
+class LayerGraph:
     """A model with its data movement dissolved. `frozen` nodes are left as they are."""
 
     def __init__(self, model: Model, options: Options, frozen: Collection[Node] = ()) -> None:
@@ -112,7 +123,9 @@ class Stripped:
             annotation.tensor_name for annotation in model.proto.graph.quantization_annotation
         }
         self.aliases: dict[Value, Alias] = {}
-        self.uses: dict[Slot, Use] = {}
+        self.layers = nx.MultiDiGraph()
+        """Its nodes are the layers, the values that no layer writes, and the slots that no layer
+        reads, such as outputs. Each edge has its slot for a key, and a `use`."""
         self.transposed: list[Source] = []
         """The sources that have a Transpose on an edge."""
         self.foldable: list[Node] = []
@@ -124,8 +137,13 @@ class Stripped:
 
     def release(self) -> None:
         """Breaks the cycles between sources and uses, so that their memory is free at once."""
-        for use in self.uses.values():
-            use.alias.source.uses = []
+        for alias in self.aliases.values():
+            alias.source.uses = []
+        self.layers.clear()
+
+    def is_used(self, slot: Slot, value: Value) -> bool:
+        """False where only the type or shape of `value` is read."""
+        return bool(self.layers.has_edge(self.aliases[value].source.writer, reader_at(slot), slot))
 
     def may_change(self, node: Node) -> bool:
         options = self.options
@@ -178,8 +196,9 @@ class Stripped:
 
     def _use(self, slot: Slot, value: Value) -> None:
         if alias := self.aliases.get(value):
-            use = self.uses[slot] = Use(slot, value, alias)
+            use = Use(slot, value, alias)
             alias.source.uses.append(use)
+            self.layers.add_edge(alias.source.writer, reader_at(slot), slot, use=use)
 
     def _dissolve(self, node: Node, readers: Counter[Value]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""

@@ -23,25 +23,6 @@ def sweep(graph: Graph, old: Graph, kept: Iterable[Value]) -> None:
     graph.captures = [capture for capture in graph.captures if capture.inner in live]
 
 
-def link(model: Model) -> None:
-    """Points each value at the node that writes it in `model`."""
-    for graph in model.scopes():
-        for value in (*graph.inputs, *(capture.inner for capture in graph.captures)):
-            value.producer = None
-        for node in graph.nodes:
-            for output in node.outputs:
-                if output:
-                    output.producer = node
-
-
-def unlink(model: Model) -> None:
-    """Undoes `link`. With no cycles left, the graph's memory is free as soon as it is dropped."""
-    for node in model.nodes():
-        for output in node.outputs:
-            if output:
-                output.producer = None
-
-
 def separate_names(model: Model, namer: Namer) -> None:
     """Renames each tensor whose name is already visible where it is defined.
 

@@ -21,7 +21,7 @@ from layoutopt.ir.orders import (
 from layoutopt.ops.blocks import BLOCK_OPS, block_move
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.edges import Route, limits_of, route
-from layoutopt.plan.strip import Source, Stripped
+from layoutopt.plan.strip import LayerGraph, Source
 from layoutopt.report import Rewritten
 from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import reshape
@@ -33,7 +33,7 @@ class Edges:
     """The tensors that hold one source. All layouts are relative to that source."""
 
     def __init__(
-        self, source: Source, stripped: Stripped, sizes: DimWriter, named: Collection[Value]
+        self, source: Source, stripped: LayerGraph, sizes: DimWriter, named: Collection[Value]
     ) -> None:
         """Of old tensors that are equal, one that is in `named` lives on."""
         self.source, self.aliases, self.limits = (

@@ -1,4 +1,4 @@
-"""Builds each scope anew from the plan. Nodes and values that do not change are shared."""
+"""Builds each scope anew from the plan. The old model is not edited."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import onnx
 from onnx import helper
 
 from layoutopt.ir.blame import blame
+from layoutopt.ir.copying import copy_of
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, moved
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.planner import Plan
-from layoutopt.plan.strip import KEPT, Slot, Source, Stripped
+from layoutopt.plan.strip import KEPT, LayerGraph, Slot, Source
 from layoutopt.report import Renamed, Rewritten
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
@@ -37,7 +38,7 @@ class Rewrite:
     stuck: set[Node] = field(default_factory=set)
 
 
-def rewrite(stripped: Stripped, plan: Plan, namer: Namer) -> Rewrite:
+def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
     old = stripped.model
     result = Rewrite(old, rewritten=list(plan.rewritten))
 
@@ -45,13 +46,15 @@ def rewrite(stripped: Stripped, plan: Plan, namer: Namer) -> Rewrite:
         return _Scope(graph, stripped, plan, namer, result).run()
 
     functions = {key: scope(function) for key, function in old.functions.items()}
-    result.model = replace(old, graph=scope(old.graph), functions=functions)
+    built = replace(old, graph=scope(old.graph), functions=functions)
+    if not result.stuck:
+        result.model = copy_of(built)  # until here, it shares what did not change
     return result
 
 
 class _Scope:
     def __init__(
-        self, graph: Graph, stripped: Stripped, plan: Plan, namer: Namer, result: Rewrite
+        self, graph: Graph, stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite
     ) -> None:
         self.graph, self.stripped, self.plan, self.result = graph, stripped, plan, result
         model = stripped.model
@@ -155,7 +158,7 @@ class _Scope:
     def _read(self, slot: Slot, value: Value) -> Value:
         layout = self.plan.wanted.get(slot)
         if edges := self._edges(value):
-            if slot not in self.stripped.uses:  # only its type is read
+            if not self.stripped.is_used(slot, value):  # only its type is read
                 return value if value in self.builder.defined else edges.held[edges.written]
             return edges.fetch(layout) if layout else edges.fetch(edges.layout_of(value), value)
         return (
@@ -197,7 +200,8 @@ class _Scope:
         bodies: tuple[Graph, ...] = (),
     ) -> None:
         if bodies or inputs != node.inputs or outputs != node.outputs:
-            node = replace(node, inputs=inputs, outputs=outputs, bodies=bodies)
+            node = node.rewired(inputs, outputs)
+            node.bodies = bodies
         self.builder.append(node)
 
     def _body(self, body: Graph) -> Graph:
@@ -232,8 +236,8 @@ class _Scope:
         for step in recipe:
             inputs, outputs = list(map(read, step.inputs)), list(map(write, step.outputs))
             if step.op is None:
-                edits = {**(node.edits or {}), **step.attributes}
-                builder.append(replace(node, inputs=inputs, outputs=outputs, edits=edits))
+                builder.append(node.rewired(inputs, outputs))
+                builder.nodes[-1].edits = {**(node.edits or {}), **step.attributes}
             else:
                 assert outputs[0] is not None
                 builder.add(step.op, inputs, outputs[0], step.attributes)

@@ -19,7 +19,7 @@ from layoutopt.ops.registry import is_constant
 from layoutopt.options import Options
 from layoutopt.plan.candidates import Candidates, End, Layer
 from layoutopt.plan.edges import Route, allowance, limits_of, route
-from layoutopt.plan.strip import EdgeOps, Slot, Source, Stripped, Use
+from layoutopt.plan.strip import EdgeOps, LayerGraph, Slot, Source, Use
 from layoutopt.tools.explain.reasons import Reasons
 from layoutopt.tools.explain.result import Blocker
 
@@ -50,7 +50,7 @@ class BlockerFinder:
     """Answers for the Transposes of an optimized model, whose shapes are inferred."""
 
     def __init__(self, model: Model, options: Options) -> None:
-        self.stripped = Stripped(model, options)
+        self.stripped = LayerGraph(model, options)
         self.candidates = Candidates(self.stripped)
         self.reasons = Reasons(self.candidates)
         self.wishes: dict[str, Perm | None] = {}

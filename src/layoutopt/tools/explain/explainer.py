@@ -15,11 +15,11 @@ from layoutopt.options import settle
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.explain.blockers import BlockerFinder
-from layoutopt.tools.explain.graphs import import_draft, shown_shape
 from layoutopt.tools.explain.option_changes import Keywords, changes_for, turns
 from layoutopt.tools.explain.places import Places
 from layoutopt.tools.explain.result import Explanation, Remaining
 from layoutopt.tools.explain.trials import Trials
+from layoutopt.tools.graphs import import_draft, shown_shape
 
 
 def explain(model: ModelSource, **keywords: Any) -> Explanation:

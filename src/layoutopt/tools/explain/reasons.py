@@ -10,8 +10,8 @@ from layoutopt.ops.registry import OPS
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
 from layoutopt.plan.strip import KEPT, Source, Use
 from layoutopt.rules.choices import Choice
-from layoutopt.tools.explain.graphs import scope_titles
 from layoutopt.tools.explain.result import Blocker
+from layoutopt.tools.graphs import scope_titles
 
 _INTERFACE = "its layout is part of the model's interface"
 _EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"

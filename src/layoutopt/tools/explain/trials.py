@@ -10,10 +10,10 @@ from layoutopt.errors import LayoutoptError, OptionError
 from layoutopt.files.load import Loaded
 from layoutopt.ir.model import Node
 from layoutopt.optimizer import optimize
-from layoutopt.tools.explain.graphs import import_draft
 from layoutopt.tools.explain.option_changes import Keywords, OptionChange, flags_of
 from layoutopt.tools.explain.places import Places, Survey
 from layoutopt.tools.explain.result import Trial
+from layoutopt.tools.graphs import import_draft
 
 MAX_TRIALS = 40
 _MAX_PARTS = 6

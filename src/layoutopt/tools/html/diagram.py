@@ -11,9 +11,9 @@ from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import is_view
 from layoutopt.tools.explain.explainer import Inquiry
-from layoutopt.tools.explain.graphs import scope_titles, shown_shape
 from layoutopt.tools.explain.places import Survey
 from layoutopt.tools.explain.result import Blocker
+from layoutopt.tools.graphs import scope_titles, shown_shape
 from layoutopt.tools.html.boxes import Box, boxes_of, is_fixed, node_key
 from layoutopt.util.text import human_bytes, printable, shape_text
 

@@ -1,4 +1,4 @@
-"""The layer graphs that an explanation looks at, and words for their parts."""
+"""The models that the tools look at, and words for their parts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from layoutopt.files.draft import Draft, PendingTensor
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import StoredWeight
 from layoutopt.interface.declarations import DeclaredShape
+from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Graph, Model, Value
 from layoutopt.serde.exporter import dim_name
 from layoutopt.serde.importer import import_model
@@ -48,8 +49,10 @@ def scope_titles(model: Model) -> dict[Graph, str]:
     return titles
 
 
+def shown_dims(shape: Shape) -> DeclaredShape:
+    """With None for each dim that has neither a size nor a name."""
+    return tuple(dim if isinstance(dim, int) else dim_name(dim) for dim in shape)
+
+
 def shown_shape(value: Value | None) -> DeclaredShape | None:
-    """An inferred shape, with None for each dim that has neither a size nor a name."""
-    if value is None or value.shape is None:
-        return None
-    return tuple(dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape)
+    return None if value is None or value.shape is None else shown_dims(value.shape)

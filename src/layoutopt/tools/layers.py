@@ -1,0 +1,118 @@
+"""`layer_graph`: a model as a networkx graph."""
+
+from typing import Any
+
+import networkx as nx
+from onnx import helper
+
+from layoutopt.files.load import ModelSource, load
+from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.names import Namer
+from layoutopt.ir.orders import Layout, as_perm, dims_of, natural, real_dims
+from layoutopt.options import settle
+from layoutopt.plan.planner import make_plan
+from layoutopt.plan.strip import LayerGraph, Slot
+from layoutopt.serde.importer import import_model
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.tools.graphs import scope_titles, shown_dims, shown_shape
+
+
+def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) -> nx.MultiDiGraph:
+    """The layers of a model as nodes, with an edge for each tensor that one hands to another.
+
+    A node goes by its name, made unique. It has the attributes `op`, `name`, `scope` (None in the
+    main graph), and the `shapes` and `dtypes` of its outputs. Inputs and outputs are nodes too,
+    with the ops ``"input"`` and ``"output"``; weights are not. An edge has `tensor`, `shape` and
+    `dtype`. A dim is a size, a name or None, and an unknown shape or dtype is None.
+
+    With `stripped`, it is the planner's view under the `keywords` of `optimize` that limit or
+    widen the plan. Transposes, Reshapes and lone activations have dissolved into the edges, which
+    gain `transposed` (the reader sees another order than was written), `perm` (None unless a plain
+    Transpose does that) and `planned_transposed` (so it is after the first round of planning).
+    Nodes and edges gain `region`, a number or None, and nodes gain `layouts`: the shapes in which
+    they could write their result, their own first.
+
+    Raises ModelError if the model cannot be read, and OptionError for a bad keyword. The argument
+    is not changed.
+    """
+    options, imported = settle(**keywords), import_model(load(model, lazy=True))
+    infer_shapes(imported, options)
+    view = _View(imported)
+    if stripped:
+        view.add_stripped(LayerGraph(imported, options))
+    else:
+        view.add_all()
+    return view.graph
+
+
+class _View:
+    def __init__(self, model: Model) -> None:
+        self.model, self.graph, self.titles = model, nx.MultiDiGraph(), scope_titles(model)
+        self.namer, self.keys = Namer([]), dict[object, str]()
+
+    def add_all(self) -> None:
+        for scope in self.model.scopes():
+            for value in scope.inputs:
+                self._node(value, scope)
+            reads = [(node, value) for node in scope.nodes for value in node.reads()]
+            for node in scope.nodes:
+                if node.op != "Constant":
+                    self._node(node, scope)
+            for reader, value in (*reads, *(((scope, i), v) for i, v in enumerate(scope.outputs))):
+                if not value.weight:
+                    self._edge(value, reader, value, scope)
+
+    def add_stripped(self, stripped: LayerGraph) -> None:
+        plan = make_plan(stripped)
+        regions = {s: i for i, region in enumerate(plan.regions) for s in region.sources}
+        for _, reader, (slot, value, alias) in stripped.layers.edges(data="use"):
+            source, own = alias.source, Layout(alias.order, dims_of(value))
+            if not source.value.weight:
+                written = plan.made.get(source.value, natural(source.value))
+                self._edge(source.value, reader, value, source.graph).update(
+                    transposed=bool(alias.order),
+                    perm=as_perm(dims_of(source.value), own),
+                    planned_transposed=written.order != plan.wanted.get(slot, own).order,
+                    region=regions.get(source),
+                )
+        for _, data in self.graph.nodes(data=True):
+            data.update(region=None, layouts=data["shapes"][:1])
+        for index, region in enumerate(plan.regions):
+            for layer in region.layers:
+                if layer.node in self.keys:
+                    shapes = (shown_dims(real_dims(each[-1].shape)) for each in layer.layouts)
+                    self.graph.nodes[self.keys[layer.node]].update(
+                        region=index, layouts=list(dict.fromkeys(shapes))
+                    )
+
+    def _node(self, item: Node | Value | Slot, scope: Graph, read: Value | None = None) -> str:
+        if item not in self.keys:
+            if isinstance(item, Node):
+                op, name, values = item.op, item.label, [v for v in item.outputs if v]
+            else:
+                op, value = ("input", item) if isinstance(item, Value) else ("output", read)
+                assert value is not None
+                name, values = value.name, [value]
+            self.keys[item] = self.namer.fresh(name)
+            shapes, dtypes = list(map(shown_shape, values)), list(map(_dtype, values))
+            self.graph.add_node(
+                self.keys[item],
+                op=op,
+                name=name,
+                scope=self.titles.get(scope),
+                shapes=shapes,
+                dtypes=dtypes,
+            )
+        return self.keys[item]
+
+    def _edge(self, written: Value, reader: Node | Slot, read: Value, scope: Graph) -> Any:
+        ends = self._node(written.producer or written, scope), self._node(reader, scope, read)
+        key = self.graph.add_edge(
+            *ends, tensor=read.name, shape=shown_shape(read), dtype=_dtype(read)
+        )
+        return self.graph.edges[(*ends, key)]
+
+
+def _dtype(value: Value) -> str | None:
+    known = value.dtype in helper.get_all_tensor_dtypes()
+    return helper.tensor_dtype_to_np_dtype(value.dtype).name if known else None
