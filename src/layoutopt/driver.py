@@ -1,13 +1,11 @@
 """Runs strip, plan and rewrite until no region improves."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from layoutopt.ir.copying import release
-from layoutopt.ir.counting import measure
+from layoutopt.ir.counting import transposes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
@@ -31,6 +29,12 @@ class Outcome:
     proven: bool = True
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
+
+
+def measure(model: Model) -> Counts:
+    """The figures of a model whose shapes are inferred."""
+    moved = [size for _, size in transposes(model)]
+    return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
 
 
 def remove_transposes(model: Model, options: Options, progress: Progress) -> Outcome:

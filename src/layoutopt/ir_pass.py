@@ -1,7 +1,5 @@
 """layoutopt as an ``onnx_ir`` pass, for onnxscript's pass lists and ``torch.onnx.export``."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import replace

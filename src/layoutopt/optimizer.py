@@ -1,12 +1,10 @@
 """`optimize`: the whole pipeline, from a model or a path to a result."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx
 
-from layoutopt.driver import Progress, remove_transposes
+from layoutopt.driver import Progress, measure, remove_transposes
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
@@ -14,7 +12,7 @@ from layoutopt.interface.hints import layout_hints
 from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
 from layoutopt.interface.layouts import change_layouts
 from layoutopt.ir.copying import release
-from layoutopt.ir.counting import measure, rests_on_nominal_sizes
+from layoutopt.ir.counting import rests_on_nominal_sizes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.options import AxisRule, Names, listed, settle, unmatched

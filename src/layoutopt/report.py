@@ -1,7 +1,5 @@
 """What a run did, as plain data that prints and serializes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from layoutopt.ir.names import inverse

@@ -1,7 +1,5 @@
 """Assertions for the tests of a model or a converter. They work under any test runner."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import layoutopt

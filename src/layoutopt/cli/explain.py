@@ -1,7 +1,5 @@
 """``layoutopt explain``: why each Transpose is left, and what would remove it."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Chooses the command, runs it, and turns whatever it raises into one line and an exit code."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import os

@@ -1,7 +1,5 @@
 """``layoutopt probe``: writes a model that also outputs summaries of its inner tensors."""
 
-from __future__ import annotations
-
 import argparse
 
 from layoutopt.cli import arguments, terminal

@@ -1,7 +1,5 @@
 """``layoutopt summary``: lists a model's layers, or compares two models by op type."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Sequence

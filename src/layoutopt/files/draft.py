@@ -1,7 +1,5 @@
 """A model that is ready to be written, but whose weights have not been copied or permuted yet."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 

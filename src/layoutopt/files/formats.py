@@ -1,7 +1,5 @@
 """Tells what a file is from its first bytes, and reads and writes the text forms of ONNX."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Reads a model file, leaving external weights on disk."""
 
-from __future__ import annotations
-
 import os
 import stat
 import sys
@@ -99,7 +97,7 @@ def _parse(data: memoryview, folder: Folder, lazy: bool) -> onnx.ModelProto:
         proto = _parse_binary(data, folder, lazy)
     except (DecodeError, wire.WireError, UnicodeDecodeError) as error:
         _refuse_foreign(head)
-        raise ModelError(_damage(data, error)) from error
+        raise ModelError(_damage(data)) from error
     if not proto.HasField("graph"):
         _refuse_foreign(head)
         raise ModelError("it holds no ONNX graph: it is truncated, or not an ONNX model")
@@ -122,11 +120,9 @@ def _refuse_foreign(head: bytes) -> None:
         raise ModelError(f"it is {kind}")
 
 
-def _damage(data: memoryview, error: Exception) -> str:
+def _damage(data: memoryview) -> str:
     if data[:1] != _IR_VERSION_TAG:
         return "it is not an ONNX model"
     if wire.is_truncated(data):
         return f"it is truncated, after {len(data):,} bytes"
-    if "depth" in str(error).lower():
-        return "its subgraphs nest too deep, past the limit of protobuf"
-    return "it is damaged, or not an ONNX model"
+    return "it is damaged, is not an ONNX model, or has subgraphs that nest too deep for protobuf"

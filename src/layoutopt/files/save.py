@@ -1,7 +1,5 @@
 """Writes a model whole or not at all, streaming its weights from where they lie."""
 
-from __future__ import annotations
-
 import os
 import sys
 from functools import partial

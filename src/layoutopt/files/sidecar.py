@@ -4,8 +4,6 @@ A model and its data are two files, and only one can be renamed at a time. So da
 under a name that a model on disk uses: the rename of the model is the one step that takes effect.
 """
 
-from __future__ import annotations
-
 import filecmp
 import hashlib
 import os

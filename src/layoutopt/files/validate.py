@@ -1,7 +1,5 @@
 """Refuses a model whose names or tensors are damaged, before anything relies on them."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from pathlib import Path

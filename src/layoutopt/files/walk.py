@@ -1,7 +1,5 @@
 """Finds every scope and every tensor of a model, however deep, without recursion."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx

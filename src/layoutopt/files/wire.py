@@ -4,8 +4,6 @@ Protobuf copies every byte that it parses, copies or serializes. Working on the 
 see a model whose large tensors are stubs, while their data goes from file to file untouched.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 Each axis is followed, with and against the flow of data, through the ops that hand it on whole.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Reads and rewrites the declarations of graph inputs and outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence, Sized
 
 import onnx

@@ -4,8 +4,6 @@ Round each input and output lies a patch of ops that run in any layout. The flag
 patch: that cancels the Transposes at its rim, and needs a new one wherever the rim has none.
 """
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """``--input-shape`` and ``--freeze-initializers``: they narrow what a caller may feed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 

@@ -3,8 +3,6 @@
 A changed tensor keeps its name, and a Transpose joins it to the graph. The pass then removes it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -4,8 +4,6 @@ It is a JSON object. For each changed input or output it gives the perm that lea
 tensor of the first, unchanged model to the tensor of this one.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 

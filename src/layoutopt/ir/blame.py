@@ -1,7 +1,5 @@
 """Turns an unexpected exception at a node into an error that says whose fault it is."""
 
-from __future__ import annotations
-
 import onnx
 
 from layoutopt.errors import InternalError, LayoutoptError, ModelError

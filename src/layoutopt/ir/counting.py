@@ -1,14 +1,11 @@
 """Counts Transposes, nodes and the bytes that the Transposes move."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 
 from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node
-from layoutopt.report import Counts
 
 LOOPS = frozenset({"Loop", "Scan", "SequenceMap"})
 
@@ -37,12 +34,6 @@ def transposes(model: Model) -> Iterator[tuple[Node, int]]:
             if node.op == "Transpose":
                 output = node.output(0)
                 yield node, runs * nominal_bytes(output) if output else 0
-
-
-def measure(model: Model) -> Counts:
-    """The figures of a model whose shapes are inferred."""
-    moved = [size for _, size in transposes(model)]
-    return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
 
 
 def rests_on_nominal_sizes(model: Model) -> bool:

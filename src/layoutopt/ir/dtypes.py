@@ -1,7 +1,5 @@
 """Element types."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from onnx import TensorProto as Types

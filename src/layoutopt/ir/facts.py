@@ -1,7 +1,5 @@
 """Equalities between dims that hold because the model would fail to run otherwise."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from layoutopt.ir.dims import (

@@ -4,8 +4,6 @@
 an order or shape that no plain permutation describes. Either may end in ``_2``, ``_3`` and so on.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

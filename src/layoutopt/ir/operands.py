@@ -1,7 +1,5 @@
 """Reads a node's arguments, whether its opset has them as attributes or as inputs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from layoutopt.ir.dims import Dim, Shape, static

@@ -12,8 +12,6 @@ sequence. A Reshape keeps the order. So does a Transpose that moves only axes of
 True
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple

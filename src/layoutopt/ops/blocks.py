@@ -1,7 +1,5 @@
 """DepthToSpace and SpaceToDepth, seen as the Reshape, Transpose and Reshape that they stand for."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import Any, NamedTuple
 

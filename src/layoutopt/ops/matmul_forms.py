@@ -7,8 +7,6 @@
 A letter is *left* if only the first factor has it, *right* if only the second, else *shared*.
 """
 
-from __future__ import annotations
-
 from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple

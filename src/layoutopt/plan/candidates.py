@@ -1,7 +1,5 @@
 """Spreads candidate layouts from the Transposes outward, through the rules."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -61,6 +59,10 @@ class Layer:
         most = max(ranks)
         self.sees_all = [rank == most for rank in ranks]
         self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe), 0)
+
+    def varies(self, port: int) -> bool:
+        own = self.layouts[0][port]
+        return any(each[port] != own for each in self.layouts)
 
     def add(self, choice: Choice, penalty: int) -> bool:
         """Holds a choice, unless it is known or cannot be reached. True if it is new."""

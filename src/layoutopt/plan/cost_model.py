@@ -4,8 +4,6 @@ Costs rank so: Transposes, then penalties, then bytes, then edits. The solver se
 as the real part of a number, and edits as its imaginary part, which only breaks ties.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from layoutopt.options import Options

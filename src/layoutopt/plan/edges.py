@@ -1,7 +1,5 @@
 """What it takes to get a source from the layout that it is written in to one that is read."""
 
-from __future__ import annotations
-
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple

@@ -82,14 +82,11 @@ def regions(candidates: Candidates) -> list[Region]:
     """
     stripped, varying = candidates.stripped, nx.Graph()
     varying.add_nodes_from(stripped.transposed)
-    varying.add_edges_from(
-        (layer, port.source)
-        for layer in candidates.layers
-        if len(layer.choices) > 1
-        for index, port in enumerate(layer.ports)
-        if port.source and any(each[index] != layer.layouts[0][index] for each in layer.layouts)
-    )
-    position = {member: index for index, member in enumerate(varying)}
+    ends = [candidates.readers.get(slot) for _, _, slot in stripped.layers.edges]
+    for layer, port in (*candidates.writers.values(), *filter(None, ends)):
+        if layer.varies(port):
+            varying.add_edge(layer, layer.ports[port].source)
+    position = {member: index for index, member in enumerate((*varying, *candidates.layers))}
     found = []
     for component in nx.connected_components(varying):
         members = sorted(component, key=position.__getitem__)

@@ -1,7 +1,5 @@
 """A region's costs as the solver's tables, and the price of the choices that come back."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache

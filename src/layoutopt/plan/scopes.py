@@ -1,7 +1,5 @@
 """Where tensors cross between scopes. Every tensor of one crossing shares a layout."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import repeat

@@ -9,8 +9,6 @@ which makes the imaginary part a tie-breaker.
 Solution(choices=[0, 1], proven=True)
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Sequence

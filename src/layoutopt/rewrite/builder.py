@@ -1,7 +1,5 @@
 """Collects the nodes and constants of one scope as it is built anew."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

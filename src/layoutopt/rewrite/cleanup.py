@@ -1,7 +1,5 @@
 """Drops what a rewrite made dead, and keeps names apart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from layoutopt.ir.model import Graph, Model, Value

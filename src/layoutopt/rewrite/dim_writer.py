@@ -1,7 +1,5 @@
 """Writes symbolic dims down: as constants where it can, else read off what is at hand."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 from itertools import groupby
 from typing import NamedTuple

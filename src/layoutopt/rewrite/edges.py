@@ -1,7 +1,5 @@
 """Lays the edges of one source anew: each layout that is read is made once, when first needed."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 from layoutopt.files.weights import PermutedWeight

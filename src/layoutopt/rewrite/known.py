@@ -1,7 +1,5 @@
 """Tensors whose contents are known: they are written down in whichever layout is wanted."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from onnx import TensorProto, helper

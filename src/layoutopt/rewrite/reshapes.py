@@ -1,7 +1,5 @@
 """Gives a tensor another shape, with as little shape arithmetic as is right at every size."""
 
-from __future__ import annotations
-
 from layoutopt.ir.dims import Dim, Shape, atoms_of, batch_factors, numel, static
 from layoutopt.ir.model import Value
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable

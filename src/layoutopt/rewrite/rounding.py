@@ -4,8 +4,6 @@ With equal scales they give back the integers that they were given. Left in, the
 its integer pools, and OpenVINO crashes on runs of them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

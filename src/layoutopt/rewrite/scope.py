@@ -1,7 +1,5 @@
 """Builds each scope anew from the plan. The old model is not edited."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import numpy as np

@@ -5,8 +5,6 @@ can have them only from copies. The same goes for a Cast or ConstantOfShape that
 where a copy is cheaper than a Transpose.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The rule that most ops share: every operand follows one arrangement of the letters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Forms that decompose an op into simpler ones, which run in any layout."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -5,8 +5,6 @@ deals the letters out to stored axes, and every operand takes its own letters in
 the op does not care, a letter may be cut into pieces, and several letters may share an axis.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The layer graph back to ONNX, with everything that the pass did not touch as it was."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """A model that layoutopt made, to hold in memory or to save."""
 
-from __future__ import annotations
-
 import os
 from functools import cached_property
 

@@ -3,8 +3,6 @@
 A `mark` is the serial at which the body was entered: a younger atom arose inside it.
 """
 
-from __future__ import annotations
-
 import onnx
 
 from layoutopt.ir.dims import Dim, Shape, atoms_of, nominal, symbol

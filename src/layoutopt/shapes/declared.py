@@ -1,7 +1,5 @@
 """Between symbolic dims and ONNX's own types: graph inputs, and ``onnx.shape_inference``."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

@@ -1,7 +1,5 @@
 """Walks every scope in running order, through branches, loops and function calls."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Ranks that nothing declares, but that the perm of a later Transpose gives away."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from layoutopt.ir.dims import symbol

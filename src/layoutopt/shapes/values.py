@@ -1,17 +1,10 @@
 """The contents of small tensors: shape vectors, and constants computed from them."""
 
-from __future__ import annotations
-
 import numpy as np
 from onnx import helper
 
 from layoutopt.files.weights import Array
-from layoutopt.ir.dims import (
-    nominal,
-    numel,
-    static,
-    symbol,
-)
+from layoutopt.ir.dims import nominal, numel, static, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES, NUMPY_TYPES, nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown

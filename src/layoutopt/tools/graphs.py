@@ -1,7 +1,5 @@
 """The models that the tools look at, and words for their parts."""
 
-from __future__ import annotations
-
 import onnx
 
 from layoutopt.files.draft import Draft, PendingTensor

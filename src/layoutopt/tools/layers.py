@@ -54,11 +54,14 @@ class _View:
         for scope in self.model.scopes():
             for value in scope.inputs:
                 self._node(value, scope)
-            reads = [(node, value) for node in scope.nodes for value in node.reads()]
+            reads: list[tuple[Node | Slot, Value]] = [
+                (n, v) for n in scope.nodes for v in n.reads()
+            ]
+            reads += [((scope, index), value) for index, value in enumerate(scope.outputs)]
             for node in scope.nodes:
                 if node.op != "Constant":
                     self._node(node, scope)
-            for reader, value in (*reads, *(((scope, i), v) for i, v in enumerate(scope.outputs))):
+            for reader, value in reads:
                 if not value.weight:
                     self._edge(value, reader, value, scope)
 

@@ -1,7 +1,5 @@
 """Results as text to read, as CSV, and as a data frame."""
 
-from __future__ import annotations
-
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence

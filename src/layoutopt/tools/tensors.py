@@ -1,7 +1,5 @@
 """Chooses the tensors that `probe` and `stats` look at."""
 
-from __future__ import annotations
-
 from onnx import TensorProto
 
 from layoutopt.errors import OptionError

@@ -1,7 +1,5 @@
 """Holds Python's cycle collector back while a large graph is built."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Selects nodes and tensors by name, for ``--include`` and ``--exclude``."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """The JSON form that all results share."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, is_dataclass
 from typing import Any

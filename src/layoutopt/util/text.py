@@ -1,7 +1,5 @@
 """Words and numbers for people to read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 

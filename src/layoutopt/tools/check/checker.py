@@ -1,7 +1,5 @@
 """`layoutopt.check`: whether two models compute the same."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 from layoutopt.errors import OptionError, RunError

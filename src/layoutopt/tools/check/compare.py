@@ -1,7 +1,5 @@
 """Compares two tensors, and tells whether the comparison could have failed."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 

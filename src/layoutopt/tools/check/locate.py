@@ -4,8 +4,6 @@ A tensor of the second model is paired with the one of the first that has its na
 name derives from (see `layoutopt.ir.names`).
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """What a check found, as plain data that prints and serializes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -4,8 +4,6 @@ No fixed `atol` suits both logits and probabilities, so by default it is a share
 swing: how much the tensor changes when the inputs do.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from numbers import Real

@@ -1,7 +1,5 @@
 """Chooses the inputs of a check, and runs the first model on them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress

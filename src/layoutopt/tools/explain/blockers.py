@@ -4,8 +4,6 @@ Push the Transpose away to one side, and each layer on the way must take another
 that has no such candidate blocks that side.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`explain`: optimizes a model, and accounts for each Transpose that is left."""
 
-from __future__ import annotations
-
 from inspect import signature
 from typing import Any
 

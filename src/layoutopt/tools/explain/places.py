@@ -4,8 +4,6 @@ Both descend from one original, which serves as the map. A *place* on it is a te
 its transposed and reshaped copies.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field

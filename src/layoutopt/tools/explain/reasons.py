@@ -1,7 +1,5 @@
 """Puts into words why a layer, an input, an output or a weight keeps its layout."""
 
-from __future__ import annotations
-
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.orders import Layout, between, dims_of, shape_after

@@ -1,7 +1,5 @@
 """An explanation, as plain data that prints and serializes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

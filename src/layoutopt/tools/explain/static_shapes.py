@@ -1,7 +1,5 @@
 """Finds sizes for a model's dynamic dims, with which to try ``--input-shape``."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import islice
 

@@ -1,7 +1,5 @@
 """Runs the pass again with other flags, and notes which Transposes each run is rid of."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 

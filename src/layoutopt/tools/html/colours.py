@@ -1,7 +1,5 @@
 """Sorts tensors by where their channels are, which gives each layer its colour."""
 
-from __future__ import annotations
-
 from collections import deque
 
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder

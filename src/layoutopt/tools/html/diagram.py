@@ -1,7 +1,5 @@
 """Lines up the graphs before and after, row by row, as the data that the page draws."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Fills the page's template. Text from the model is escaped, or travels as JSON."""
 
-from __future__ import annotations
-
 import json
 from base64 import b64encode
 from collections import Counter

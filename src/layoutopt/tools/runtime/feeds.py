@@ -1,7 +1,5 @@
 """Seeded random inputs of the kind that a model expects: images, token ids, masks, lengths."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

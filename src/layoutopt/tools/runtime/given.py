@@ -1,7 +1,5 @@
 """Inputs that a user brings, as arrays or in an .npz file."""
 
-from __future__ import annotations
-
 import os
 import zipfile
 import zlib

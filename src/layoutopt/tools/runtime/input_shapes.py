@@ -1,7 +1,5 @@
 """Sizes to try for a model's dynamic dims, the likeliest first."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 

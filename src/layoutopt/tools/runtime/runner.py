@@ -1,7 +1,5 @@
 """Runs a model as it is written: in onnxruntime with its optimizer off, or in onnx.reference."""
 
-from __future__ import annotations
-
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """One of the models that run side by side, seen through the interface of the first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """A batch is some named arrays. Every source of data is turned into a stream of these."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

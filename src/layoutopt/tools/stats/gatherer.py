@@ -1,7 +1,5 @@
 """`stats`: running statistics over a stream of batches."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

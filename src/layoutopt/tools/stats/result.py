@@ -1,7 +1,5 @@
 """What `stats` returns: throughput, and the figures of each tensor."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from layoutopt.tools.stats.accumulator import TensorStats

@@ -1,7 +1,5 @@
 """Where batches come from: array files, folders of them, streams and iterables."""
 
-from __future__ import annotations
-
 import os
 import re
 import tokenize

@@ -1,7 +1,5 @@
 """Receives batches from tensorcom senders over ZeroMQ."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Generator, Sequence

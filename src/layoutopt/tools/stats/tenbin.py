@@ -6,8 +6,6 @@ a label, the rank, and the dims. Arrays are views of the message, so a header th
 shape allocates nothing.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator, Sequence

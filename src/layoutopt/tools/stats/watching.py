@@ -1,7 +1,5 @@
 """Feeds batches through one model or two, and hands back their inner tensors."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Generator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Spells symbolic dims with the names that the graph's inputs give them."""
 
-from __future__ import annotations
-
 from layoutopt.interface.declarations import DeclaredShape, declared_shape
 from layoutopt.ir.dims import Atom, Dim, Shape, SymbolicDim, monomial
 from layoutopt.ir.model import Graph

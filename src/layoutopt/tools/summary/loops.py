@@ -1,7 +1,5 @@
 """How often a body runs for each run of the node that holds it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What `summary` returns: a model's layers and totals, or those of two models side by side."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,8 +89,8 @@ class Summary(Serializable):
         headers = ["layer", "op", "kernel", "output", "neurons", "parameters", "mult-adds"]
         rows = [row for layer in self.layers for row in _layer_rows(layer)]
         # A column of formulas is set as text, which may fold in a narrow terminal.
-        spelled = {key.replace("_", "-") for layer in self.layers for key in layer.formulas}
-        figures = [header for header in headers[4:] if header not in spelled]
+        symbolic = {key.replace("_", "-") for layer in self.layers for key in layer.formulas}
+        figures = [header for header in headers[4:] if header not in symbolic]
         return [Table(headers, rows, figures), _totals_table({"total": self})]
 
     def _notes(self) -> list[str]:

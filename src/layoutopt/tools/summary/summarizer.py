@@ -1,7 +1,5 @@
 """`summary`: what each layer of a model holds and costs."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,11 +7,12 @@ from typing import overload
 
 import onnx.inliner
 
+from layoutopt.driver import measure
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
 from layoutopt.interface.record import perms_between
-from layoutopt.ir.counting import measure, rests_on_nominal_sizes, transposes
+from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.dims import Dim, Shape, divide, numel, static
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.operands import Unknown

@@ -6,8 +6,6 @@ an activation as data, whatever was done to it on the way: so a Conv owns the we
 DequantizeLinear, and the shape that a Reshape reads belongs to nobody.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
