@@ -9,8 +9,13 @@ from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.hints import layout_hints
-from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
+from layoutopt.interface.inputs import (
+    declare_static_outputs,
+    make_initializers_constant,
+    pin_input_shapes,
+)
 from layoutopt.interface.layouts import change_layouts
+from layoutopt.interface.stale import fails_inference, seal_for_stale_outputs
 from layoutopt.ir.copying import release
 from layoutopt.ir.counting import rests_on_nominal_sizes
 from layoutopt.ir.invariants import check_invariants
@@ -19,10 +24,11 @@ from layoutopt.options import AxisRule, Names, listed, settle, unmatched
 from layoutopt.plan.cost_model import CostModel
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.serde.exporter import draft_unchanged, export_model
-from layoutopt.serde.importer import OLDEST_OPSET, import_model
+from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.util.collector import collection_paused
+from layoutopt.util.text import some_of
 
 
 class Result(ModelOutput):
@@ -51,6 +57,7 @@ def optimize(
     keep: Names = (),
     elementwise: Names = (),
     rules: Mapping[str, AxisRule] | None = None,
+    distinct_dims: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Removes Transposes from a model, given as a ModelProto or a path.
@@ -73,6 +80,7 @@ def optimize(
         keep: The inner tensors that keep their name and layout.
         elementwise: The custom ops, as ``DOMAIN.OP``, that work element by element.
         rules: For any other custom op, which of its axes correspond.
+        distinct_dims: Never relies on input dims of one name being equal.
         progress: Is called with a line of text at each stage.
 
     Raises:
@@ -84,6 +92,7 @@ def optimize(
         rewrite_ops=rewrite_ops,
         skip_rewrite=skip_rewrite,
         max_rank=max_rank,
+        distinct_dims=distinct_dims,
         include=include,
         exclude=exclude,
         exclude_op=exclude_op,
@@ -107,6 +116,8 @@ def optimize(
             pin_input_shapes(graph, input_shape)
         say("inferring shapes")
         infer_shapes(graph, options)
+        if input_shape:
+            declare_static_outputs(graph)
         check_invariants(graph, "import")
         before, nominal = measure(graph), rests_on_nominal_sizes(graph)
         changes: list[InterfaceChange] = []
@@ -116,7 +127,14 @@ def optimize(
             warnings += notes
             check_invariants(graph, "interface")
             infer_shapes(graph, options)
+        stale = seal_for_stale_outputs(graph)
         outcome = remove_transposes(graph, options, say)
+        if outcome.trusted_names:
+            shared = some_of(outcome.trusted_names)
+            warnings.append(
+                f"the result relies on inputs agreeing in the dims named {shared}; "
+                "--distinct-dims does without that"
+            )
         report = Report(
             before,
             measure(outcome.model) if outcome.changed or changes else before,
@@ -133,6 +151,12 @@ def optimize(
         changed = outcome.changed or edited or input_shape or changes
         draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
         release(outcome.model)
+        if stale and not (edited or input_shape or changes) and fails_inference(draft, loaded):
+            reason = (
+                f"the declared shape of the output {stale!r} is wrong, so the model is unchanged"
+            )
+            report = Report(before, before, proven=False, nominal_sizes=nominal, warnings=(reason,))
+            draft = draft_unchanged(loaded)
         return Result(draft, report, model)
     except (LayoutoptError, MemoryError):
         raise
@@ -155,6 +179,12 @@ def reason_to_leave(model: Model) -> str | None:
         )
     if 0 < opsets[0] < OLDEST_OPSET:
         return f"opset {opsets[0]} is older than {OLDEST_OPSET}, so the model is unchanged"
+    for listed_opsets in map(standard_opsets, (model.proto, *model.proto.functions)):
+        if listed_opsets and listed_opsets[-1] != max(listed_opsets):
+            return (
+                "the standard domain is imported at several versions, and runtimes "
+                "differ on which counts, so the model is unchanged"
+            )
     if model.proto.training_info:
         return "the model holds training steps that refer to its tensors, so it is unchanged"
     return None

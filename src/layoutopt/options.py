@@ -38,6 +38,7 @@ class Options:
     count_first: bool = False
     """The count outranks speed, as it does under ``--rewrite-ops``."""
     max_rank: int | None = None
+    distinct_dims: bool = False
     selection: Selection = field(default_factory=Selection)
     excluded_ops: frozenset[str] = frozenset()
     keep: frozenset[str] = frozenset()
@@ -63,6 +64,7 @@ def settle(
     rewrite_ops: bool = False,
     skip_rewrite: Names = (),
     max_rank: int | None = None,
+    distinct_dims: bool = False,
     include: Names = (),
     exclude: Names = (),
     exclude_op: Names = (),
@@ -89,6 +91,7 @@ def settle(
         rewrites=frozenset(REWRITES).difference(skipped) if rewrite_ops else frozenset(),
         count_first=rewrite_ops,
         max_rank=max_rank,
+        distinct_dims=distinct_dims,
         selection=Selection(listed(include), listed(exclude)),
         excluded_ops=frozenset(listed(exclude_op)),
         keep=frozenset(listed(keep)),

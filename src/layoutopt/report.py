@@ -61,7 +61,8 @@ class Report(Serializable):
     before: Counts
     after: Counts
     proven: bool = True
-    """The count is the least among the layouts that the rules allow and the candidates hold."""
+    """No combination of the layouts that layoutopt tried has fewer Transposes. Other flags, or
+    another tool, may still do better."""
     nominal_sizes: bool = False
     """The bytes rest on a nominal size for some dim that is not known."""
     renamed: dict[str, Renamed] = field(default_factory=dict)
@@ -85,7 +86,7 @@ class Report(Serializable):
         lines = [str(change) for change in self.interface]
         lines += [f"rewrote {r.op} {r.node!r} ({r.kind})" for r in self.rewritten]
         if not self.proven:
-            lines.append("note: not all was solved exactly, so the count is not proven minimal")
+            lines.append("note: the count is not proven to be the least among the layouts tried")
         lines += [f"hint: {hint}" for hint in self.hints]
         lines += [f"warning: {warning}" for warning in self.warnings]
         return [printable(line) for line in lines]

@@ -47,10 +47,10 @@ def verdict_with_lost_gains(case):
     """Also fails a case for which the driver dropped a plan. That is safe, but hints at a bug."""
     improves, rewrite, losses = driver._improves, driver.rewrite, []
 
-    def watched_improves(new, old):
-        if not improves(new, old):
+    def watched_improves(new, old, *budget):
+        if not improves(new, old, *budget):
             losses.append(Failure("round thrown away", f"{old} became {new}"))
-        return improves(new, old)
+        return improves(new, old, *budget)
 
     def watched_rewrite(*arguments):
         step = rewrite(*arguments)

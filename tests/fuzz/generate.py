@@ -69,9 +69,10 @@ def _steps(b, x, budget):
 
 
 def _first_shape(b, home):
-    """Trial 0 and 1 are of ordinary sizes, 2 has sizes of 1, and 3 an empty batch."""
+    """Trial 0 and 1 are of ordinary sizes, 2 has sizes of 1, and 3 an empty axis."""
     rank = len(home)
     batch = home.index(0) if b.chance(0.75) else b.rng.randrange(rank)
+    empty = batch if b.chance(0.5) else b.rng.randrange(rank)
     sizes = b.pick((2, 3, 4, 5, 6), (2, 3, 4, 6, 8), (1, 1, 2, 3, 4, 6), (2, 2, 4, 4, 4), (3,) * 5)
     shape = b.rng.sample(sizes, rank)
     if b.chance(0.06):  # large enough for weights that are not read
@@ -79,10 +80,10 @@ def _first_shape(b, home):
     elif b.chance(0.02):
         shape[b.rng.randrange(rank)] = 0
     for axis, size in enumerate(shape):
-        if len(b.trials) > 1 and 0 < size < 10 and b.chance(0.7 if axis == batch else 0.3):
+        if len(b.trials) > 1 and 0 < size < 10 and b.chance(0.7 if axis in (batch, empty) else 0.3):
             unit = b.pick(1, 1, 2) if size % 2 == 0 else 1
             other = size + unit * b.pick(1, 2, 3)
-            shape[axis] = as_dim([size, other, b.pick(unit, unit, size), size * (axis != batch)])
+            shape[axis] = as_dim([size, other, b.pick(unit, unit, size), size * (axis != empty)])
     return shape
 
 
@@ -127,14 +128,16 @@ def _finish(b, op):
 
 
 def _declare_inputs(b):
-    """Dims that are equal in every trial may share a name. Others have none that counts,
-    and a few inputs have not even a rank."""
-    names = {}
+    """Dims that are equal in every trial may share a name, and so may dims that only share a
+    position. A few have no name that counts, and a few inputs have not even a rank."""
+    names, by_position = {}, b.chance(0.3)
     for tensor in b.fed:
         dims = [
             dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
             for dim in tensor.shape
         ]
+        if by_position:
+            dims = [dim if isinstance(dim, int) else f"a{i}" for i, dim in enumerate(dims)]
         if b.chance(0.1):
             dims = [dim if isinstance(dim, int) else b.pick(None, "?") for dim in dims]
         if tensor.rank > 1 and b.chance(0.02):
@@ -177,6 +180,8 @@ def _keywords(b, model):
         keywords["rewrite_ops"] = True
         if b.chance(0.3):
             keywords["skip_rewrite"] = b.rng.sample(list(REWRITES), b.pick(1, 3, 6))
+    if b.chance(0.3):
+        keywords["distinct_dims"] = True
     if b.chance(0.08):
         keywords["max_rank"] = b.pick(3, 4, 5, 8)
     if nodes and b.chance(0.15):
@@ -216,9 +221,6 @@ def generate(seed, op=None):
     dynamic = [t for t in b.fed if t.name in names and _is_open(names[t.name])]
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
     keywords = _keywords(b, model)
-    if opset < 14 or "rewrite_ops" in keywords:  # then no dim but the batch may be empty
-        first = int(not b.values)  # behind run-time pads and the like, no dim is known for a batch
-        trials[1:] = [t for t in trials[1:] if not any(0 in shape[first:] for shape in t.values())]
     values = {name: contents for name, contents in b.values.items() if name in names}
     if "rewrite_ops" in keywords and not broadcasts_empty_products():
         trials[1:] = [t for t in trials[1:] if not any(0 in shape for shape in t.values())]

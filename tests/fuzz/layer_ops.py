@@ -103,9 +103,8 @@ def _window(b, x, pointwise=False):
     elif b.chance(0.6):
         attributes["pads"] = [b.rng.randrange(size) for size in kernel * 2]
     if not attributes.get("auto_pad", "").startswith("SAME"):
-        for trial in b.trials:
-            if any(size < reach for size, reach in zip(x.shape_at(trial)[2:], kernel)):
-                b.give_up(trial)
+        # At other sizes than the first, the input may be smaller than the window.
+        require(all(size >= reach for size, reach in zip(x.shape_at(0)[2:], kernel)))
     return attributes
 
 

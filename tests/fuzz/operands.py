@@ -242,15 +242,10 @@ def _filled(shape):
     return math.prod(filter(None, shape))
 
 
-def _means_what_it_says(had, has, target, literal):
-    """Whether a Reshape of an empty tensor gives the shape that it would in the limit.
-
-    Without allowzero, a size that turns out to be 0 copies the dim in its place. With it,
-    onnxruntime works a -1 beside a 0 out from the other sizes.
-    """
+def _means_what_it_says(had, has, target):
+    """With allowzero, onnxruntime works a -1 beside a 0 out from the other sizes, which the
+    standard forbids."""
     zeros = [axis for axis, size in enumerate(has) if size == 0 and target[axis] != -1]
-    if not literal:
-        return all(had[axis : axis + 1] == [0] for axis in zeros)
     alike = _filled(had) == _filled(has)
     return not zeros or -1 not in target or (alike and len(zeros) == has.count(0))
 
@@ -268,7 +263,7 @@ def reshape(b, x, shape):
     for trial in b.trials:
         had, has = x.shape_at(trial), [at(dim, trial) for dim in shape]
         require(trial or _filled(had) == _filled(has))  # or it would fit only by being empty
-        if 0 in had and not _means_what_it_says(had, has, target, literal):
+        if literal and 0 in had and not _means_what_it_says(had, has, target):
             b.give_up(trial)
     like = replace(x, shape=tuple(shape))
     return b.op("Reshape", x, sizes(b, target, x), allowzero=int(literal) or None, like=like)

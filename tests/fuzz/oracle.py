@@ -1,7 +1,7 @@
 """Optimizes a case, and checks every promise that `optimize` makes."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
@@ -66,7 +66,14 @@ def check(case):
         expect(result.report.before == result.report.after, "report")
     else:
         _check_structure(case, result)
-        _check_runs(case, result, runs)
+        relies = any("--distinct-dims" in warning for warning in result.report.warnings)
+        expect(not (relies and case.keywords.get("distinct_dims")), "relies on names")
+        agreeing = [
+            run
+            for run in runs
+            if max(map(len, _sizes_by_name(model, run[0]).values()), default=1) == 1
+        ]
+        _check_runs(case, result, agreeing if relies else runs)
         if len(serialized) % 4 == 0:  # a sample will do
             expect(_optimize(model, case).model == result.model, "not deterministic")
         if not {"include", "exclude"} & set(case.keywords):  # those select among other nodes now
@@ -228,18 +235,23 @@ def _check_renamed(old, new, perm, tolerance, name):
     _compare(old, new, tolerance, "renamed", name)
 
 
+def _sizes_by_name(model, tensors):
+    sizes = defaultdict(set)
+    for info in model.graph.input:
+        shape = tensors[info.name].shape if info.name in tensors else ()
+        for dim, size in zip(info.type.tensor_type.shape.dim, shape):
+            if dim.dim_param not in ("", "?"):
+                sizes[dim.dim_param].add(size)
+    return sizes
+
+
 def _check_declaration(info, array, model, tensors):
-    named = {
-        dim.dim_param: size
-        for each in model.graph.input
-        for dim, size in zip(each.type.tensor_type.shape.dim, tensors[each.name].shape)
-    }
-    declared = info.type.tensor_type
-    dims = [
-        named[dim.dim_param] if dim.dim_param else dim.dim_value if dim.ListFields() else size
+    named, declared = _sizes_by_name(model, tensors), info.type.tensor_type
+    true = len(declared.shape.dim) == array.ndim and all(
+        size in named[dim.dim_param] if dim.dim_param else size == dim.dim_value
         for dim, size in zip(declared.shape.dim, array.shape)
-    ]
-    true = len(declared.shape.dim) == array.ndim and tuple(dims) == array.shape
+        if dim.ListFields()
+    )
     typed = helper.tensor_dtype_to_np_dtype(declared.elem_type) == array.dtype
     expect(true and typed, "value_info", info.name)
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from onnx import AttributeProto, GraphProto, helper
 from onnx import TensorProto as Types
 
-from .builder import FLOATS, Tensor, each, require
+from .builder import FLOATS, Tensor, each, require, schema_of
 from .case import bodies, prune, reads
-from .operands import any_axis, argument, go_home, operand, permutation, transpose, with_dim
+from .operands import any_axis, argument, go_home, operand, permutation, sizes, transpose, with_dim
+from .runtime import newest_opset
 
 DOMAIN = "local"
 _MAX_DEPTH = 2
@@ -67,12 +68,20 @@ def _results(b, op, inputs, attributes, like):
 
 
 def _after_impossible_step(body, z, x):
-    """`z`, by way of a Squeeze that would fail. Nothing may be concluded from it outside."""
+    """`z`, by way of a step that may fail. Nothing may be concluded from it outside."""
     axis = body.pick(*(axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)))
     require(body.opset >= 13 and z.dtype == x.dtype == Types.FLOAT)
-    like = replace(x, shape=x.shape[:axis] + x.shape[axis + 1 :])
-    squeezed = body.op("Squeeze", x, body.constant([axis]), like=like)
-    return body.op("Add", z, body.op("ReduceSum", squeezed, keepdims=0))
+    if body.chance(0.4):
+        like = replace(x, shape=x.shape[:axis] + x.shape[axis + 1 :])
+        step = body.op("Squeeze", x, body.constant([axis]), like=like)
+    else:
+        pads = [-4 * (place == axis) for place in range(2 * x.rank)]
+        step = body.op("Pad", x, body.constant(pads), like=x)
+        length = sizes(body.root, [x.shape[axis]], x) if body.depth == 1 else None
+        if length and not body.in_function:
+            excess = body.root.op("Sub", length, body.root.constant([4]))
+            body.root.loose.append(body.root.op("Max", excess, body.root.constant([0])))
+    return body.op("Add", z, body.op("ReduceSum", step, keepdims=0))
 
 
 def branch(b, x, inner):
@@ -114,6 +123,8 @@ def loop(b, x, inner):
     like = [*initial, *(_stacked(tensor, 0, trips) for tensor in scanned)]
     if not scanned and b.chance(0.15):
         trips = 0
+    elif b.chance(0.1):  # what no trip scans out has the shape that the runtime makes up
+        trips, like = 0, [*initial, *(_stacked(tensor, 0, 0) for tensor in scanned)]
     inputs = [argument(b, trips), b.constant(True), *initial]
     graph = _close(body, [going, *results, *scanned], may_pass=b.chance(0.3))
     return _results(b, "Loop", inputs, {"body": graph}, like)
@@ -183,6 +194,18 @@ def _left_to_caller(b, graph):
     return {"set": setting}
 
 
+def _equivalent_opset(b, graph):
+    """At times another opset than the model's, at which every op of a function is the same."""
+    ops = {node.op_type for node in graph.node if not node.domain}
+
+    def versions(opset):
+        return [(schema := schema_of(op, opset)) and schema.since_version for op in ops]
+
+    others = [each for each in range(9, newest_opset() + 1) if versions(each) == versions(b.opset)]
+    flat = not any(map(bodies, graph.node))
+    return b.pick(*others) if others and flat and b.chance(0.25) else b.opset
+
+
 def call(b, x, inner):
     """A function, called once or twice. Whatever its steps read from outside is a parameter."""
     require(b.ir_version >= 8 and b.opset >= 9)
@@ -195,7 +218,7 @@ def call(b, x, inner):
     outer = list(
         dict.fromkeys(name for node in graph.node for name in reads(node) if name in known)
     )
-    name, imports = b.name("Function"), opset_imports(b.opset)
+    name, imports = b.name("Function"), opset_imports(_equivalent_opset(b, graph))
     parameters, results = [formal.name, *outer], [graph.output[0].name]
     given = _left_to_caller(b, graph) if b.chance(0.3) else {}
     b.functions.append(

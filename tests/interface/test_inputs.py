@@ -28,7 +28,6 @@ def test_an_input_of_unknown_rank_takes_any_shape():
         ({"x": (2, 5)}, "its rank is 3"),
         ({"x": (2, 5, 4)}, "axis 2 is fixed at 3"),
         ({"x": (2, -1, 3)}, "must hold sizes"),
-        ({"x": (2, 5, 3), "b": (4, 1, 3)}, "the dim 'n' cannot be 4"),
     ],
 )
 def test_shapes_that_do_not_fit(shapes, message):

@@ -104,6 +104,11 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
     _add_repeatable(limits, "--exclude-op", "TYPE", "keep every op of this type in its layout")
     _add_repeatable(limits, "--keep", "NAME", "keep this inner tensor's name and layout")
     limits.add_argument(
+        "--distinct-dims",
+        action="store_true",
+        help="never rely on input dims of one name being equal",
+    )
+    limits.add_argument(
         "--max-rank", type=natural, metavar="N", help="create no tensor of a higher rank"
     )
 
@@ -118,6 +123,7 @@ def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     for flag in (
         *("rewrite_ops", "skip_rewrite", "max_rank", "permute", "freeze_initializers"),
         *("input_shape", "include", "exclude", "exclude_op", "keep", "elementwise"),
+        "distinct_dims",
     ):
         keywords[flag] = getattr(args, flag)
     return path, keywords

@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
         output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
         if output is not None:
             check_destination(output, original.folder)
+        _check_distinct(args, path, output)
         if args.report is not None:
-            _check_distinct(args.report, path, output)
             check_destination(args.report, original.folder)
         result = optimize(original, progress=say, **keywords)
         if args.report:
@@ -98,11 +98,31 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_distinct(report: str, path: str, output: str | None) -> None:
-    if report in ("", "-"):
+def _check_distinct(args: argparse.Namespace, path: str, output: str | None) -> None:
+    """No file is written over another of this run's, but for a model over its own input."""
+    from layoutopt.files.sidecar import is_data_path
+
+    if args.report in ("", "-"):
         raise OptionError("--report needs the name of a file")
-    if os.path.realpath(report) in map(os.path.realpath, filter(None, (path, output))):
-        raise OptionError(f"--report {report} would overwrite the model")
+    for flag, written, others in (
+        ("--report", args.report, (path, output, args.inputs)),
+        ("--output", output, (args.inputs,)),
+    ):
+        for other in filter(None, others if written else ()):
+            if _is_same(str(written), other):
+                what = "the inputs" if other == args.inputs else "the model"
+                raise OptionError(f"{flag} {written} would overwrite {what}")
+    if args.report and output and is_data_path(Path(args.report), Path(output)):
+        raise OptionError(f"--report {args.report} would overwrite the model's weights")
+
+
+def _is_same(first: str, second: str) -> bool:
+    exist = os.path.exists(first) and os.path.exists(second)
+    return (
+        os.path.samefile(first, second)
+        if exist
+        else os.path.realpath(first) == os.path.realpath(second)
+    )
 
 
 def _show(

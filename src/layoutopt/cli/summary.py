@@ -47,12 +47,19 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("--csv and --json cannot both go to standard output")
 
     from layoutopt.files.atomic import write_bytes
+    from layoutopt.files.load import load
+    from layoutopt.files.save import check_destination
     from layoutopt.tools.summary.summarizer import summary
 
     with terminal.progress() as say:
         say(f"reading {' and '.join(models)}")
+        loaded: list[Any] = [load(path, lazy=True) for path in models]
+        for path, each in zip(models, loaded) if destination not in (None, "-") else ():
+            check_destination(destination, each.folder)
+            if os.path.realpath(path) == os.path.realpath(destination):
+                raise OptionError(f"--csv {destination} would overwrite the model")
         result = summary(
-            *models, input_shape=args.input_shape, include=args.include, exclude=args.exclude
+            *loaded, input_shape=args.input_shape, include=args.include, exclude=args.exclude
         )
     if destination not in (None, "-"):
         write_bytes(destination, result.to_csv().encode())

@@ -46,6 +46,13 @@ class Output:
         return self.path.with_name(f"{self.path.name}{infix}.data")
 
 
+def is_data_path(path: Path, model: Path) -> bool:
+    """Whether the data of a model that is written to `model` could go to `path`."""
+    path, pattern = Path(os.path.realpath(path)), rf"{re.escape(model.name)}(\.[0-9a-f]+)?\.data"
+    beside = path.parent == Path(os.path.realpath(model.parent))
+    return beside and bool(re.fullmatch(pattern, path.name, re.IGNORECASE))
+
+
 def save_with_data(
     output: Output, external: Detached, write_model: Callable[[BinaryIO], None]
 ) -> Path:

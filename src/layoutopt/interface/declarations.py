@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 import onnx
 
 from layoutopt.errors import OptionError
+from layoutopt.util.text import some_of
 
 DeclaredShape = tuple[int | str | None, ...]
 """For each axis a size, a name, or None where nothing is known."""
@@ -51,9 +52,7 @@ def require_names(wanted: Iterable[str], known: Iterable[str], kind: str) -> Non
     real = dict.fromkeys(known)
     for name in wanted:
         if name not in real:
-            listed = ", ".join(map(repr, list(real)[:_MOST_LISTED])) or "none"
-            if len(real) > _MOST_LISTED:
-                listed += f" and {len(real) - _MOST_LISTED} more"
+            listed = some_of(real, _MOST_LISTED) or "none"
             raise OptionError(f"the model has no {kind} {name!r}; it has {listed}")
 
 

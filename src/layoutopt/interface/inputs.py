@@ -1,9 +1,11 @@
 """``--input-shape`` and ``--freeze-initializers``: they narrow what a caller may feed."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import onnx
+from onnx import helper
 
 from layoutopt.errors import OptionError
 from layoutopt.interface.declarations import (
@@ -13,6 +15,7 @@ from layoutopt.interface.declarations import (
     with_shape,
 )
 from layoutopt.ir.model import Model
+from layoutopt.serde.exporter import contradicts
 from layoutopt.util.text import shape_text
 
 _LARGEST_DIM = 2**63 - 1
@@ -21,7 +24,7 @@ _LARGEST_DIM = 2**63 - 1
 def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
     """Declares the named inputs with the given shapes.
 
-    A dim name that this pins is pinned in the other inputs and in the outputs too. Raises
+    A dim name that this pins is pinned in the other inputs too. Raises
     OptionError for an unknown name, or a shape that the input cannot have.
     """
     graph = model.graph
@@ -32,31 +35,36 @@ def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
         else _with_sizes(info, sizes)
         for info in graph.input_types
     ]
-    graph.output_types = [_with_sizes(info, sizes) for info in graph.output_types]
+
+
+def declare_static_outputs(model: Model) -> None:
+    """After inputs are pinned and shapes inferred, declares what is now known of the outputs.
+
+    An output that shares a dim's name with an input need not share its size.
+    """
+    graph = model.graph
+    for index, (value, info) in enumerate(zip(graph.outputs, graph.output_types)):
+        if value.shape is not None and declared_shape(info) is not None:
+            if contradicts(info, value):
+                info = helper.make_tensor_value_info(info.name, value.dtype, None, info.doc_string)
+            sizes = tuple(dim if isinstance(dim, int) else None for dim in value.shape)
+            graph.output_types[index] = with_shape(info, sizes)
 
 
 def named_sizes(
     inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, int]:
-    """The size that `shapes` give to each dim name. Raises OptionError if they fit no input."""
+    """Each dim name that `shapes` give one size. Raises OptionError if they fit no input."""
     require_sequences(shapes, "input_shape")
     infos = {info.name: info for info in inputs}
     require_names(shapes, infos, "input")
-    sizes: dict[str, int] = {}
+    sizes: dict[str, set[int]] = defaultdict(set)
     for name, shape in shapes.items():
         _require_fit(infos[name], shape)
-        pairs = {(dim, int(size)) for dim, size in zip(declared_shape(infos[name]) or (), shape)}
-        names = [dim for dim, _ in pairs]
-        for dim, size in pairs:
-            # A name with two sizes in one input is an exporter's word for "dynamic".
-            if isinstance(dim, str) and names.count(dim) == 1:
-                earlier = sizes.setdefault(dim, size)
-                if earlier != size:
-                    raise OptionError(
-                        f"the dim {dim!r} cannot be {size} in the input {name!r} "
-                        f"and {earlier} in another"
-                    )
-    return sizes
+        for dim, size in zip(declared_shape(infos[name]) or (), shape):
+            if isinstance(dim, str):
+                sizes[dim].add(int(size))
+    return {dim: min(found) for dim, found in sizes.items() if len(found) == 1}
 
 
 def _require_fit(info: onnx.ValueInfoProto, shape: Sequence[int]) -> None:

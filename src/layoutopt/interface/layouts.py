@@ -94,7 +94,32 @@ def _choose_perms(
             raise OptionError(_untold(name, ranks[name], front))
         else:
             warnings.append(f"left as it is: {_untold(name, ranks[name], front)}")
-    return {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}, warnings
+    perms = {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}
+    for name in list(perms):
+        if obstacle := _obstacle(graph, values[name]):
+            if name in named:
+                raise OptionError(f"{name!r} cannot be transposed: {obstacle}")
+            warnings.append(f"left as it is: {name!r} cannot be transposed: {obstacle}")
+            del perms[name]
+    return perms, warnings
+
+
+def _obstacle(graph: Graph, value: Value) -> str | None:
+    """Why the model could not hold a Transpose of an input or output."""
+    if not graph.opset:
+        return "the model does not import the standard domain"
+    if any(node.sealed and value in (*node.reads(), *node.outputs) for node in graph.nodes):
+        return "a node that is left as it is refers to it by name"
+    info = next(
+        each for each in (*graph.input_types, *graph.output_types) if each.name == value.name
+    )
+    element = info.type.tensor_type.elem_type or value.dtype
+    if element not in onnx.TensorProto.DataType.values() or not element:
+        return "it is not declared as a tensor"
+    name = onnx.TensorProto.DataType.Name(element).lower()
+    if f"tensor({name})" not in onnx.defs.get_schema("Transpose", graph.opset).inputs[0].types:
+        return f"at opset {graph.opset}, Transpose does not take {name}"
+    return None
 
 
 def _names(wanted: Wanted) -> list[str]:

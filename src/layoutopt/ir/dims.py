@@ -22,20 +22,33 @@ NOMINAL_SIZE = 128
 """What an unknown dim counts as when bytes are compared. A dynamic batch counts as 1."""
 
 _MAX_TERMS = 16  # longer sums are left opaque, so that expansion cannot blow up
+_MAX_FACTORS, _MAX_DEPTH, _LARGEST = 8, 12, 2**63
 _serials = itertools.count()
 
 
 class Atom:
     """An integer that is known only by identity."""
 
-    __slots__ = ("args", "interned", "kind", "name", "never_zero", "nominal", "serial", "signed")
+    __slots__ = (
+        "args",
+        "depth",
+        "interned",
+        "kind",
+        "name",
+        "never_zero",
+        "nominal",
+        "serial",
+        "signed",
+    )
 
     def __init__(
         self, kind: str, args: Any, nominal: float, signed: bool, name: str | None = None
     ) -> None:
         self.kind, self.args, self.name = kind, args, name
-        self.nominal, self.signed = nominal, signed
+        self.nominal, self.signed = max(min(nominal, _LARGEST), -_LARGEST), signed
         self.never_zero = False
+        """The model fails on any input that makes it 0."""
+        self.depth = 0
         self.serial = next(_serials)
         # An expression is interned in its youngest atom, so it lives no longer than its model.
         self.interned: dict[Hashable, Any] = {}
@@ -141,7 +154,7 @@ def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
 
 def nominal(dim: Dim) -> float:
     if isinstance(dim, SymbolicDim):
-        return dim.coefficient * math.prod(atom.nominal for atom in dim.atoms)
+        return dim.coefficient * min(math.prod(atom.nominal for atom in dim.atoms), _LARGEST)
     return dim
 
 
@@ -151,13 +164,41 @@ def never_negative(dim: Dim) -> bool:
     return dim >= 0
 
 
-def batch_factors(dim: Dim) -> set[Atom]:
-    """The factors of `dim` that are taken for a batch, and so may well be 0."""
-    return {atom for atom in atoms_of(dim) if atom.nominal <= 1 and not atom.never_zero}
+def zero_factors(dim: Dim) -> set[Atom]:
+    """The factors of `dim` that may be 0 in a run of the model."""
+    return set(filter(_may_be_zero, atoms_of(dim)))
+
+
+def _may_be_zero(atom: Atom) -> bool:
+    if atom.kind == "sum" and not atom.never_zero and all(c > 0 for _, c in atom.args):
+        return atom.signed or all(any(map(_may_be_zero, atoms)) for atoms, _ in atom.args)
+    return not atom.never_zero
+
+
+def bounded(dim: Dim) -> Dim:
+    """`dim`, or an atom that stands for it if it is too involved to compute with."""
+    if isinstance(dim, int):
+        return dim
+    shallow = max([atom.depth for atom in dim.atoms]) <= _MAX_DEPTH
+    if shallow and len(dim.atoms) <= _MAX_FACTORS and abs(dim.coefficient) < _LARGEST:
+        return dim
+    return opaque("large", (dim,), NOMINAL_SIZE, not never_negative(dim))
 
 
 def as_size(dim: Dim) -> Dim:
-    """Returns `dim`, having noted that it is the size of a tensor, so not negative."""
+    """The size of a tensor that is computed as `dim`.
+
+    That it is not negative holds only where the node runs, so `dim` itself learns nothing.
+    """
+    if isinstance(dim, int) or never_negative(dim):
+        return dim
+    if dim.coefficient > 1:
+        return dim.coefficient * as_size(monomial(1, dim.atoms))
+    return opaque("size", (dim,), max(nominal(dim), 1))
+
+
+def not_negative(dim: Dim) -> Dim:
+    """Returns `dim`, which the caller has shown not to be negative for any input."""
     if isinstance(dim, SymbolicDim) and dim.coefficient > 0 and len(dim.atoms) == 1:
         dim.atoms[0].signed = False
     return dim
@@ -260,7 +301,9 @@ def _coefficient(dim: Dim) -> int:
 def _composite(kind: str, args: Any, atoms: list[Atom], size: float, signed: bool) -> Dim:
     table, key = max(atoms).interned, (kind, args)
     if key not in table:
-        table[key] = monomial(1, (Atom(kind, args, size, signed),))
+        made = Atom(kind, args, size, signed)
+        made.depth = 0 if kind == "large" else 1 + max(atom.depth for atom in atoms)
+        table[key] = monomial(1, (made,))
     found: SymbolicDim = table[key]
     return found
 
@@ -294,4 +337,7 @@ def _sum(terms: _Terms) -> Dim:
     args = tuple((atoms_of(part), _coefficient(part)) for part in rest)
     atoms = [atom for part in rest for atom in atoms_of(part)]
     signed = not all(map(never_negative, rest))
-    return common * _composite("sum", args, atoms, sum(map(nominal, rest)), signed)
+    total = _composite("sum", args, atoms, sum(map(nominal, rest)), signed)
+    if any(bounded(part) != part for part in rest):
+        atoms_of(total)[0].depth = _MAX_DEPTH + 1
+    return common * total

@@ -8,10 +8,13 @@ from layoutopt.ir.dims import (
     Shape,
     SymbolicDim,
     atoms_of,
+    bounded,
     cancel,
+    divide,
     monomial,
     nominal,
     symbol,
+    zero_factors,
 )
 from layoutopt.ir.model import Value
 
@@ -22,6 +25,8 @@ class Facts:
     def __init__(self, always_runs: bool = False) -> None:
         self.always_runs = always_runs
         self.bound: dict[Atom, Dim] = {}
+        self.doubted: set[Atom] = set()
+        """The atoms of which more would have followed, had they been known not to be 0."""
         self.contradicted = False
         """Some node is sure to fail."""
 
@@ -31,6 +36,7 @@ class Facts:
             atoms, dim = dim.atoms, dim.coefficient
             for atom in atoms:
                 dim = dim * self.bound.get(atom, monomial(1, (atom,)))
+            dim = bounded(dim)
         return dim
 
     def resolve_shape(self, shape: Shape) -> Shape:
@@ -56,7 +62,10 @@ class Facts:
         if left != right and left != 0 and right != 0:
             self.contradicted |= isinstance(left, int) and isinstance(right, int)
             sides = cancel(left, right)
-            if not self._define(*sides):
+            # Where a common factor is 0, the two are equal whatever the other factors are.
+            if common := zero_factors(divide(left, sides[0]) or 1):
+                self.doubted |= common
+            elif not self._define(*sides):
                 self._make_exact(*sides)
         return right if isinstance(right, int) else self.resolve(left)
 

@@ -76,6 +76,8 @@ class Node:
     callee: FunctionKey | None = None
     opaque: bool = False
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
+    sealed: bool = False
+    """It must stay as it is, and read and write its tensors under their names."""
     constrains_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     leaves_dims_open: bool = False
@@ -106,7 +108,8 @@ class Node:
     def rewired(self, inputs: list[Value | None], outputs: list[Value | None]) -> Node:
         """A copy with other operands. This is many times faster than ``dataclasses.replace``."""
         new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
-        new.bodies, new.callee, new.opaque = self.bodies, self.callee, self.opaque
+        new.bodies, new.callee = self.bodies, self.callee
+        new.opaque, new.sealed = self.opaque, self.sealed
         new.leaves_dims_open, new.attribute_names = self.leaves_dims_open, self.attribute_names
         return new
 
@@ -152,6 +155,8 @@ class Graph:
     initializers: dict[Value, Weight] = field(default_factory=dict)
     """Each initializer's contents, also of those that an input can override."""
     captures: list[Capture] = field(default_factory=list)
+    sealed: bool = False
+    """Nothing in it may change, not even a name."""
     fails: bool = False
     """Shape inference found a node that cannot run on the sizes that reach it."""
 
@@ -187,6 +192,10 @@ class Model:
     """Callers come before the functions that they call."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
+    trusts_names: bool = False
+    """Input dims that share a name are taken to be equal."""
+    largest_folded: int = 1 << 62
+    """No constant of more bytes than this has its contents worked out."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
     """The inputs' dynamic dims, by name or by input and axis. They outlast a shape inference, so
     that what was worked out for them in one round is found again in the next."""

@@ -41,7 +41,9 @@ def _conv_shape(node: Node, facts: Facts) -> Shape:
     batch, channels, *sizes = image_dims(node, len(weights))
     facts.equate(channels, weights[1] * node.attribute("group", 1))
     window = Window(node, weights[2:])
-    return image_shape(node, batch, weights[0], [window.slide(*pair) for pair in enumerate(sizes)])
+    dims = [window.slide(*pair) for pair in enumerate(sizes)]
+    facts.rule_out_zero(numel((*sizes, *dims)))  # a Conv takes an empty batch, but no empty image
+    return image_shape(node, batch, weights[0], dims)
 
 
 def _transposed_shape(node: Node, facts: Facts) -> Shape:

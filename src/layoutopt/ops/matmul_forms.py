@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.ir.dims import batch_factors, nominal, numel, static
+from layoutopt.ir.dims import nominal, numel, static, zero_factors
 from layoutopt.ir.orders import Layout
 from layoutopt.rules.choices import Context
 from layoutopt.rules.letters import Axes, Axis, Piece, Signature
@@ -221,7 +221,7 @@ def _conv(product: MatrixProduct, parts: Parts) -> ProductForm | None:
     if not filters or product.is_blank(spatial) or not product.is_blank(lead):
         return None
     image = [product.signature.sizes[A].get(piece.letter, 1) for piece in _merged(spatial)]
-    if any(map(batch_factors, image)):
+    if any(map(zero_factors, image)):
         return None  # a Conv takes an empty batch, but no empty image
     if len(spatial) > 3:
         spatial = [_merged(spatial)]

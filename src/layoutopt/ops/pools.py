@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx import TensorProto as Types
 
-from layoutopt.ir.dims import Shape, nominal, static, symbol
+from layoutopt.ir.dims import Shape, nominal, numel, static, symbol
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
@@ -35,8 +35,9 @@ from layoutopt.rules.windows import (
 def _pool_shapes(node: Node, facts: Facts) -> list[Shape]:
     kernel = tuple(node.attribute("kernel_shape", ()))
     batch, channels, *sizes = image_dims(node, len(kernel) + 2)
+    facts.rule_out_zero(numel(sizes))
     window, ceil = Window(node, kernel), bool(node.attribute("ceil_mode", 0))
-    dims = [window.slide(axis, size, ceil) for axis, size in enumerate(sizes)]
+    dims = [window.slide(axis, size, ceil, pools=True) for axis, size in enumerate(sizes)]
     if window.same and (ceil or max(window.dilations) > 1):
         dims = [symbol(nominal=nominal(dim)) for dim in dims]
     return [image_shape(node, batch, channels, dims)] * 2

@@ -30,6 +30,8 @@ def _size_argument(node: Node) -> tuple[str, int]:
     if node.op == "Upsample" or node.opset < 11:
         return "scales", 1
     sizes = node.input(3)
+    if sizes and node.input(2) and static(sizes.shape) is None:
+        raise Unknown("whether it has scales or sizes is not known")
     return ("sizes", 3) if sizes is not None and sizes.shape != (0,) else ("scales", 2)
 
 

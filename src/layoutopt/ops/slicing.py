@@ -6,12 +6,12 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import (
     Dim,
     Shape,
-    as_size,
     divide,
     floordiv,
     minimum,
     never_negative,
     nominal,
+    not_negative,
     opaque,
     static,
 )
@@ -68,14 +68,14 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
             return size if bound > 0 else 0
         if never_negative(bound):
             return minimum(size, bound)
-        return as_size(size - minimum(size, -bound)) if isinstance(bound, int) else None
+        return not_negative(size - minimum(size, -bound)) if isinstance(bound, int) else None
 
     if isinstance(step, int) and step > 0:
         first, last = position(start), position(end)
         if first is not None and last is not None:
             length = last - first
             if first == 0 or last == size or never_negative(length):
-                return as_size(floordiv(as_size(length) + step - 1, step))
+                return not_negative(floordiv(not_negative(length) + step - 1, step))
     return opaque("slice", (size, start, end, step), nominal(size))
 
 

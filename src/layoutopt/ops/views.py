@@ -5,7 +5,19 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto as Types
 
-from layoutopt.ir.dims import Dim, Shape, never_negative, numel, static, symbol
+from layoutopt.ir.dims import (
+    Dim,
+    Shape,
+    atoms_of,
+    monomial,
+    never_negative,
+    nominal,
+    numel,
+    opaque,
+    static,
+    symbol,
+    zero_factors,
+)
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import (
@@ -36,21 +48,47 @@ def _transposed_letters(node: Node) -> AxisLetters:
 
 def _reshape(node: Node, facts: Facts) -> Shape:
     source, target = operand(node, 0).shape, numbers(node, "shape", 1) or []
+    copies = not node.attribute("allowzero", 0)
     dims: list[Dim] = []
     for axis, dim in enumerate(target):
-        if dim == 0 and not node.attribute("allowzero", 0):
+        if dim == 0 and copies:
             dim = source[axis] if source and axis < len(source) else symbol()
         dims.append(dim if dim == -1 or never_negative(dim) else symbol())
     if dims.count(-1) > 1:
         raise Unknown("its shape has more than one -1")
+    if copies and static(target) is None:
+        _allow_for_copies(source, target, dims, facts)
     if -1 in dims:
         rest = numel(dim for dim in dims if dim != -1)
-        if not node.attribute("allowzero", 0):  # with it, onnxruntime takes a -1 beside a 0
+        if copies:  # with allowzero, onnxruntime takes a -1 beside a 0
             facts.rule_out_zero(rest)
         dims[dims.index(-1)] = symbol() if source is None else facts.quotient(numel(source), rest)
     elif source is not None:
         facts.equate(numel(source), numel(dims))
     return tuple(dims)
+
+
+def _allow_for_copies(
+    source: Shape | None, target: list[Dim], dims: list[Dim], facts: Facts
+) -> None:
+    """A computed size that turns out to be 0 copies the input's dim in its position.
+
+    Mostly the Reshape then fails, which shows that the size is never 0. If it could still run,
+    that entry of `dims` is not the size that was computed.
+    """
+    for axis, size in enumerate(target):
+        if isinstance(size, int) or dims[axis] != size:
+            continue
+        copied = source[axis] if source and axis < len(source) else None
+        for atom in zero_factors(size).difference(atoms_of(copied or 1)):
+            others = (*dims[:axis], *dims[axis + 1 :])
+            empty = source is None or atom in atoms_of(numel(source))
+            stays_empty = any(dim in (0, -1) or atom in atoms_of(dim) for dim in others)
+            if source is not None and (copied is None or (empty and not stays_empty)):
+                facts.rule_out_zero(monomial(1, (atom,)))
+            else:
+                facts.doubted.add(atom)
+                dims[axis] = opaque("size or copy", (size, copied or symbol()), nominal(size))
 
 
 def _flatten(node: Node, facts: Facts) -> Shape:

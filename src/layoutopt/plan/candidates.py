@@ -19,12 +19,14 @@ from layoutopt.ops.registry import OPS
 from layoutopt.plan.cost_model import CostModel
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
-from layoutopt.rules.choices import Choice, Context, Proposer, Recipe
+from layoutopt.rules.choices import Choice, Context, Proposer, Recipe, Rule
+from layoutopt.rules.letters import Signature
 
 MAX_CHOICES = 32
 """The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
 
 _MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
+_MANY_PORTS = 16
 _MAX_LAYOUTS = 48  # per source
 
 
@@ -46,6 +48,8 @@ class Layer:
     """The node that a choice's recipe replaces, if there is one."""
     ports: list[Port]
     proposers: tuple[Proposer, ...]
+    signature: Signature | None = None
+    asked: set[object] = field(default_factory=set)
     choices: list[Choice] = field(default_factory=list)
     layouts: list[tuple[Layout, ...]] = field(default_factory=list)
     """For each choice, the layout of each port relative to its source."""
@@ -125,7 +129,7 @@ class Candidates:
             value = source.value
             if value.weight:
                 if value.weight.readable and not any(use.needs_name for use in source.uses):
-                    self._add(None, [], [value], (_stored_any_way,))
+                    self._add(None, [], [value], _STORED)
             elif value.producer:
                 self._ask(value.producer)
             for use in source.uses:
@@ -152,7 +156,7 @@ class Candidates:
         except Exception as error:
             raise blame(node, error) from error
         reads = [((node, i), value) for i in rule.inputs if (value := node.inputs[i])]
-        self._add(node, reads, writes, rule.proposers)
+        self._add(node, reads, writes, rule)
 
     def context_of(self, node: Node) -> Context:
         alias = self.stripped.aliases.get(data) if (data := node.input(0)) else None
@@ -174,14 +178,14 @@ class Candidates:
                     continue
                 if all(map(self._writes_source, writes)):
                     reads = [(slot, value) for slot, value in link.reads if value]
-                    self._add(None, reads, writes, rule.proposers)
+                    self._add(None, reads, writes, rule)
 
     def _add(
         self,
         node: Node | None,
         reads: Sequence[tuple[Slot, Value]],
         writes: list[Value],
-        proposers: tuple[Proposer, ...],
+        rule: Rule,
     ) -> None:
         ports, aliases = [], self.stripped.aliases
         for slot, value in reads:
@@ -189,7 +193,7 @@ class Candidates:
             source, view = (alias.source, alias.order) if alias else (None, UNCHANGED)
             ports.append(Port(value, slot, source, view))
         ports += [Port(value, None, aliases[value].source, UNCHANGED) for value in writes]
-        layer = Layer(node, ports, proposers)
+        layer = Layer(node, ports, rule.proposers, rule.signature)
         self.layers.append(layer)
         for index, port in enumerate(ports):
             if port.slot:
@@ -246,6 +250,12 @@ class Candidates:
         limit, naturals = self.context.max_rank, layer.choices[0].layouts
         if order is None or (not order and _is_idle(layer, naturals[index].shape, layout.shape)):
             return
+        if len(layer.ports) > _MANY_PORTS and layer.signature:
+            # An answer takes time for every port, so ports that would get the same do not ask.
+            question = layer.signature.operands[index], order, layout.shape
+            if question in layer.asked or any(each[index] == layout for each in layer.layouts):
+                return
+            layer.asked.add(question)
         try:
             for proposer in layer.proposers:
                 for choice in proposer(index, Layout(order, layout.shape)):
@@ -270,5 +280,5 @@ def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
     return len(own) != len(proposed) and 1 not in own[1:]
 
 
-def _stored_any_way(port: int, layout: Layout) -> list[Choice]:
-    return [Choice((layout,), Recipe)]
+_STORED = Rule((), (0,), (lambda port, layout: [Choice((layout,), Recipe)],))
+"""A large constant can be stored in any layout."""

@@ -102,18 +102,19 @@ def edits(reshapes: Reshapes) -> complex:
     return 2j * reshapes.nodes + 4j * reshapes.computed
 
 
-def is_affordable(new: Price, old: Price) -> bool:
-    """Whether `new` moves no more bytes than `old`, and runs no more Transposes repeatedly."""
-    return new.bytes <= old.bytes and new.repeated <= old.repeated
+def is_affordable(new: Price, old: Price, spare_bytes: int = 0) -> bool:
+    """Whether `new` moves no more bytes than `old` and those that were saved elsewhere, and runs
+    no more Transposes repeatedly."""
+    return new.bytes <= old.bytes + spare_bytes and new.repeated <= old.repeated
 
 
-def is_better(new: Price, old: Price) -> bool:
+def is_better(new: Price, old: Price, spare_bytes: int = 0) -> bool:
     """Whether `new` is worth changing `old` for.
 
     Fewer bytes alone do not justify a slower form, nor a Transpose that is smaller only at
     some sizes.
     """
-    if not is_affordable(new, old) or new.transposes > old.transposes:
+    if not is_affordable(new, old, spare_bytes) or new.transposes > old.transposes:
         return False
     harmless = new.penalty <= old.penalty and new.dynamic <= old.dynamic
     return new.transposes < old.transposes or (new.bytes < old.bytes and harmless)

@@ -14,7 +14,6 @@ from layoutopt.plan.candidates import Candidates, Layer
 from layoutopt.plan.cost_model import (
     LEAST_WEIGHT,
     MOST_WEIGHT,
-    CostModel,
     Price,
     is_affordable,
     is_better,
@@ -43,6 +42,9 @@ class Plan:
     rewritten: list[Rewritten] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     proven: bool = True
+    """No choice among the candidates has fewer Transposes, whatever bytes it moves."""
+    spare_bytes: int = 0
+    """How many fewer bytes than the input model the result is sure to move."""
 
     @property
     def changes(self) -> bool:
@@ -62,15 +64,20 @@ class _Outcome(NamedTuple):
     price: Price
 
 
-def make_plan(stripped: LayerGraph) -> Plan:
+def make_plan(stripped: LayerGraph, spare_bytes: int = 0) -> Plan:
+    """The budget of bytes is the whole model's: what one region saves, another may spend."""
     candidates = Candidates(stripped)
-    plan = Plan(folded=set(stripped.foldable), regions=regions(candidates))
-    for region in plan.regions:
-        tensors = [TensorEdges(source, candidates) for source in region.sources]
-        outcome, proven = _best(region.layers, tensors, candidates.costs)
-        plan.proven &= proven
-        if outcome:
-            _record(plan, tensors, outcome)
+    plan = Plan(folded=set(stripped.foldable), regions=regions(candidates), spare_bytes=spare_bytes)
+    searches = [_Search(region, candidates) for region in plan.regions]
+    for search in sorted(searches, key=_Search.extra_bytes):
+        outcome = search.best(plan.spare_bytes * search.has_known_bytes)
+        reached = outcome.price if outcome else search.now
+        plan.proven &= search.exact and reached.transposes <= search.least.transposes
+        plan.spare_bytes += (search.now.bytes - reached.bytes) * search.has_known_bytes
+        search.outcome = outcome
+    for search in searches:
+        if search.outcome:
+            _record(plan, search.tensors, search.outcome)
     return plan
 
 
@@ -97,33 +104,47 @@ def regions(candidates: Candidates) -> list[Region]:
     return found
 
 
-def _best(
-    layers: list[Layer], tensors: list[TensorEdges], costs: CostModel
-) -> tuple[_Outcome | None, bool]:
-    """The fewest Transposes that move no more bytes than now, if that is an improvement.
+class _Search:
+    """The plans for one region."""
 
-    The plan with the fewest Transposes may move more bytes, or run one more often. Only then are
-    bytes weighted more, by bisection, until a plan fits.
-    """
-    now = price(tensors, [tensor.source.transposes for tensor in tensors])
-    found, proven = [], True
-    low, weight, high = LEAST_WEIGHT, MOST_WEIGHT, MOST_WEIGHT
-    for _ in range(_BISECTIONS + 1) if layers else ():
-        problem = Problem(layers, tensors, costs, weight)
+    def __init__(self, region: Region, candidates: Candidates) -> None:
+        self.layers, self.costs, self.exact = region.layers, candidates.costs, True
+        self.tensors = [TensorEdges(source, candidates) for source in region.sources]
+        self.now = price(self.tensors, [source.transposes for source in region.sources])
+        self.has_known_bytes = all(tensor.has_known_bytes for tensor in self.tensors)
+        self.fewest = self._solve(MOST_WEIGHT)
+        self.least = self.fewest.price if self.fewest else self.now
+        self.outcome: _Outcome | None = None
+
+    def extra_bytes(self) -> int:
+        return self.least.bytes - self.now.bytes
+
+    def best(self, spare_bytes: int) -> _Outcome | None:
+        """The fewest Transposes within the budget, if that is an improvement.
+
+        The plan with the fewest may move too many bytes, or run one more often. Only then are
+        bytes weighted more, by bisection, until a plan fits.
+        """
+        found = [self.fewest]
+        if self.layers and not (self.fewest and is_affordable(self.least, self.now, spare_bytes)):
+            low, high = LEAST_WEIGHT, MOST_WEIGHT
+            for _ in range(_BISECTIONS):
+                found.append(outcome := self._solve(weight := (low * high) ** 0.5))
+                fits = outcome and is_affordable(outcome.price, self.now, spare_bytes)
+                low, high = (weight, high) if fits else (low, weight)
+        better = [each for each in found if each and is_better(each.price, self.now, spare_bytes)]
+        if better:
+            return min(better, key=lambda each: rank(each.price))
+        as_laid = _outcome(self.tensors, dict.fromkeys(self.layers, 0))  # Transposes may merge
+        return as_laid if as_laid and is_better(as_laid.price, self.now) else None
+
+    def _solve(self, weight: float) -> _Outcome | None:
+        if not self.layers:
+            return _outcome(self.tensors, {})
+        problem = Problem(self.layers, self.tensors, self.costs, weight)
         solution = solve(problem.sizes, problem.factors)
-        proven &= solution.proven
-        outcome = _outcome(tensors, dict(zip(layers, solution.choices)))
-        if outcome and is_affordable(outcome.price, now):
-            found += [outcome] * is_better(outcome.price, now)
-            if weight == MOST_WEIGHT:
-                break
-            low = weight
-        else:
-            high = weight
-        weight = (low * high) ** 0.5
-    if not found and (outcome := _outcome(tensors, dict.fromkeys(layers, 0))):
-        found += [outcome] * is_better(outcome.price, now)  # Transposes merge or cancel as they lie
-    return min(found, key=lambda each: rank(each.price), default=None), proven
+        self.exact &= solution.proven
+        return _outcome(self.tensors, dict(zip(self.layers, solution.choices)))
 
 
 def _outcome(tensors: list[TensorEdges], picks: dict[Layer, int]) -> _Outcome | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutopt.ir.dims import static
+from layoutopt.ir.dims import atoms_of, static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.plan.candidates import Candidates, End, Layer
@@ -65,6 +65,12 @@ class TensorEdges:
         self.traits = ("parts-fused-pair",) * is_fused(source)
         scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
         self.scattering = ("scattering-transpose",) * (self.bytes >= LARGE_BYTES and not scattered)
+
+    @property
+    def has_known_bytes(self) -> bool:
+        """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
+        atoms = (atom for dim in self.source.value.shape or () for atom in atoms_of(dim))
+        return self.runs == 1 and all(atom.nominal == 1 for atom in atoms)
 
     def transposes(self, picks: Mapping[Layer, int]) -> int | None:
         """How many Transposes the picks need here. None if they cannot be met."""

@@ -38,7 +38,8 @@ def scope_links(model: Model) -> Iterator[ScopeLink]:
     owners = [model.proto, *model.proto.functions]
     if all(standard_opset(owner) >= OLDEST_OPSET for owner in owners):  # all can hold a Transpose
         for key, callers in calls.items():
-            if not key[0].startswith(("ai.onnx", "com.microsoft")) and key[0]:  # no own kernel
+            has_kernel = key[0].startswith(("ai.onnx", "com.microsoft")) or not key[0]
+            if not has_kernel and not model.functions[key].sealed:
                 yield from _function(model.functions[key], callers)
 
 

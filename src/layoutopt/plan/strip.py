@@ -33,6 +33,7 @@ from layoutopt.ir.orders import (
 from layoutopt.ops.blocks import BLOCK_OPS, block_order
 from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
+from layoutopt.serde.sealing import annotated_names
 
 DEFAULT_MAX_RANK = 6
 """Unless the model has a higher rank already, or the caller sets another limit."""
@@ -119,9 +120,7 @@ class LayerGraph:
             *(len(v.shape or ()) for n in model.nodes() if n.op == "Transpose" for v in n.reads()),
             0,
         )
-        self.keep = options.keep | {
-            annotation.tensor_name for annotation in model.proto.graph.quantization_annotation
-        }
+        self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
         self.layers = nx.MultiDiGraph()
         """Its nodes are the layers, the values that no layer writes, and the slots that no layer
@@ -147,7 +146,7 @@ class LayerGraph:
 
     def may_change(self, node: Node) -> bool:
         options = self.options
-        if node in self.frozen:
+        if node.sealed or node in self.frozen:
             return False
         if options.excluded_ops and not options.excluded_ops.isdisjoint(
             (node.op, node.op.rpartition(".")[2])

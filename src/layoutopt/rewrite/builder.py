@@ -10,7 +10,7 @@ from layoutopt.files.weights import Array, ArrayWeight, Weight
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import Namer
-from layoutopt.shapes.values import set_stored
+from layoutopt.shapes.values import FoldingBudget, set_stored
 
 
 class Builder:
@@ -46,7 +46,7 @@ class Builder:
     def store(self, name: str, weight: Weight) -> Value:
         """A constant under a name that is free."""
         value = Value(name, weight)
-        set_stored(value)
+        set_stored(value, FoldingBudget())
         if self.takes_initializers:
             self.initializers[value] = weight
             self.defined.add(value)

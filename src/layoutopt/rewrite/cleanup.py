@@ -25,26 +25,35 @@ def separate_names(model: Model, namer: Namer) -> None:
     """Renames each tensor whose name is already visible where it is defined.
 
     That happens to copies of one node, and in a body when a tensor of the same name has moved
-    ahead of it.
+    ahead of it. If that body is sealed, it is the outer tensor that gives way.
     """
     for top in (model.graph, *model.functions.values()):
-        _separate(top, set(), {value.name: value for value in top.outputs}, namer)
+        if not top.sealed:
+            _separate(top, {}, {value.name: value for value in top.outputs}, namer)
 
 
-def _separate(graph: Graph, visible: set[str], claimed: dict[str, Value], namer: Namer) -> None:
+def _separate(
+    graph: Graph, visible: dict[str, Value], claimed: dict[str, Value], namer: Namer
+) -> None:
     added: list[str] = []
 
     def define(value: Value) -> None:
-        if value.name in visible or claimed.get(value.name, value) is not value:
+        outer = visible.get(value.name)
+        if graph.sealed:
+            if outer and outer.producer and value.producer and claimed.get(value.name) is not outer:
+                outer.name = namer.fresh(outer.name)
+            return
+        if outer or claimed.get(value.name, value) is not value:
             value.name = namer.fresh(value.name)
-        visible.add(value.name)
+        visible[value.name] = value
         added.append(value.name)
 
     for value in dict.fromkeys([*graph.inputs, *graph.initializers]):
         define(value)
     for node in graph.nodes:
         for body in node.bodies:
-            _separate(body, visible, {}, namer)
+            _separate(body, visible, claimed if body.sealed else {}, namer)
         for value in filter(None, node.outputs):
             define(value)
-    visible.difference_update(added)
+    for name in added:
+        del visible[name]

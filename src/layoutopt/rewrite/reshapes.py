@@ -1,6 +1,8 @@
 """Gives a tensor another shape, with as little shape arithmetic as is right at every size."""
 
-from layoutopt.ir.dims import Dim, Shape, atoms_of, batch_factors, numel, static
+from itertools import count
+
+from layoutopt.ir.dims import Dim, Shape, numel, static, zero_factors
 from layoutopt.ir.model import Value
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 
@@ -19,7 +21,7 @@ def constant_target(before: Shape, after: Shape) -> list[int] | None:
 def _can_infer(dims: Shape, axis: int) -> bool:
     """A -1 is an error when another dim is 0, as an empty batch is."""
     others = (*dims[:axis], *dims[axis + 1 :])
-    return all(dim != 0 and all(atom.never_zero for atom in atoms_of(dim)) for dim in others)
+    return all(dim != 0 and not zero_factors(dim) for dim in others)
 
 
 def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
@@ -44,7 +46,9 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
     if 0 in dims and not literal:
         raise Unbuildable
     if not literal and -1 not in dims:
-        dims = _safe_for_empty_batch(before, dims)
+        if (safe := _safe_when_empty(before, dims)) is None:
+            return _with_dynamic_dims_in_place(sizes, data, output)
+        dims = safe
     if not literal and (-1 in dims or sizes.existing(after) is None):
         dims = [
             0 if before[i : i + 1] == (d,) and not static([d]) else d for i, d in enumerate(dims)
@@ -53,21 +57,40 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
     return builder.add("Reshape", inputs, output, {"allowzero": 1} if literal else {})
 
 
-def _safe_for_empty_batch(before: Shape, dims: list[Dim]) -> list[Dim]:
-    """`dims`, with a -1 for the batch if as a 0 it would copy some other dim.
+def _safe_when_empty(before: Shape, dims: list[Dim]) -> list[Dim] | None:
+    """`dims`, with a -1 for a size that as a 0 would copy some other dim."""
+    unsafe = [
+        axis
+        for axis, dim in enumerate(dims)
+        if not zero_factors(dim) <= zero_factors(before[axis] if axis < len(before) else 1)
+    ]
+    if unsafe and not _can_infer(tuple(dims), unsafe[0]):
+        return None  # no one target is right whichever dim is 0
+    return [-1 if axis in unsafe else dim for axis, dim in enumerate(dims)]
 
-    Before opset 14, no one target is right whichever of two dynamic dims is 0. The batch is the
-    one that may well be.
-    """
-    batched = [axis for axis, dim in enumerate(dims) if batch_factors(dim)]
-    if all(
-        axis < len(before) and batch_factors(dims[axis]) <= batch_factors(before[axis])
-        for axis in batched
-    ):
-        return dims
-    if len(batched) > 1:
+
+def _with_dynamic_dims_in_place(sizes: DimWriter, data: Value, output: Value) -> Value:
+    """Pads both shapes with axes of size 1, until a Reshape can copy every dynamic dim."""
+    builder, before, after = sizes.builder, list(data.shape or ()), list(output.shape or ())
+    highest = max(len(before), len(after))
+    for axis in count():
+        fixed = [axis < len(shape) and isinstance(shape[axis], int) for shape in (before, after)]
+        if before[axis : axis + 1] != after[axis : axis + 1] and not all(fixed):
+            if not any(fixed):
+                raise Unbuildable
+            (after if fixed[0] else before).insert(axis, 1)
+        if axis >= max(len(before), len(after)):
+            break
+    if len(before) > highest or (target := constant_target(tuple(before), tuple(after))) is None:
         raise Unbuildable
-    return [-1 if axis in batched else dim for axis, dim in enumerate(dims)]
+    if tuple(before) != data.shape:
+        padded = builder.value(f"{output.name}/padded", data.dtype, tuple(before))
+        data = _move_unit_axes(sizes, data, padded)
+    inputs = [data, builder.integers(target, "shape")]
+    if tuple(after) == output.shape:
+        return builder.add("Reshape", inputs, output)
+    padded = builder.value(f"{output.name}/padded", data.dtype, tuple(after))
+    return _move_unit_axes(sizes, builder.add("Reshape", inputs, padded), output)
 
 
 def _move_unit_axes(sizes: DimWriter, data: Value, output: Value) -> Value:

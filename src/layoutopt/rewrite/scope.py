@@ -9,6 +9,7 @@ from onnx import helper
 from layoutopt.ir.blame import blame
 from layoutopt.ir.copying import copy_of
 from layoutopt.ir.dims import static
+from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, moved
 from layoutopt.ops.registry import OPS
@@ -23,6 +24,8 @@ from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.rounding import skip_round_trips
 from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes
 
+_MOST_GROWTH, _SLACK_BYTES = 1.02, 1 << 15
+
 
 @dataclass
 class Rewrite:
@@ -34,6 +37,8 @@ class Rewrite:
     """Likewise for bodies and functions, whose names need not be unique in the model."""
     rewritten: list[Rewritten] = field(default_factory=list)
     stuck: set[Node] = field(default_factory=set)
+    grows_too_much: bool = False
+    """The constants that it writes down would make the file more than a little larger."""
 
 
 def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
@@ -46,8 +51,14 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
     functions = {key: scope(function) for key, function in old.functions.items()}
     built = replace(old, graph=scope(old.graph), functions=functions)
     if not result.stuck:
+        before, after = _stored_bytes(old), _stored_bytes(built)
+        result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
         result.model = copy_of(built)  # until here, it shares what did not change
     return result
+
+
+def _stored_bytes(model: Model) -> int:
+    return sum(nominal_bytes(v) for graph in model.scopes() for v in graph.values() if v.weight)
 
 
 class _Scope:
@@ -173,6 +184,8 @@ class _Scope:
         if first and first.weight:
             self.builder.append(node)
             self._weight(first)
+        elif node.sealed:
+            self._keep_whole(node)
         elif first and edges and edges.source.value is not first:
             if OPS[node.op].activation:  # other nodes on an edge are made on demand
                 data = edges.held[edges.written]
@@ -185,6 +198,24 @@ class _Scope:
             if target and self.stripped.may_change(node):
                 inputs[1] = target
             self._emit(node, inputs, list(map(self._write, node.outputs)), bodies)
+
+    def _keep_whole(self, node: Node) -> None:
+        """Makes sure of the very tensors that a sealed node reads and writes."""
+        slots: list[tuple[Slot, Value]] = [((node, i), v) for i, v in enumerate(node.inputs) if v]
+        for slot, value in (*slots, *(((inner, 0), outer) for outer, inner in node.captures)):
+            if value not in self.builder.defined:
+                self._restore(slot, value)
+        for value in filter(None, node.outputs):
+            if edges := self._edges(value):
+                edges.start(value, fixed=True)
+        self.builder.append(node)
+
+    def _restore(self, slot: Slot, value: Value) -> None:
+        held = self._read(slot, value)
+        if held is not value:
+            if held.name == value.name:
+                held.name = self.builder.namer.fresh(held.name)
+            self.builder.add("Identity", [held], value)
 
     def _inputs(self, node: Node, start: int = 0) -> list[Value | None]:
         reads = enumerate(node.inputs[start:], start)

@@ -23,13 +23,13 @@ def unshare(model: Model, keep: Collection[str]) -> set[int]:
             for node in graph.nodes
             if _is_wrapper(node) and (value := node.output(0)) and value.name not in keep
         }
-        if wrappers:
+        if wrappers and not graph.sealed:
             _unshare(graph, wrappers, copied)
     return copied
 
 
 def _is_wrapper(node: Node) -> bool:
-    if node.proto is None or node.opaque or len(node.outputs) != 1:
+    if node.proto is None or node.opaque or node.sealed or len(node.outputs) != 1:
         return False
     makes_weight = node.op in ("Cast", "ConstantOfShape") and is_constant(node.input(0))
     output = node.outputs[0]
@@ -43,7 +43,7 @@ def _unshare(graph: Graph, wrappers: dict[Value, Node], copied: set[int]) -> Non
     for node in graph.nodes:
         for value in dict.fromkeys(value for value in node.inputs if value in wrappers and value):
             readers[value] += 1
-            if readers[value] > 1:
+            if readers[value] > 1 and not node.sealed:
                 original, twin = wrappers[value], replace(value)
                 twin.producer = replace(original, inputs=[*original.inputs], outputs=[twin])
                 copies.setdefault(original, []).append(twin.producer)

@@ -8,7 +8,7 @@ runtimes and the standard round an output's size differently, that dim is left u
 from collections.abc import Iterator, Mapping
 from itertools import product
 
-from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, nominal, symbol
+from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, never_negative, nominal, opaque, symbol
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
 from layoutopt.ir.orders import Layout, shape_after
@@ -36,7 +36,8 @@ class Window:
         self.padding = [a + b for a, b in zip(self.pads, self.pads[rank:])]
         self.same = self.auto_pad.startswith("SAME")
 
-    def slide(self, axis: int, size: Dim, ceil: bool = False) -> Dim:
+    def slide(self, axis: int, size: Dim, ceil: bool = False, pools: bool = False) -> Dim:
+        """The number of windows. A Conv fails on an input smaller than one, but a pool runs."""
         stride = self.strides[axis]
         if self.same:
             return as_size(floordiv(size + stride - 1, stride))
@@ -44,6 +45,8 @@ class Window:
         steps = floordiv(room, stride)
         if isinstance(room, int) and room < 0:
             return symbol(nominal=1)
+        if pools and not ceil and steps * stride != room and not never_negative(room + 1):
+            return opaque("windows", (room, stride), max(nominal(steps) + 1, 1))
         if ceil and steps * stride != room:
             steps = steps + 1
             inside = size + self.pads[axis] - steps * stride

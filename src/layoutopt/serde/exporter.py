@@ -68,6 +68,7 @@ class _Exporter:
         for value, weight in graph.initializers.items():
             if isinstance(weight, SparseWeight):
                 out.sparse_initializer.append(weight.tensor)
+                out.sparse_initializer[-1].values.name = value.name
             else:
                 initializers.append(_tensor(value.name, weight))
         if self.lists_initializers:
@@ -107,6 +108,9 @@ class _Exporter:
             capture.inner.name = capture.outer.name
         for body, out in zip(node.bodies, graph_attributes(proto) if node.bodies else ()):
             initializers = self.declare(body, out)
+            for info, value in zip(out.output, () if body.sealed else body.outputs):
+                if contradicts(info, value):
+                    info.type.tensor_type.ClearField("shape")
             out.initializer.extend(map(_built, initializers))
             out.node.extend(map(self.node, body.nodes))
         return proto
@@ -183,7 +187,7 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     entries = [
         info
         for info in graph.proto.value_info
-        if info.name in values and not _contradicts(info, values[info.name], named)
+        if info.name in values and not contradicts(info, values[info.name], named)
     ]
     listed = {info.name for info in (*entries, *graph.input_types, *graph.output_types)}
     listed.update(value.name for value in (*graph.inputs, *graph.outputs))
@@ -194,8 +198,13 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     return entries
 
 
-def _contradicts(info: onnx.ValueInfoProto, value: Value, named: Collection[str | None]) -> bool:
-    """`named` holds the names of the inputs' dims. Any other name in `info` claims nothing."""
+def contradicts(
+    info: onnx.ValueInfoProto, value: Value, named: Collection[str | None] = ()
+) -> bool:
+    """Whether a declaration is stale.
+
+    `named` holds the names of the inputs' dims. Any other name in `info` claims nothing.
+    """
     declared = info.type.tensor_type
     if value.dtype and declared.elem_type not in (0, value.dtype):
         return True
@@ -203,7 +212,7 @@ def _contradicts(info: onnx.ValueInfoProto, value: Value, named: Collection[str 
         return False
 
     def differs(old: onnx.TensorShapeProto.Dimension, dim: Dim) -> bool:
-        if name := dim_name(dim):
+        if named and (name := dim_name(dim)):
             return old.dim_value > 0 or (old.dim_param in named and old.dim_param != name)
         return isinstance(dim, int) and 0 < old.dim_value != dim
 

@@ -15,6 +15,7 @@ from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
 from layoutopt.ir.model import Capture, FunctionKey, Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
+from layoutopt.serde.sealing import seal
 
 MAX_NODES = 2_000_000
 MAX_DEPTH = 24
@@ -39,9 +40,14 @@ def import_model(loaded: Loaded) -> Model:
     return _Importer(loaded).run()
 
 
+def standard_opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> list[int]:
+    """The versions of the standard domain that a model or function imports, as listed."""
+    return [entry.version for entry in owner.opset_import if entry.domain in _STANDARD]
+
+
 def standard_opset(owner: onnx.ModelProto | onnx.FunctionProto) -> int:
-    """The version of the standard domain that a model or function imports; 0 if none."""
-    return next((entry.version for entry in owner.opset_import if entry.domain in _STANDARD), 0)
+    """The highest of them, as the standard says; 0 if there is none."""
+    return max(standard_opsets(owner), default=0)
 
 
 @cache
@@ -100,7 +106,9 @@ class _Importer:
         if nx.dag_longest_path_length(self.calls) >= MAX_DEPTH:
             raise ModelError(f"functions nest more than {MAX_DEPTH} deep, which is the limit")
         ordered = {key: functions[key] for key in nx.topological_sort(self.calls)}
-        return Model(self.proto, self.folder, graph, ordered)
+        model = Model(self.proto, self.folder, graph, ordered)
+        seal(model)
+        return model
 
     def _function(self, proto: onnx.FunctionProto, opset: int) -> Graph:
         scope = _Scope()

@@ -66,3 +66,14 @@ def common_types(cases: list[list[Type]]) -> list[Type]:
         shape = tuple(map(common_dim, zip(*shapes))) if agree else None
         common.append((dtypes.pop() if len(dtypes) == 1 else 0, shape))
     return common
+
+
+def if_never_scanned(item: Type, info: onnx.ValueInfoProto) -> Type:
+    """What a Loop scans out, if it may make no trip: runtimes then go by the declaration."""
+    (dtype, shape), dims = item, info.type.tensor_type.shape.dim
+    if shape is None or len(shape) != len(dims) or not info.type.tensor_type.HasField("shape"):
+        return dtype, None
+    return dtype, tuple(
+        dim if declared.dim_value == dim else symbol(nominal=nominal(dim))
+        for dim, declared in zip(shape, dims)
+    )

@@ -1,13 +1,14 @@
 """Between symbolic dims and ONNX's own types: graph inputs, and ``onnx.shape_inference``."""
 
 import re
+from collections import defaultdict
 
 import onnx
 from onnx import helper, numpy_helper
 
 from layoutopt.ir.dims import NOMINAL_SIZE, Dim, symbol
 from layoutopt.ir.model import Model, Node
-from layoutopt.serde.exporter import export_node
+from layoutopt.serde.exporter import dim_name, export_node
 
 _REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\W\d].*", re.I)
 _MAX_ARGUMENT = 64
@@ -16,8 +17,8 @@ _MAX_ARGUMENT = 64
 def read_inputs(model: Model) -> None:
     """Takes the inputs' types from their declarations.
 
-    Dims that share a name are equal, unless the name is a placeholder such as ``?`` or ``None``,
-    or stands twice in one tensor, as it does where an exporter calls every dynamic axis alike.
+    Runtimes do not hold dims that share a name to one size, and exporters reuse names freely. So
+    every dynamic dim is an unknown of its own, unless the model `trusts_names`.
     """
     graph, symbols = model.graph, model.symbols
     listed = [[dim.dim_param for dim in i.type.tensor_type.shape.dim] for i in graph.input_types]
@@ -29,13 +30,17 @@ def read_inputs(model: Model) -> None:
             continue
         dims: list[Dim] = []
         for axis, dim in enumerate(tensor.shape.dim):
-            size, name = NOMINAL_SIZE if axis else 1, dim.dim_param
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 dims.append(dim.dim_value)
-            elif isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name):
-                dims.append(symbols.setdefault(name, symbol(name, size)))
-            else:
-                dims.append(symbols.setdefault((info.name, axis), symbol(nominal=size)))
+                continue
+            name = dim.dim_param
+            real = isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name)
+            unknown = symbol(name if real else None, NOMINAL_SIZE if axis else 1)
+            dims.append(
+                symbols.setdefault(
+                    name if real and model.trusts_names else (info.name, axis), unknown
+                )
+            )
         value.shape = tuple(dims)
 
 
@@ -74,3 +79,12 @@ def ask_onnx(node: Node) -> None:
                 dim.dim_value if dim.dim_value > 0 else symbols.get(dim.dim_param) or symbol()
                 for dim in tensor.shape.dim
             )
+
+
+def shared_names(model: Model) -> list[str]:
+    """The names that several inputs give to dims which are not proven equal."""
+    dims: dict[str | None, set[Dim]] = defaultdict(set)
+    for value in model.graph.inputs:
+        for axis, dim in enumerate(value.shape or ()):
+            dims[dim_name(model.symbols.get((value.name, axis), 0))].add(dim)
+    return [name for name, found in dims.items() if name and len(found) > 1]

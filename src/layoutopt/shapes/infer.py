@@ -7,10 +7,11 @@ import onnx
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.counting import nominal_trips
-from layoutopt.ir.dims import Dim, Shape, next_serial, static, symbol
+from layoutopt.ir.dims import Dim, Shape, SymbolicDim, bounded, next_serial, static, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
+from layoutopt.ir.names import origin
 from layoutopt.ir.operands import Mismatch, Unknown, behind_identities, input_shape, wrap_axis
 from layoutopt.ops.custom import described
 from layoutopt.ops.registry import OPS, UNKNOWN, Family
@@ -33,6 +34,7 @@ _MAX_PASSED_BYTES = 1024
 """A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
 layout like any other tensor, so that it is not stored twice."""
 
+_MAX_PASSES = 3
 _VISITS_PER_NODE = 20
 """Loops and calls visit a body more than once. Past this average, their outputs go unknown."""
 
@@ -43,11 +45,15 @@ def infer_shapes(model: Model, options: Options | None = None, *, again: bool = 
     Only the graph inputs' declared types are believed: `value_info` is often stale. With
     `again`, the inputs are as at the last inference, so what was static then is not redone.
     """
-    inference = _Inference(model, options or Options())
-    read_inputs(model)
-    for value in model.graph.inputs:
-        value.data = values.unknown_data(value)
-    inference.scope(model.graph, again)
+    for _ in range(_MAX_PASSES):
+        inference = _Inference(model, options or Options())
+        read_inputs(model)
+        for value in model.graph.inputs:
+            value.data = values.unknown_data(value)
+        facts = inference.scope(model.graph, again)
+        if not any(atom.never_zero for atom in facts.doubted):  # else a later node ruled a 0 out
+            break
+        again = True
     calls: dict[FunctionKey, list[Node]] = defaultdict(list)
     if model.functions:
         _note_calls(model.graph, calls)
@@ -68,18 +74,19 @@ def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
 class _Inference:
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.custom = model, described(options)
+        self.budget = values.FoldingBudget(model.largest_folded)
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
 
-    def scope(self, graph: Graph, again: bool = False) -> None:
+    def scope(self, graph: Graph, again: bool = False) -> Facts:
         """Infers a scope whose inputs and captures have their types."""
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
         facts = Facts(always_runs=is_main)
-        ranks = Ranks(graph)
+        ranks, needed = Ranks(graph), _needed(graph)
         for value in graph.initializers:
             if value.weight:
-                values.set_stored(value)
+                values.set_stored(value, self.budget)
         for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
             ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
@@ -90,7 +97,7 @@ class _Inference:
                 for value in node.reads():
                     facts.apply(value)
             try:
-                self._node(node, facts)
+                self._node(node, facts if node in needed else Facts(), graph)
             except Exception as error:
                 raise blame(node, error) from error
             node.constrains_dims = len(facts.bound) > known or node in ranks.witnesses
@@ -103,6 +110,7 @@ class _Inference:
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
                 facts.apply(value)
+        return facts
 
     def enter(self, body: Graph, types: Sequence[Type], node: Node | None = None) -> list[Type]:
         """Infers a body or function for the given input types, and returns its outputs' types."""
@@ -118,9 +126,9 @@ class _Inference:
         self.scope(body)
         return list(map(_type, body.outputs))
 
-    def _node(self, node: Node, facts: Facts) -> None:
+    def _node(self, node: Node, facts: Facts, graph: Graph) -> None:
         if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
-            values.set_stored(constant)
+            values.set_stored(constant, self.budget)
             return
         for value in node.outputs:
             if value:
@@ -132,6 +140,10 @@ class _Inference:
             _assign(node, self._call(node, node.callee))
         elif family.shape:
             _apply(family, node, facts)
+            if family.evaluate:
+                values.evaluate(node, family.evaluate, self.budget)
+            elif node.op in self.custom and graph.proto.value_info:
+                _take_declared_types(node, graph)
         elif node.op == "Constant" and node.opaque and node.proto:
             _assign(node, [_SCALARS.get(each.name, _NO_TYPE) for each in node.proto.attribute])
         elif not node.opaque and "." not in node.op:
@@ -157,6 +169,9 @@ class _Inference:
                 fixed = list(map(crossing.counter_type, dtypes, node.bodies[0].input_types))
                 states, scanned = self._iterate(node, fixed, node.inputs[2:], [], 1)
                 trips = symbol(nominal=nominal_trips(node))
+                if not _runs_at_least_once(node):
+                    infos = node.bodies[0].output_types[1 + len(states) :]
+                    scanned = list(map(crossing.if_never_scanned, scanned, infos))
                 return crossing.escaped(states, mark) + [
                     crossing.stacked(t, 0, trips) for t in scanned
                 ]
@@ -212,6 +227,28 @@ class _Inference:
                 return [], []
 
 
+def _needed(graph: Graph) -> set[Node]:
+    """The nodes that lead to an output. A runtime may skip the rest, so they prove nothing."""
+    nodes = {value.producer for value in graph.outputs}
+    for node in reversed(graph.nodes):
+        if node in nodes:
+            nodes.update([value.producer for value in node.reads()])
+    return {node for node in nodes if node}
+
+
+def _runs_at_least_once(loop: Node) -> bool:
+    given = [value.data for value in loop.inputs[:2] if value]
+    return all(data is not None and data.dtype != object and (data > 0).all() for data in given)
+
+
+def _take_declared_types(node: Node, graph: Graph) -> None:
+    """A described op may change the element type, and a false `value_info` would not load."""
+    infos = (*graph.proto.value_info, *graph.output_types)
+    for value in filter(None, node.outputs):
+        names = value.name, origin(value.name)[0]
+        value.dtype = next((i.type.tensor_type.elem_type for i in infos if i.name in names), 0)
+
+
 def _is_settled(node: Node) -> bool:
     """Whether an earlier inference left nothing to learn: all is static, and it reads real data."""
     output = node.outputs[0] if len(node.outputs) == 1 else None
@@ -242,12 +279,12 @@ def _apply(family: Family, node: Node, facts: Facts) -> None:
         shapes = [first and unknown_dims(len(first)) for _ in node.outputs]
     for value, shape in zip(node.outputs, shapes):
         if value:
+            if shape and SymbolicDim in map(type, shape):
+                shape = tuple(map(bounded, shape))
             value.shape = shape and facts.resolve_shape(shape) if facts.bound else shape
     for value, dtype in zip(node.outputs, family.types(node)):
         if value:
             value.dtype = dtype
-    if family.evaluate:
-        values.evaluate(node, family.evaluate)
 
 
 def _assign(node: Node, types: list[Type]) -> None:

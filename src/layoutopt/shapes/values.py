@@ -1,10 +1,12 @@
 """The contents of small tensors: shape vectors, and constants computed from them."""
 
+import math
+
 import numpy as np
 from onnx import helper
 
 from layoutopt.files.weights import Array
-from layoutopt.ir.dims import nominal, numel, static, symbol
+from layoutopt.ir.dims import bounded, nominal, numel, static, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES, NUMPY_TYPES, nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
@@ -16,18 +18,42 @@ MAX_STORED_BYTES = 16 * 1024
 MAX_COMPUTED_BYTES = 64 * 1024
 """A computed constant up to this size is evaluated, and may be stored in the output."""
 
+_MAX_TOTAL_BYTES, _UNCHARGED_BYTES = 1 << 26, 256
+_MAX_RANK = 32  # of a numpy array
 _MAX_SYMBOLIC = 64
 _MAX_VECTOR = 16
 
 
-def set_stored(value: Value) -> None:
-    """Gives a stored constant its type and, if small, its data. Neither ever changes."""
+class FoldingBudget:
+    """How much may still be read or computed. Past it, a value is simply unknown."""
+
+    def __init__(self, largest: int = MAX_COMPUTED_BYTES) -> None:
+        self.largest, self.left = largest, _MAX_TOTAL_BYTES
+
+    def allows(self, value: Value, limit: int) -> bool:
+        """Whether the contents of `value` may be held. If so, they are charged."""
+        shape = static(value.shape)
+        if shape is None or len(shape) > _MAX_RANK or value.dtype not in NUMPY_TYPES:
+            return False
+        size = nominal_bytes(value)
+        if not size and math.prod(filter(None, shape)) > limit:
+            return False
+        if size > min(limit, self.largest, max(self.left, _UNCHARGED_BYTES)):
+            return False
+        self.left -= size
+        return True
+
+
+def set_stored(value: Value, budget: FoldingBudget) -> None:
+    """Gives a stored constant its type and, if small, its data."""
     weight = value.weight
-    if weight is not None and value.shape is None:
+    assert weight is not None
+    if value.shape is None:
         value.dtype, value.shape = weight.dtype, weight.shape
-        small = nominal_bytes(value) <= MAX_STORED_BYTES
-        if small and value.dtype in NUMPY_TYPES and weight.readable:
-            value.data = weight.read()
+    if not budget.allows(value, MAX_STORED_BYTES):
+        value.data = None
+    elif value.data is None and weight.readable:
+        value.data = weight.read()
 
 
 def unknown_data(value: Value) -> Array | None:
@@ -42,7 +68,7 @@ def unknown_data(value: Value) -> Array | None:
     return _settled(np.array(symbols, object), value, (count,) * len(shape))
 
 
-def evaluate(node: Node, function: Evaluator) -> None:
+def evaluate(node: Node, function: Evaluator, budget: FoldingBudget) -> None:
     """Sets the data of `node`'s outputs, if its inputs' data and its outputs' shapes allow."""
     arrays = []
     if node.op not in ("Shape", "Size"):
@@ -56,7 +82,7 @@ def evaluate(node: Node, function: Evaluator) -> None:
     for value in node.outputs:
         if value is None or (shape := static(value.shape)) is None:
             return
-        if value.dtype not in NUMPY_TYPES or nominal_bytes(value) > MAX_COMPUTED_BYTES:
+        if not budget.allows(value, MAX_COMPUTED_BYTES):
             return
         if symbolic and nominal(numel(shape)) > _MAX_SYMBOLIC:
             return
@@ -79,7 +105,7 @@ def _settled(array: Array, value: Value, shape: tuple[int, ...]) -> Array:
         if plain is None:
             if value.dtype not in INDEX_TYPES:
                 raise Unknown("a symbolic value is no longer an integer")
-            return array.reshape(shape)
+            return np.array(list(map(bounded, array.flat)), object).reshape(shape)
         if any(abs(number) >= 2**63 for number in plain):
             raise Unknown("a value overflows")
         array = np.array(plain)

@@ -48,3 +48,15 @@ def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:
         "  ".join(pad(cell, width) for cell, pad, width in zip(row, pads, widths)).rstrip()
         for row in rows
     ]
+
+
+def some_of(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, and how many more there are.
+
+    >>> some_of("abcde")
+    "'a', 'b', 'c' and 2 more"
+    """
+    names = list(names)
+    return ", ".join(map(repr, names[:most])) + f" and {len(names) - most} more" * (
+        len(names) > most
+    )

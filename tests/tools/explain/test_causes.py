@@ -124,7 +124,7 @@ def test_a_model_that_is_left_alone_says_why():
     explanation = layoutopt.explain(model)
     assert not explanation.proven
     assert ["opset 999" in each.note for each in explanation.transposes] == [True, True]
-    assert "not proven minimal" in str(explanation)
+    assert "not proven to be the least" in str(explanation)
 
 
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)

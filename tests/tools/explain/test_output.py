@@ -10,7 +10,7 @@ from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
 def test_the_text():
     assert str(layoutopt.explain(pooled())).splitlines()[:9] == [
         "The model has 2 Transposes. Optimizing removes none and leaves 2, moving 2.3 KiB.",
-        "That is proven minimal among the layouts that the rules allow and the candidates hold.",
+        "No combination of the layouts tried has fewer; other flags or tools may do better.",
         "",
         "1. Transpose 'first', perm [0,3,1,2], 1.9 KiB",
         "   shape  [2,8,10,3] -> [2,3,8,10]",

@@ -13,6 +13,7 @@ from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
 from layoutopt.tools.runtime.given import Inputs, given_feeds
 from layoutopt.tools.runtime.runner import runtime_name
 from layoutopt.tools.runtime.subject import Subject, Tensors
+from layoutopt.util.text import some_of
 
 
 def check(
@@ -68,7 +69,9 @@ def check(
         except RunError as error:
             warnings.append(f"the inner tensors could not be compared: {error}")
     outputs = tuple(map(worst, zip(*judged)))
-    shapes = {tuple(trial.shapes.items()): trial.shapes for trial in trials}
+    defaults = {value.name for value in first.graph.initializers} if inputs is None else ()
+    fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in trials]
+    shapes = {tuple(each.items()): each for each in fed}
     return CheckResult(
         overall(outputs), outputs, difference, runtime_name(), (*shapes.values(),), (*warnings,)
     )
@@ -76,14 +79,21 @@ def check(
 
 def _interface_warnings(first: Subject, second: Subject) -> list[str]:
     own = {value.name for value in second.graph.inputs}
-    dropped = [
-        v for v in first.graph.inputs if v.name not in own and v not in first.graph.initializers
-    ]
+    lost = [value for value in first.graph.inputs if value.name not in own]
+    frozen = [value.name for value in lost if value in first.graph.initializers]
     compared = {value.name for value in first.graph.outputs}
-    return [f"{second.label} has no input {value.name!r}" for value in dropped] + [
-        f"only {second.label} has the output {value.name!r}, so it was not compared"
-        for value in second.graph.outputs
-        if value.name not in compared
+    return [
+        *(
+            f"{second.label} has no input {v.name!r}"
+            for v in lost
+            if v not in first.graph.initializers
+        ),
+        *[f"in {second.label}, {some_of(frozen)} can no longer be overridden"] * bool(frozen),
+        *(
+            f"only {second.label} has the output {value.name!r}, so it was not compared"
+            for value in second.graph.outputs
+            if value.name not in compared
+        ),
     ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from layoutopt.files.weights import Array
 from layoutopt.tools.check.result import Comparison, Status
 from layoutopt.tools.check.tolerance import Tolerance
-from layoutopt.util.text import shape_text
+from layoutopt.tools.runtime.subject import type_text
 
 _MARGIN = 4
 """A tensor must change by this many tolerances with its inputs, or a fault could hide in it."""
@@ -21,13 +21,14 @@ def compare(
     name: str, expected: Array, actual: Array, contrast: Array | None, tolerance: Tolerance
 ) -> Comparison:
     """`contrast` is what `expected` was for other inputs, if that is known."""
-    if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-        return Comparison(name, "differs", reason=f"it is {_type(actual)}, not {_type(expected)}")
+    if (wanted := type_text(expected)) != (found := type_text(actual)):
+        return Comparison(name, "differs", reason=f"it is {found:.200}, not {wanted:.200}")
+    expected, actual = np.asarray(expected), np.asarray(actual)
     want, got = _numbers(expected), _numbers(actual)
     finite = np.isfinite(want) & np.isfinite(got)
     change = _change(want, None if contrast is None else _numbers(contrast))
-    atol, rtol = tolerance.bounds(name, expected, float(change.max(initial=0)))
     sizes = np.where(finite, np.abs(want), 0)
+    atol, rtol = tolerance.bounds(name, expected, sizes, change)
     allowed = atol + rtol * sizes
     errors = np.abs(np.subtract(got, want, out=np.zeros_like(want), where=finite))
     if expected.dtype.kind in "iu":  # a float64 cannot tell large integers apart
@@ -43,7 +44,7 @@ def compare(
         reason = _why_blind(want[finite], change[finite], allowed[finite], want.size)
         status = "inconclusive" if reason else "equal"
     worst_errors = float(errors.max(initial=0)), float(relative.max(initial=0))
-    return Comparison(name, status, *worst_errors, atol, rtol, reason)
+    return Comparison(name, status, *worst_errors, float(np.max(atol, initial=0)), rtol, reason)
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
@@ -57,15 +58,11 @@ def overall(comparisons: Iterable[Comparison]) -> Status:
     return max(statuses, key=_GRAVITY.__getitem__)
 
 
-def _type(array: Array) -> str:
-    return f"{array.dtype}{shape_text(array.shape)}"
-
-
 def _numbers(array: Array) -> Array:
     """The elements as flat float64. A string counts as its checksum."""
     if array.dtype.kind in "OSU":
         return np.array([zlib.crc32(ascii(text).encode()) for text in array.flat], np.float64)
-    return array.astype(np.float64).ravel()
+    return np.asarray(array, np.float64).ravel()
 
 
 def _change(values: Array, contrast: Array | None) -> Array:

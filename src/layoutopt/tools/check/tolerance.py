@@ -1,13 +1,13 @@
 """How far two tensors may lie apart: ``|actual - expected| <= atol + rtol * |expected|``.
 
-No fixed `atol` suits both logits and probabilities, so by default it is a share of the tensor's
-swing: how much the tensor changes when the inputs do.
+No fixed `atol` suits both logits and probabilities, so by default it is a share of each
+element's scale, which is at most the tensor's swing: how much it changes when the inputs do.
 """
 
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from layoutopt.files.weights import Array
 from layoutopt.ir.dtypes import HALF_TYPES
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ops.registry import OPS, is_view
+
+_OWN_SIZES, _USUAL_SIZES = 4, 32  # normal numbers swing by about 32 times their lower quartile
+_FEWEST_IN_A_SLICE = 8
 
 
 class Precision(NamedTuple):
@@ -47,22 +50,50 @@ class Tolerance:
             if bound is not None and not (isinstance(bound, Real) and 0 <= bound < math.inf):
                 raise OptionError(f"{name} must be a finite number that is not negative: {bound!r}")
 
-    def bounds(self, name: str, expected: Array, swing: float) -> tuple[float, float]:
-        """The atol and rtol for one tensor."""
+    def bounds(self, name: str, expected: Array, sizes: Array, change: Array) -> tuple[Any, float]:
+        """The atol, perhaps for each element, and the rtol of one tensor.
+
+        `sizes` holds the flat magnitudes of its elements, and `change` how far each moves.
+        """
         share, rtol = self.precision
+        atol: Any
         if expected.dtype.kind not in "biuOSU":
-            sizes = np.abs(expected[np.isfinite(expected)].astype(np.float64))
+            moving = sizes[change > 0] if change.any() else sizes
             # An element near zero carries the rounding errors of its larger neighbours.
-            rounding = rtol * float(np.median(sizes)) if sizes.size else 0.0
-            atol = max(share * swing, rounding, 1.5 * self.steps.get(name, 0), self.floor)
+            least = max(rtol * _typical(moving[None])[0], 1.5 * self.steps.get(name, 0), self.floor)
+            atol = np.maximum(share * _scales(sizes, change, expected.shape), least)
         elif self.precision == QUANTIZED and expected.dtype.kind in "iu" and expected.itemsize <= 2:
-            atol, rtol = max(share * swing, 1), 0
+            atol, rtol = max(share * change.max(initial=0), 1), 0
         else:
             atol, rtol = 0, 0
-        return (
-            float(atol if self.atol is None else self.atol),
-            float(rtol if self.rtol is None else self.rtol),
+        return atol if self.atol is None else self.atol, float(
+            rtol if self.rtol is None else self.rtol
         )
+
+
+def _scales(sizes: Array, change: Array, shape: tuple[int, ...]) -> Array:
+    """The scale of each element: its own size, or what is usual in the quietest of the slices that
+    it lies in, whichever is larger. It is never above the swing of the whole tensor.
+
+    So neither a masked logit nor box coordinates set the tolerance for the scores beside them.
+    """
+    moves = np.minimum(sizes, change).reshape(shape)
+    usual = np.full(shape, _typical(moves.reshape(1, -1))[0])
+    for axis, length in enumerate(shape if moves.size else ()):
+        rows = np.moveaxis(moves, axis, 0).reshape(length, -1)
+        telling = np.count_nonzero(rows, axis=1) >= _FEWEST_IN_A_SLICE
+        quiet = np.where(telling, _typical(rows), np.inf)
+        usual = np.minimum(usual, quiet.reshape(-1, *[1] * (len(shape) - 1 - axis)))
+    own = np.maximum(_OWN_SIZES * sizes, _USUAL_SIZES * usual.ravel())
+    return np.asarray(np.minimum(own, change.max(initial=0)))
+
+
+def _typical(rows: Array) -> Array:
+    """The lower quartile of each row's positive numbers; 0 if it has none."""
+    ordered = np.sort(np.pad(rows, ((0, 0), (1, 0))), axis=1)
+    positive = np.count_nonzero(ordered, axis=1)
+    places = np.minimum(ordered.shape[1] - positive + positive // 4, ordered.shape[1] - 1)
+    return np.asarray(ordered[np.arange(len(rows)), places])
 
 
 def tolerance_for(first: Model, second: Model, rtol: float | None, atol: float | None) -> Tolerance:

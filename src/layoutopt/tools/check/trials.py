@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 
 from layoutopt.errors import RunError
+from layoutopt.files.payload import Array
 from layoutopt.interface.declarations import declared_shape, with_shape
+from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.tools.check.compare import compare, overall
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.feeds import (
@@ -20,10 +22,10 @@ from layoutopt.tools.runtime.feeds import (
     required_inputs,
     textured,
 )
-from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes
+from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes, unequal_namesakes
 from layoutopt.tools.runtime.runner import Runner
 from layoutopt.tools.runtime.subject import Subject, Tensors
-from layoutopt.util.text import shape_text
+from layoutopt.util.text import shape_text, some_of
 
 _SIZES = 2
 _SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))
@@ -82,11 +84,51 @@ class RandomTrials:
                     "the dims are dynamic, but only one of the sizes tried would run"
                 )
             if pairs:
-                return [trial for pair in pairs for trial in pair]
+                unequal = self._unequal_namesakes(runner, inputs, given, pairs, integers)
+                overridden = self._overriding(runner, pairs[0][0], second)
+                return [*(trial for pair in pairs for trial in pair), *unequal, *overridden]
         shapes, error = self._failures[0]
         fed = ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
         advice = "--input-shape or --inputs" if len(candidates) > 1 else "--inputs"
         raise RunError(f"{error} (on random {fed}; {advice} may help)") from error
+
+    def _unequal_namesakes(
+        self,
+        runner: Runner,
+        inputs: list[onnx.ValueInfoProto],
+        given: Mapping[str, Sequence[int]],
+        pairs: list[list[Trial]],
+        integers: range,
+    ) -> list[Trial]:
+        """Trials in which inputs disagree on a dim of one name, if the first model takes any."""
+        found = []
+        free = [info for info in inputs if info.name not in given]
+        for shapes in unequal_namesakes(free, pairs[0][0].shapes, pairs[-1][0].shapes):
+            with suppress(RunError):
+                found.append(self._telling_pair(runner, shapes, integers)[0])
+        return found
+
+    def _overriding(self, runner: Runner, trial: Trial, second: Subject) -> list[Trial]:
+        """Trials that also feed the inputs which have a default: the floats, then the others."""
+        graph, shared = self.first.graph, {value.name for value in second.graph.inputs}
+        defaults = {
+            value.name: weight.read()
+            for value in graph.inputs
+            if (weight := graph.initializers.get(value)) and value.name in shared
+            if weight.dtype in NUMPY_TYPES and weight.readable
+        }
+        rng, found = np.random.default_rng(self.seed), []
+        for kinds in ("f", "biu"):
+            other = {n: _nudged(a, rng) for n, a in defaults.items() if a.dtype.kind in kinds}
+            try:
+                if other:
+                    feeds = trial.feeds | other
+                    found.append(Trial(feeds, self.first.run(runner, feeds), trial.contrast))
+            except RunError:
+                self.warnings.append(
+                    f"{some_of(other)} can be overridden, but only the defaults would run"
+                )
+        return found
 
     def _pairs(
         self, runner: Runner, candidates: list[Shapes], integers: range
@@ -135,6 +177,14 @@ def _narrowed(
             info = with_shape(info, tuple(pins))
         narrowed.append(info)
     return narrowed
+
+
+def _nudged(default: Array, rng: np.random.Generator) -> Array:
+    """Other contents, of the same sign and about the same size."""
+    if default.dtype.kind != "f":
+        return np.asarray(default ^ default.dtype.type(1))
+    factors = rng.uniform(1.05, 1.25, default.shape)
+    return np.asarray(default * factors if default.any() else factors - 1, default.dtype)
 
 
 def _disturbed(feeds: Feeds, seed: int) -> Feeds:

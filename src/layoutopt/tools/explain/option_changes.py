@@ -21,7 +21,7 @@ Keywords = Mapping[str, Any]
 
 _LIMITS = (
     *("include", "exclude", "exclude_op", "keep", "max_rank", "skip_rewrite"),
-    *("channels_first", "channels_last", "permute"),
+    *("channels_first", "channels_last", "permute", "distinct_dims"),
 )
 """The caller's own keywords that can cost a Transpose."""
 _HIGHER_RANK = DEFAULT_MAX_RANK + 2

@@ -115,9 +115,9 @@ class Explanation(Serializable):
         nominal = " at nominal sizes" * self.nominal_sizes
         return [
             f"{has}. {change} and leaves {left:,}, moving {moved}{nominal}.",
-            "That is proven minimal among the layouts that the rules allow and the candidates hold."
+            "No combination of the layouts tried has fewer; other flags or tools may do better."
             if self.proven
-            else "That is not proven minimal, so fewer might do.",
+            else "That is not proven to be the least even among the layouts tried.",
         ]
 
     def __str__(self) -> str:

@@ -1,7 +1,9 @@
 """Sizes to try for a model's dynamic dims, the likeliest first."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 import onnx
 from onnx import TensorProto
@@ -27,6 +29,7 @@ _RARER = (
     *((batch, side) for side in (32, 8, 4, 3, 2, 1) for batch in (1, 2)),
 )
 _MOST_ELEMENTS = 2**22
+_MOST_NAMES = 4
 
 
 def candidate_shapes(
@@ -47,6 +50,29 @@ def candidate_shapes(
         if shapes not in seen and _elements(shapes) <= limit:
             seen.append(shapes)
             yield shapes
+
+
+def unequal_namesakes(
+    inputs: Sequence[onnx.ValueInfoProto], base: Shapes, other: Shapes
+) -> Iterator[Shapes]:
+    """Variants of `base` in which inputs give different sizes to dims of one name.
+
+    For each name, the first input that has it differs from the rest. Then all names do at once.
+    The size is taken from `other`, which is known to run, or else is 1, which broadcasts.
+    """
+    places: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for info in inputs:
+        for axis, dim in enumerate(declared_shape(info) or ()):
+            if isinstance(dim, str):
+                places[dim].append((info.name, axis))
+    firsts = [each[0] for each in places.values() if len({name for name, _ in each}) > 1]
+    groups = [[place] for place in firsts[:_MOST_NAMES]] + [firsts] * (len(firsts) > 1)
+    for group, (start, source) in product(groups, ((base, other), (other, base))):
+        shapes = {name: list(shape) for name, shape in start.items()}
+        for name, axis in group:
+            size = source[name][axis]
+            shapes[name][axis] = size if size != start[name][axis] else 1 + (size == 1)
+        yield {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def _elements(shapes: Shapes) -> int:

@@ -19,6 +19,7 @@ from layoutopt.files.walk import contents, tensors
 from layoutopt.files.wire import merge_into
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.exporter import draft_unchanged
+from layoutopt.tools.runtime.remote import RemoteSession
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "onnx.reference"
@@ -55,7 +56,9 @@ class Runner:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Each output and exposed tensor by name. Raises RunError if the model fails on `feeds`."""
-        session = self._session or self._open()
+        session = self._session
+        if session is None or (isinstance(session, RemoteSession) and not session.worker.is_alive):
+            session = self._session = self._open()
         if self._random:
             self._session = None  # only a new session starts its generators afresh
         with _as_run_error():
@@ -74,7 +77,6 @@ def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _onnxruntime_session(loaded: Loaded, extra: list[str]) -> _Session:
-    import onnxruntime
 
     serialized = _serialized(loaded)
     if serialized is None:
@@ -82,22 +84,10 @@ def _onnxruntime_session(loaded: Loaded, extra: list[str]) -> _Session:
             path = Path(folder, "model.onnx")
             save(draft_unchanged(loaded), path)
             return _onnxruntime_session(load(path), extra)
-    onnxruntime.set_default_logger_severity(3)  # some kernels warn past the session's own logger
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if loaded.folder is not None:
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(loaded.folder))
     # Protobuf merges messages that follow one another, so this adds outputs without a copy.
     more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra])
     serialized += onnx.ModelProto(graph=more).SerializeToString()
-    session = onnxruntime.InferenceSession(
-        serialized, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
-    run: _Session = session.run
-    return run
+    return RemoteSession(serialized, loaded.folder)
 
 
 def _serialized(loaded: Loaded) -> bytes | None:

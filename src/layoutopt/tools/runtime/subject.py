@@ -15,6 +15,7 @@ from layoutopt.ir.names import Perm, inverse
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.feeds import Feeds
 from layoutopt.tools.runtime.runner import Runner
+from layoutopt.util.text import shape_text
 
 Tensors = dict[str, Array]
 
@@ -69,10 +70,31 @@ class Subject:
             raise RunError(f"could not run {self.label}: {error}") from error
 
 
-def _as_array(result: Any) -> Array:
-    """What a runtime returned, as one array. Sequences, maps and optionals are flattened."""
+class Flattened(np.ndarray[Any, Any]):
+    """The elements of a sequence, map or optional, end to end."""
+
+    structure = ""
+    """Its members' keys, types and shapes."""
+
+
+def type_text(result: Any) -> str:
+    """All that is to be said of what a runtime returned, but for its elements."""
+    if isinstance(result, Flattened):
+        return result.structure
     if isinstance(result, dict):
-        result = [result[key] for key in sorted(result)]
-    if not isinstance(result, list):
-        return np.zeros(0) if result is None else np.asarray(result)
-    return np.concatenate([_as_array(part).ravel() for part in result] or [np.zeros(0)])
+        return f"{{{', '.join(f'{key!r}: {type_text(result[key])}' for key in sorted(result))}}}"
+    if isinstance(result, list):
+        return f"[{', '.join(map(type_text, result))}]"
+    array = np.asarray(result)
+    return "none" if result is None else f"{array.dtype}{shape_text(array.shape)}"
+
+
+def _as_array(result: Any) -> Array:
+    if result is not None and not isinstance(result, dict | list):
+        return np.asarray(result)
+    parts = [result[key] for key in sorted(result)] if isinstance(result, dict) else result or []
+    flat = np.concatenate([_as_array(part).ravel() for part in parts] or [np.zeros(0)]).view(
+        Flattened
+    )
+    flat.structure = type_text(result)
+    return flat

@@ -57,6 +57,8 @@ class DimFormatter:
         if atom.kind == "sum":
             text = _joined("+", parts[::-1])
             return text and f"({text.replace('+-1*', '-').replace('+-', '-')})"
+        if atom.kind == "size":
+            return parts[0]
         if atom.kind == "floordiv":
             text = _joined("//", parts)
             return text and f"({text})"

@@ -82,6 +82,7 @@ def summary(
 def _summarize(loaded: Loaded, shapes: InputShapes, selection: Selection) -> Summary:
     model = import_model(loaded)
     pin_input_shapes(model, shapes)
+    model.trusts_names = True
     infer_shapes(model)
     counts, nominal = measure(model), rests_on_nominal_sizes(model)
     moved = (value for node, _ in transposes(model) for value in node.outputs if value)
@@ -117,6 +118,7 @@ def _inlined(loaded: Loaded, shapes: InputShapes) -> Model:
     model = import_model(loaded)
     pin_input_shapes(model, shapes)
     make_initializers_constant(model)
+    model.trusts_names = True
     infer_shapes(model)
     return model
 
