@@ -123,10 +123,12 @@ def loop(b, x, inner):
     like = [*initial, *(_stacked(tensor, 0, trips) for tensor in scanned)]
     if not scanned and b.chance(0.15):
         trips = 0
-    elif b.chance(0.1):  # what no trip scans out has the shape that the runtime makes up
+    elif b.chance(0.15) and all(isinstance(dim, int) for dim in y.shape):
         trips, like = 0, [*initial, *(_stacked(tensor, 0, 0) for tensor in scanned)]
     inputs = [argument(b, trips), b.constant(True), *initial]
     graph = _close(body, [going, *results, *scanned], may_pass=b.chance(0.3))
+    if scanned and not trips:  # unless it is declared, the runtime makes its shape up
+        graph.output[-1].type.CopyFrom(body.declare(y).type)
     return _results(b, "Loop", inputs, {"body": graph}, like)
 
 
