@@ -5,8 +5,11 @@ from pathlib import Path
 
 import layoutopt
 
-ORDER = """errors util files ir rules options report ops serde shapes plan rewrite interface driver
-optimizer tools testing ir_pass cli __main__""".split()  # noqa: SIM905
+ORDER = [
+    *("errors", "util", "files", "ir", "rules", "target", "options", "report", "ops", "serde"),
+    *("shapes", "plan", "patterns", "rewrite", "interface", "driver", "strategy", "optimizer"),
+    *("tools", "testing", "ir_pass", "cli", "__main__"),
+]
 
 
 def test_no_import_points_up_the_pipeline():

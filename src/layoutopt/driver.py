@@ -1,8 +1,10 @@
 """Runs strip, plan and rewrite until no region improves."""
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 
 from layoutopt.ir.copying import release
 from layoutopt.ir.counting import transposes
@@ -10,7 +12,8 @@ from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
-from layoutopt.plan.cost_model import Price, is_better
+from layoutopt.patterns.matching import PATTERNS, find_patterns
+from layoutopt.plan.cost_model import CostModel
 from layoutopt.plan.planner import make_plan
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.report import Counts, Renamed, Rewritten
@@ -18,30 +21,40 @@ from layoutopt.rewrite.cleanup import separate_names
 from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
 from layoutopt.serde.sealing import annotated_names
-from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.shapes.values import MAX_COMPUTED_BYTES
 
 Progress = Callable[[str], None]
 
+_MAX_MENDING = 8
+"""After so many rounds, one is no longer kept just because its plan mends a fault."""
+
 _FRUGAL_BYTES = 256
 """If a round would store too much, it is planned again with only so small constants folded."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
     model: Model
-    changed: bool = False
+    rounds: int = 0
+    """Those that were kept."""
     proven: bool = True
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
+    traits: Counter[str] = field(default_factory=Counter)
     trusted_names: list[str] = field(default_factory=list)
     """The result is right only if the input dims that share one of these names are equal."""
 
-    def note(self, step: Rewrite, shared: set[str], trusted_names: list[str]) -> None:
-        self.changed, self.trusted_names = True, trusted_names
-        self.renamed = _followed(self.renamed, _unambiguous(step, shared))
-        self.rewritten += step.rewritten
+    def after(self, step: Rewrite, shared: set[str]) -> Outcome:
+        """What there is to tell once `step` is kept."""
+        return replace(
+            self,
+            model=step.model,
+            rounds=self.rounds + 1,
+            renamed=_followed(self.renamed, _unambiguous(step, shared)),
+            rewritten=self.rewritten + step.rewritten,
+            traits=self.traits + step.traits,
+        )
 
 
 def measure(model: Model) -> Counts:
@@ -50,80 +63,95 @@ def measure(model: Model) -> Counts:
     return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
 
 
-def remove_transposes(model: Model, options: Options, progress: Progress) -> Outcome:
-    """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up.
+class Driver:
+    """Runs rounds on the versions of one model, and keeps their new names apart."""
 
-    A rewrite can open new candidates, so rounds repeat. Each that is kept lowers the count, or the
-    bytes at the same count, and each that is not narrows the next. So they end, and a second run
-    changes nothing.
-    """
-    outcome, counts = Outcome(model), measure(model)
-    if not counts.transposes:
-        return outcome
-    names = Counter(name for graph in model.scopes() for name in _names(graph))
-    shared = {name for name, scopes in names.items() if scopes > 1}
-    namer = Namer([*names, *(node.name for node in model.nodes())])
-    keep, copied = options.keep | annotated_names(model), set[int]()
-    frozen: set[Node] = set()
-    spare_bytes, doubtful = 0, list[str]()
-    while counts.transposes:
-        progress(f"choosing layouts: {counts.transposes:,} Transposes left")
-        copied |= unshare(model, keep)  # the last round may have added readers
-        check_invariants(model, "unshare")
-        stripped = LayerGraph(model, options, frozen)
-        plan = make_plan(stripped, spare_bytes)
-        step = rewrite(stripped, plan, namer) if plan.changes else None
-        stripped.release()
-        outcome.proven = plan.proven and not frozen
-        if step and not step.stuck:
-            if step.grows_too_much and model.largest_folded > _FRUGAL_BYTES:
-                model.largest_folded = _FRUGAL_BYTES
-                infer_shapes(model, options)
-                continue
-            step.model.largest_folded = MAX_COMPUTED_BYTES
-            infer_shapes(step.model, options, again=True)
-            check_invariants(step.model, "rewrite", model)
-            after = measure(step.model)
-            worthwhile = after.transposes < counts.transposes or not model.trusts_names
-            if worthwhile and not step.grows_too_much and _improves(after, counts, spare_bytes):
-                release(model)
-                model, counts, frozen, spare_bytes = step.model, after, set(), plan.spare_bytes
-                outcome.note(step, shared, doubtful)
-                continue
-        if step and (step.stuck or not model.trusts_names):
-            # Without a node that constrained a dim, that dim counts at its nominal size, which
-            # can spoil a round. Leaving such nodes in place saves the gains of all other regions.
-            culprits = step.stuck or {node for node in model.nodes() if node.constrains_dims}
-            outcome.proven = False
-            if not culprits <= frozen:
-                frozen = frozen | culprits
-                continue
-        if model.trusts_names or options.distinct_dims or not (doubtful := shared_names(model)):
-            break
-        model.trusts_names, frozen = True, set()  # the last resort, which the report owns up to
-        infer_shapes(model, options, again=True)
-        counts = measure(model)
-    if model.trusts_names and not outcome.trusted_names:
-        model.trusts_names = False
-        infer_shapes(model, options, again=True)
-    outcome.model = model
-    reshare(model, copied, namer)
-    if outcome.changed:
-        separate_names(model, namer)
-        left = {name for graph in model.scopes() for name in _names(graph)} - shared
-        left |= _names(model.graph)
-        outcome.renamed = {
-            old: new
-            for old, new in outcome.renamed.items()
-            if old in names and old not in left and new.name in left
+    def __init__(self, model: Model, options: Options, progress: Progress) -> None:
+        self.options, self.progress, self.costs = options, progress, CostModel(options)
+        self.names = Counter(name for graph in model.scopes() for name in _names(graph))
+        self.shared = {name for name, scopes in self.names.items() if scopes > 1}
+        self.namer = Namer([*self.names, *(node.name for node in model.nodes())])
+        self.keep = options.keep | annotated_names(model)
+
+    def replace_patterns(self, start: Outcome, kinds: Collection[str]) -> Outcome:
+        """With every pattern of these kinds replaced; `start` itself, unedited, if none matches."""
+        outcome, frozen = start, set[Node]()
+        ends = {
+            op for op, patterns in PATTERNS.items() if any(kind in kinds for kind, _ in patterns)
         }
-    check_invariants(model, "reshare")
-    return outcome
+        while any(node.op in ends for node in outcome.model.nodes()):
+            stripped = LayerGraph(outcome.model, self.options, frozen)
+            plan = find_patterns(stripped, kinds)
+            step = rewrite(stripped, plan, self.namer) if plan.recipes else None
+            stripped.release()
+            if step is None or (step.stuck and step.stuck <= frozen) or step.grows_too_much:
+                break
+            frozen = frozen | step.stuck
+            if not step.stuck:
+                infer_shapes(step.model, self.options)
+                check_invariants(step.model, "patterns", outcome.model)
+                outcome, frozen = outcome.after(step, self.shared), set()
+        return outcome
+
+    def remove_transposes(self, outcome: Outcome) -> Outcome:
+        """Plans and rewrites until nothing improves. The model of `outcome` is used up.
+
+        A rewrite can open new candidates, so rounds repeat. Each that is kept lowers the price,
+        and each that is not narrows the next. So they end, and a second run changes nothing.
+        """
+        model, options, costs = outcome.model, self.options, self.costs
+        price, has_limits = costs.price_of(model), bool(options.max_rank or options.target.axes)
+        frozen, copied, spare_bytes = set[Node](), set[int](), 0
+        while price.transposes or has_limits:
+            self.progress(f"choosing layouts: {price.transposes:,} Transposes left")
+            copied |= unshare(model, self.keep)  # the last round may have added readers
+            check_invariants(model, "unshare")
+            stripped = LayerGraph(model, options, frozen)
+            plan = make_plan(stripped, spare_bytes)
+            step = rewrite(stripped, plan, self.namer) if plan.changes else None
+            stripped.release()
+            outcome = replace(outcome, proven=plan.proven and not frozen and not step)
+            if step and not step.stuck:
+                if step.grows_too_much and model.largest_folded > _FRUGAL_BYTES:
+                    model.largest_folded = _FRUGAL_BYTES
+                    infer_shapes(model, options)
+                    continue
+                step.model.largest_folded = MAX_COMPUTED_BYTES
+                infer_shapes(step.model, options, again=True)
+                check_invariants(step.model, "rewrite", model)
+                after, mends = (
+                    costs.price_of(step.model),
+                    plan.mends and outcome.rounds < _MAX_MENDING,
+                )
+                better = costs.is_better(after, price._replace(faults=mends), spare_bytes)
+                if better and not step.grows_too_much:
+                    release(model)
+                    model, price, frozen, spare_bytes = step.model, after, set(), plan.spare_bytes
+                    outcome = outcome.after(step, self.shared)
+                    continue
+            # Without a node that constrained a dim, that dim counts at its nominal size, which can
+            # spoil a round. Leaving such nodes alone saves the gains of all other regions.
+            if not step or (culprits := step.stuck or _constraining(model)) <= frozen:
+                break
+            frozen = frozen | culprits
+        reshare(model, copied, self.namer)
+        check_invariants(model, "reshare")
+        return replace(outcome, proven=outcome.proven or not price.transposes)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Makes the names of the result unique, and drops the renamings that lead nowhere."""
+        if not outcome.rounds:
+            return outcome
+        separate_names(outcome.model, self.namer)
+        left = {name for graph in outcome.model.scopes() for name in _names(graph)} - self.shared
+        left |= _names(outcome.model.graph)
+        renamed = outcome.renamed.items()
+        valid = {a: b for a, b in renamed if a in self.names and a not in left and b.name in left}
+        return replace(outcome, renamed=valid)
 
 
-def _improves(new: Counts, old: Counts, spare_bytes: int) -> bool:
-    after, before = (Price(each.transposes, each.bytes_transposed) for each in (new, old))
-    return is_better(after, before, spare_bytes)
+def _constraining(model: Model) -> set[Node]:
+    return {node for node in model.nodes() if node.constrains_dims}
 
 
 def _names(graph: Graph) -> set[str]:

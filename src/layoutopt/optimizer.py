@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from layoutopt.driver import Progress, measure, remove_transposes
+from layoutopt.driver import Progress, measure
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
@@ -27,6 +27,9 @@ from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
 from layoutopt.shapes.infer import infer_shapes
+from layoutopt.strategy import improve
+from layoutopt.target.loader import TargetSource
+from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
 from layoutopt.util.text import some_of
 
@@ -43,6 +46,7 @@ class Result(ModelOutput):
 def optimize(
     model: ModelSource | Loaded,
     *,
+    target: TargetSource | Target | None = None,
     rewrite_ops: bool = False,
     skip_rewrite: Names = (),
     max_rank: int | None = None,
@@ -67,9 +71,11 @@ def optimize(
     the same bytes, and optimizing the result changes nothing.
 
     Args:
+        target: The runtime or compiler to plan for: a built-in name, or the path of a TOML file.
+            The default is ``"portable"``, or ``"fewest"`` with `rewrite_ops`.
         rewrite_ops: May swap an op for an equal form in another layout.
         skip_rewrite: The kinds of rewrite to do without.
-        max_rank: Creates no tensor of a higher rank.
+        max_rank: Creates no tensor of a higher rank, and lowers those that there are.
         channels_first, channels_last: The inputs and outputs to turn to that layout, or True for
             every image-like one.
         permute: For an input or output, the perm that leads from its old layout to its new one.
@@ -89,6 +95,7 @@ def optimize(
         InternalError: A bug in layoutopt.
     """
     options = settle(
+        target=target,
         rewrite_ops=rewrite_ops,
         skip_rewrite=skip_rewrite,
         max_rank=max_rank,
@@ -128,7 +135,7 @@ def optimize(
             check_invariants(graph, "interface")
             infer_shapes(graph, options)
         stale = seal_for_stale_outputs(graph)
-        outcome = remove_transposes(graph, options, say)
+        outcome = improve(graph, options, say)
         if outcome.trusted_names:
             shared = some_of(outcome.trusted_names)
             warnings.append(
@@ -137,7 +144,7 @@ def optimize(
             )
         report = Report(
             before,
-            measure(outcome.model) if outcome.changed or changes else before,
+            measure(outcome.model) if outcome.rounds or changes else before,
             proven=outcome.proven,
             nominal_sizes=nominal or rests_on_nominal_sizes(outcome.model),
             renamed=outcome.renamed,
@@ -148,7 +155,7 @@ def optimize(
             else tuple(layout_hints(outcome.model, CostModel(options))),
             warnings=tuple(warnings),
         )
-        changed = outcome.changed or edited or input_shape or changes
+        changed = outcome.rounds or edited or input_shape or changes
         draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
         release(outcome.model)
         if stale and not (edited or input_shape or changes) and fails_inference(draft, loaded):

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layoutopt.errors import OptionError
-from layoutopt.rules.traits import REWRITES
+from layoutopt.rules.traits import ALL_REWRITES, REWRITES
+from layoutopt.target.loader import TargetSource, load_target
+from layoutopt.target.model import Target
 from layoutopt.util.selection import Selection
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class AxisRule:
 class Options:
     """The settled options that planning reads. `optimize` documents them."""
 
+    target: Target = field(default_factory=lambda: load_target("portable"))
     rewrites: frozenset[str] = frozenset()
     count_first: bool = False
     """The count outranks speed, as it does under ``--rewrite-ops``."""
@@ -61,6 +64,7 @@ def listed(names: Names) -> tuple[str, ...]:
 
 def settle(
     *,
+    target: TargetSource | Target | None = None,
     rewrite_ops: bool = False,
     skip_rewrite: Names = (),
     max_rank: int | None = None,
@@ -75,8 +79,10 @@ def settle(
     """Raises OptionError for a keyword that makes no sense for any model."""
     skipped, pointwise = listed(skip_rewrite), frozenset(listed(elementwise))
     for name in skipped:
-        if name not in REWRITES:
-            raise OptionError(f"no rewrite is named {name!r}; the names are {', '.join(REWRITES)}")
+        if name not in ALL_REWRITES:
+            raise OptionError(
+                f"no rewrite is named {name!r}; the names are {', '.join(ALL_REWRITES)}"
+            )
     if max_rank is not None and (not isinstance(max_rank, int) or max_rank < 1):
         raise OptionError(f"the highest rank must be a positive integer, not {max_rank!r}")
     for op, rule in (rules or {}).items():
@@ -87,10 +93,13 @@ def settle(
     for op in sorted({*pointwise, *(rules or {})}):
         if op.rpartition(".")[0] in ("", "ai.onnx"):
             raise OptionError(f"{op!r} is not a custom op: name one as DOMAIN.OP")
+    chosen = load_target(("fewest" if rewrite_ops else "portable") if target is None else target)
+    wanted = {*chosen.rewrites, *(REWRITES if rewrite_ops else ())}
     return Options(
-        rewrites=frozenset(REWRITES).difference(skipped) if rewrite_ops else frozenset(),
+        target=chosen,
+        rewrites=frozenset(kind for kind in wanted - {*skipped} if not chosen.forbids(kind)),
         count_first=rewrite_ops,
-        max_rank=max_rank,
+        max_rank=max_rank or chosen.max_rank,
         distinct_dims=distinct_dims,
         selection=Selection(listed(include), listed(exclude)),
         excluded_ops=frozenset(listed(exclude_op)),

@@ -45,20 +45,17 @@ def verdict_on(case):
 
 def verdict_with_lost_gains(case):
     """Also fails a case for which the driver dropped a plan. That is safe, but hints at a bug."""
-    improves, rewrite, losses = driver._improves, driver.rewrite, []
+    rewrite, losses = driver.rewrite, []
 
-    def watched_improves(new, old, *budget):
-        if not improves(new, old, *budget):
-            losses.append(Failure("round thrown away", f"{old} became {new}"))
-        return improves(new, old, *budget)
-
-    def watched_rewrite(*arguments):
-        step = rewrite(*arguments)
+    def watched_rewrite(stripped, *arguments):
+        if stripped.frozen:
+            losses.append(Failure("round dropped", sorted(map(repr, stripped.frozen))))
+        step = rewrite(stripped, *arguments)
         if step.stuck:
             losses.append(Failure("round stuck", sorted(map(repr, step.stuck))))
         return step
 
-    with mock.patch.multiple(driver, _improves=watched_improves, rewrite=watched_rewrite):
+    with mock.patch.object(driver, "rewrite", watched_rewrite):
         verdict = verdict_on(case)
     return Verdict("failed", losses[0]) if losses and not verdict.failure else verdict
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutopt.errors import OptionError
-from layoutopt.rules.traits import REWRITES
+from layoutopt.rules.traits import ALL_REWRITES
 
 _CHANNEL_FLAGS = ("channels_first", "channels_last")
 
@@ -67,15 +67,20 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
 
     further = parser.add_argument_group("going further than a drop-in replacement")
     further.add_argument(
+        "--target",
+        metavar="NAME",
+        help="plan for this runtime or compiler, or for a TOML file; see 'layoutopt targets'",
+    )
+    further.add_argument(
         "--rewrite-ops", action="store_true", help="swap ops for equal forms in another layout"
     )
     further.add_argument(
         "--skip-rewrite",
         action="append",
         default=[],
-        choices=REWRITES,
+        choices=ALL_REWRITES,
         metavar="NAME",
-        help=f"switch off one kind of rewrite: {', '.join(REWRITES)} (repeatable)",
+        help=f"switch off one kind of rewrite: {', '.join(ALL_REWRITES)} (repeatable)",
     )
     for flag, layout in (("--channels-first", "NCHW"), ("--channels-last", "NHWC")):
         further.add_argument(
@@ -109,7 +114,10 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
         help="never rely on input dims of one name being equal",
     )
     limits.add_argument(
-        "--max-rank", type=natural, metavar="N", help="create no tensor of a higher rank"
+        "--max-rank",
+        type=natural,
+        metavar="N",
+        help="lower every tensor to this rank where that can be done",
     )
 
 
@@ -123,7 +131,7 @@ def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     for flag in (
         *("rewrite_ops", "skip_rewrite", "max_rank", "permute", "freeze_initializers"),
         *("input_shape", "include", "exclude", "exclude_op", "keep", "elementwise"),
-        "distinct_dims",
+        *("distinct_dims", "target"),
     ):
         keywords[flag] = getattr(args, flag)
     return path, keywords

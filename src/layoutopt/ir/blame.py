@@ -16,7 +16,7 @@ def blame(node: Node, error: Exception) -> Exception:
 
 
 def _complaint(node: Node) -> str | None:
-    if node.proto is None or node.bodies or "." in node.op:
+    if node.proto is None or node.bodies or not onnx.defs.has(node.op):
         return None
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": node.opset}

@@ -78,6 +78,8 @@ class Node:
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
     sealed: bool = False
     """It must stay as it is, and read and write its tensors under their names."""
+    cancelled: bool = False
+    """It is a Transpose that the target cancels against its own, and so never runs."""
     constrains_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     leaves_dims_open: bool = False
@@ -109,7 +111,7 @@ class Node:
         """A copy with other operands. This is many times faster than ``dataclasses.replace``."""
         new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
         new.bodies, new.callee = self.bodies, self.callee
-        new.opaque, new.sealed = self.opaque, self.sealed
+        new.opaque, new.sealed, new.cancelled = self.opaque, self.sealed, self.cancelled
         new.leaves_dims_open, new.attribute_names = self.leaves_dims_open, self.attribute_names
         return new
 

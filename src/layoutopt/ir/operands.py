@@ -3,7 +3,7 @@
 from typing import Any
 
 from layoutopt.ir.dims import Dim, Shape, static
-from layoutopt.ir.model import Node, Value
+from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import Perm
 
 
@@ -99,3 +99,12 @@ def transpose_perm(node: Node) -> Perm:
     source = node.input(0)
     rank = len(source.shape or ()) if source else 0
     return tuple(node.attribute("perm") or reversed(range(rank)))
+
+
+def taken_branch(node: Node) -> Graph | None:
+    """The body that an If runs, if its condition is known."""
+    condition = node.inputs[0].data if node.inputs and node.inputs[0] else None
+    if condition is None or condition.size != 1 or condition.dtype != bool or node.proto is None:
+        return None
+    names = [each.name for each in node.proto.attribute if each.HasField("g")]
+    return dict(zip(names, node.bodies)).get("then_branch" if condition.item() else "else_branch")

@@ -1,6 +1,7 @@
 """Convolutions."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from onnx import TensorProto
 from onnx import TensorProto as Types
@@ -9,7 +10,7 @@ from layoutopt.ir.dims import Dim, Shape, as_size, nominal, numel, static, symbo
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
-from layoutopt.ir.orders import EMPTY, Layout, natural, permuted
+from layoutopt.ir.orders import EMPTY, UNCHANGED, Layout, permuted
 from layoutopt.ops.matmul_candidates import Suggestions
 from layoutopt.ops.registry import (
     CHANNELS_FIRST,
@@ -24,6 +25,7 @@ from layoutopt.ops.registry import (
 )
 from layoutopt.rules.axiswise import vector, whole
 from layoutopt.rules.choices import Choice, Context, Proposer, Rule, itself
+from layoutopt.rules.letters import Kind, Operand, Piece, signature
 from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
@@ -83,15 +85,37 @@ def _conv(node: Node, context: Context) -> Rule:
         whole(node.output(0), [BATCH, FILTERS, *spatial]),
     ]
     proposers = [reindexing(node, operands, kinds)]
-    if context.rewrites and groups == 1 and not any(EMPTY in each.shape for each in operands):
+    one_filter = weights[0] == 1 and rank == 4
+    if (
+        (context.rewrites or one_filter)
+        and groups == 1
+        and not any(EMPTY in each.shape for each in operands)
+    ):
         window = Window(node, weights[2:])
         pointwise = numel(weights[2:]) == 1 and set(window.strides) == {1} and not any(window.pads)
+        if pointwise and one_filter:
+            proposers.append(_rows_as_batch(node, operands))
         if pointwise and "conv-to-matmul" in context.rewrites:
             as_product = Suggestions(node, context, operands, spatial[0], CHANNELS, FILTERS)
             proposers.append(as_product.propose)
-        if "first-conv" in context.rewrites and _comes_first(node):
-            proposers.append(_channels_last(node, window))
+        if not context.rewrites.isdisjoint(("first-conv", "blocks-into-conv")):
+            proposers.append(partial(_with_larger_kernel, node, context, operands, window))
     return Rule(tuple(range(len(operands) - 1)), (0,), tuple(proposers))
+
+
+def _rows_as_batch(node: Node, operands: list[Operand]) -> Proposer:
+    """``(n h) c 1 w -> (n h) 1 1 w``, for a 1x1 Conv with one filter, as in a box head."""
+    (n, c, h, w), others = operands[0].shape, operands[1:-1]
+    data = Layout(permuted((n, c, h, w), (0, 2, 1, 3)), (n * h, c, 1, w))
+    layouts = (
+        data,
+        *(Layout(UNCHANGED, each.shape) for each in others),
+        Layout(UNCHANGED, (n * h, 1, 1, w)),
+    )
+    choice = Choice(layouts, lambda: [itself(node)], ("conv-rows-as-batch",))
+    return lambda port, layout: (
+        [choice] * (not port and bool(layout.order) and layout.order == data.order)
+    )
 
 
 _MAX_PREPROCESSING = 64
@@ -110,35 +134,63 @@ def _comes_first(node: Node) -> bool:
     return False
 
 
-def _channels_last(node: Node, window: Window) -> Proposer:
-    """``n 1 h (w c), o 1 h (w c) -> n o h w``: the last axis steps over whole pixels."""
-    data, weights = natural(operand(node, 0)).shape, natural(operand(node, 1)).shape
-    perm = (0, *range(2, len(data)), 1)
+def _with_larger_kernel(
+    node: Node, context: Context, operands: list[Operand], window: Window, port: int, layout: Layout
+) -> Iterator[Choice]:
+    """``n c (h i) (w j), o c (h i) (w j) -> n o h w``, where the channels were ``c i j``.
 
-    def folded(shape: tuple[Dim, ...]) -> Layout:
-        return Layout(permuted(shape, perm), (shape[0], 1, *shape[2:-1], shape[-1] * shape[1]))
-
-    def propose(port: int, layout: Layout) -> Iterator[Choice]:
-        kernel, pads = static(folded(weights).shape[2:]), _explicit_pads(window, data[2:])
-        channels = data[1]
-        if port or not layout.order or layout.order != folded(data).order or pads is None:
+    Channels that are stored inside a spatial axis stay there, and the kernel, stride and pads grow
+    to step over them. That absorbs a space-to-depth, and with ``c i`` empty it reads channels last.
+    """
+    data, weights = operands[:2]
+    shared = signature((data, weights), tuple((letter, Kind.WHOLE) for letter in data.letters[2:]))
+    pieces = [
+        piece
+        for axis in (not port and layout.order and shared.pieces(0, layout)) or ()
+        for piece in axis
+    ]
+    present = [letter for letter, size in zip(*data[:2]) if letter != CHANNELS and size != 1]
+    if [piece for piece in pieces if piece.letter != CHANNELS] != list(map(Piece, present)):
+        return
+    inside: dict[int, list[Piece]] = {letter: [] for letter in (CHANNELS, *data.letters[2:])}
+    owner = CHANNELS if data.shape[0] == 1 else BATCH
+    for piece in pieces:
+        if piece.letter != CHANNELS:
+            owner = CHANNELS if piece.letter == BATCH else piece.letter
+        elif owner == BATCH:
             return
-        if kernel is None or not isinstance(channels, int) or window.dilations[-1] != 1:
-            return
-        if operand(node, 0).dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
-            return
-        last = len(kernel) - 1
-        attributes = {
-            "auto_pad": None,
-            "kernel_shape": list(kernel),
-            "strides": [*window.strides[:-1], window.strides[-1] * channels],
-            "pads": [p * channels if i % len(kernel) == last else p for i, p in enumerate(pads)],
-        }
-        rest = [natural(value) for value in (*node.inputs[2:], *node.outputs) if value]
-        layouts = (folded(data), folded(weights), *rest)
-        yield Choice(layouts, lambda: [itself(node, attributes=attributes)], ("first-conv",))
-
-    return propose
+        else:
+            inside[owner].append(piece)
+    rest = [tuple(inside[CHANNELS]), *((Piece(k), *inside[k]) for k in data.letters[2:])]
+    moved, kernel = (
+        shared.layout(0, [(Piece(BATCH),), *rest]),
+        shared.layout(1, [(Piece(FILTERS),), *rest]),
+    )
+    pads, holders = _explicit_pads(window, data.shape[2:]), [k for k in inside if inside[k]]
+    if not moved or not kernel or pads is None or holders in ([], [CHANNELS]):
+        return
+    sizes, own = static(kernel.shape[2:]), static(weights.shape[2:])
+    kind = "blocks-into-conv" if len(holders) > 1 else "first-conv"
+    if (
+        not sizes
+        or not own
+        or kind not in context.rewrites
+        or (kind == "first-conv" and not _comes_first(node))
+    ):
+        return
+    growth = [new // old for new, old in zip(sizes, own)]
+    if operand(node, 0).dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16) or any(
+        factor > 1 and step > 1 for factor, step in zip(growth, window.dilations)
+    ):
+        return
+    attributes = {
+        "auto_pad": None,
+        "kernel_shape": list(sizes),
+        "strides": [stride * factor for stride, factor in zip(window.strides, growth)],
+        "pads": [pad * factor for pad, factor in zip(pads, growth * 2)],
+    }
+    layouts = (moved, kernel, *(Layout(UNCHANGED, each.shape) for each in operands[2:]))
+    yield Choice(layouts, lambda: [itself(node, attributes=attributes)], (kind,))
 
 
 def _explicit_pads(window: Window, sizes: tuple[Dim, ...]) -> list[int] | None:
@@ -184,3 +236,6 @@ define("ConvTranspose", _FIXED, shape=_transposed_shape, mult_adds=_transposed_m
 define("DeformConv", _FIXED, shape=None, weights={1: "W", 3: "B"})
 define("QLinearConv", _FIXED, types=like(7), weights={3: "W", 8: "B"})
 define("ms.FusedConv", _FIXED)
+
+
+define("ms.QLinearConv", _FIXED, types=like(7), weights={3: "W", 8: "B"}, channels_first=False)

@@ -25,6 +25,7 @@ from layoutopt.rules.axiswise import (
     aligned,
     axiswise,
     outputs_like,
+    trait_if,
     vector,
     whole,
     with_attributes,
@@ -55,6 +56,15 @@ def _broadcasting(node: Node, context: Context) -> Rule:
     """``n h w c, c -> n h w c``"""
     inputs = _broadcast_inputs(node, _operands(node), len(shape_of(node.output(0))))
     return axiswise(context, inputs, {0: whole(node.output(0))}, Form(with_attributes(node)))
+
+
+def _prelu(node: Node, context: Context) -> Rule:
+    """``n c h w, c 1 1 -> n c h w``"""
+    result = whole(node.output(0))
+    inputs = _broadcast_inputs(node, (0, 1), len(result.letters))
+    sloped = [letter for letter, size in zip(*inputs[1][:2]) if size != 1] if 1 in inputs else []
+    moved = trait_if("prelu-channels-last", lambda a: bool(sloped) and a.positions(sloped) != [1])
+    return axiswise(context, inputs, {0: result}, Form(with_attributes(node), traits=moved))
 
 
 def _broadcast_shape(node: Node, facts: Facts) -> Shape:
@@ -123,7 +133,7 @@ define("Min", BROADCASTING, evaluate=pointwise(np.minimum, minimum))
 define("And", BROADCASTING, evaluate=pointwise(np.logical_and))
 define("Or", BROADCASTING, evaluate=pointwise(np.logical_or))
 define("BitShift", BROADCASTING, ignores_attributes=True)
-define("PRelu", BROADCASTING, weights={1: "slope"})
+define("PRelu", BROADCASTING, rule=_prelu, weights={1: "slope"})
 define("Where", BROADCASTING, types=like(1), evaluate=lambda n, s, *a: np.where(*a), copies=True)
 define("ms.QLinearAdd ms.QLinearMul", BROADCASTING, data=(0, 3))
 define("ms.QLinearWhere", BROADCASTING, types=like(1))
@@ -145,4 +155,15 @@ define(
     Family(f"{ANY_LAYOUT}, except in training mode", _dropout, data=(0,)),
     shape=lambda node, facts: [input_shape(node)] * 2,
     types=lambda node: [type_of(node), Types.BOOL if node.opset >= 10 else type_of(node)],
+)
+
+
+define("ms.BiasAdd", Family(_BIAS_LAST, shape=same))
+define(
+    "ms.BiasSplitGelu",
+    Family(_BIAS_LAST),
+    shape=lambda node, facts: (
+        *input_shape(node)[:-1],
+        facts.quotient(shape_of(node.input(0), 1)[-1], 2),
+    ),
 )

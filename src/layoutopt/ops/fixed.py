@@ -1,10 +1,17 @@
 """Ops whose layout is fixed, each with the reason."""
 
-from layoutopt.ir.dims import Dim, numel
+from layoutopt.ir.dims import Dim, Shape, numel
+from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import shape_of
 from layoutopt.ops.registry import CHANNELS_FIRST_ONLY, Family, define
 from layoutopt.rules.shapes import same
+
+
+def _recurrent_shapes(node: Node, facts: Facts) -> list[Shape]:
+    steps, batch, _ = shape_of(node.input(0), 3)[:3]
+    state = shape_of(node.input(1), 3)[0], batch, shape_of(node.input(2), 3)[1]
+    return [(steps, *state), state, state]
 
 
 def _recurrent_mult_adds(node: Node) -> Dim:
@@ -13,20 +20,14 @@ def _recurrent_mult_adds(node: Node) -> Dim:
     return steps * (numel(shape_of(node.input(1))) + numel(shape_of(node.input(2))))
 
 
-def _attention_mult_adds(node: Node) -> Dim:
-    """Queries by keys, then scores by values: each element of Q and of Y meets every key."""
-    keys = shape_of(node.input(1), 3)[-2]
-    if past := node.input(4):
-        keys += shape_of(past, 4)[-2]
-    return keys * (numel(shape_of(node.input(0))) + numel(shape_of(node.output(0))))
-
-
-define(
-    "GRU LSTM RNN ms.DynamicQuantizeLSTM",
-    Family("needs time first: runtimes do not implement its other layout", recurrent=True),
+_RECURRENT = Family(
+    "needs time first: runtimes do not implement its other layout",
     mult_adds=_recurrent_mult_adds,
     weights={1: "W", 2: "R", 3: "B", 7: "P"},
+    recurrent=True,
 )
+define("GRU LSTM RNN", _RECURRENT)
+define("ms.DynamicQuantizeLSTM", _RECURRENT, shape=_recurrent_shapes)
 
 _IMAGE = Family(CHANNELS_FIRST_ONLY, channels_first=True)
 define("MaxRoiPool MaxUnpool", _IMAGE)
@@ -39,10 +40,9 @@ define(
     SoftmaxCrossEntropyLoss TensorScatter ai.onnx.preview.FlexAttention""",
     _POSITIONAL,
 )
-define("Attention", _POSITIONAL, mult_adds=_attention_mult_adds, data=(0, 1, 2))
 define("NonMaxSuppression", _POSITIONAL, data=())
 define("ReverseSequence", _POSITIONAL, shape=same)
-define("RotaryEmbedding STFT", _POSITIONAL, data=(0,))
+define("STFT", _POSITIONAL, data=(0,))
 
 _RANDOM = Family("draws its numbers in storage order", random=True)
 define("Bernoulli Multinomial RandomNormal RandomUniform", _RANDOM)

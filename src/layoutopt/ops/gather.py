@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 from onnx import TensorProto
+from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
 from layoutopt.ir.dims import Shape, as_size, symbol
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axis
-from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, like
+from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, like, type_of
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -27,6 +28,14 @@ from layoutopt.rules.shapes import concrete, same
 def _gather_shape(node: Node, facts: Facts) -> Shape:
     shape = input_shape(node)
     axis = axis_of(node, 0, len(shape))
+    return (*shape[:axis], *input_shape(node, 1), *shape[axis + 1 :])
+
+
+def _blocks_shape(node: Node, facts: Facts) -> Shape:
+    shape = input_shape(node)
+    axis = wrap_axis(node.attribute("gather_axis", 0), len(shape))
+    if type_of(node) == Types.UINT8:  # each byte holds several codes
+        shape = (*shape[:-1], shape[-1] * (8 // (node.attribute("bits", 4) or 8)))
     return (*shape[:axis], *input_shape(node, 1), *shape[axis + 1 :])
 
 
@@ -119,3 +128,9 @@ define("GatherElements", _BY_ELEMENTS, shape=lambda node, facts: input_shape(nod
 _BY_TUPLES = Family("holds tuples of indices that address axes by position")
 define("GatherND", _BY_TUPLES, data=(0,))
 define("ScatterND", _BY_TUPLES, shape=same, evaluate=_scatter_nd)
+
+
+define(
+    "ms.GatherBlockQuantized",
+    Family("reads a table of packed blocks", shape=_blocks_shape, types=like(2)),
+)

@@ -17,6 +17,7 @@ from layoutopt.rules.axiswise import (
     aligned,
     axiswise,
     outputs_like,
+    over_last_axis,
     vector,
     whole,
     with_attributes,
@@ -84,6 +85,27 @@ def _by_vector(node: Node, context: Context) -> Rule:
     return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
 
 
+def _by_rows(node: Node, context: Context) -> Rule:
+    """``a b k -> a b n``, for onnxruntime's products by one quantized matrix."""
+    per_row = node.op.endswith("ToFloat") and any(
+        numel(shape_of(v)) != 1 for v in node.inputs[2:5:2] if v
+    )
+    if per_row or not (node.attribute("N") or len(input_shape(node, 1)) == 2):
+        raise Unknown("its second factor or its scales have batch axes")
+    return over_last_axis(node, context, [0], same_rank=True)
+
+
+def _fused_shape(node: Node, facts: Facts) -> Shape:
+    factors = []
+    for index, name in enumerate("AB"):
+        shape = shape_of(node.input(index), 2)
+        if node.attribute(f"transBatch{name}"):
+            shape = (*shape[1:-1], shape[0], shape[-1])
+        factors.append((*shape[:-2], *shape[:-3:-1]) if node.attribute(f"trans{name}") else shape)
+    a, b = factors
+    return (*broadcast_shapes([a[:-2], b[:-2]]), a[-2], b[-1])
+
+
 def _matmul_mult_adds(node: Node) -> Dim:
     """``... m k, ... k n``, where a vector has no m or no n."""
     left, right = shape_of(node.input(0), 1), shape_of(node.input(weight_index(node)), 1)
@@ -147,11 +169,26 @@ _MATMUL = Family(
     weights=_FACTORS,
 )
 define("MatMul", _MATMUL, ends_fusion=True)
-define("MatMulInteger", _MATMUL, types=fixed_types(Types.INT32))
+define("MatMulInteger", _MATMUL, types=fixed_types(Types.INT32), dynamic_kernel=True)
 define("QLinearMatMul", _MATMUL, types=like(7), weights={0: "A", 3: "B"})
-_FUSED = Family("needs its matrix axes last", mult_adds=_matmul_mult_adds)
+_FUSED = Family(
+    "needs its matrix axes last; its batch axes go in any order",
+    _by_rows,
+    lambda _: "needs its matrix axes last",
+    shape=_matmul_shape,
+    mult_adds=_matmul_mult_adds,
+)
 define("ms.DynamicQuantizeMatMul", _FUSED, weights=_FACTORS | {4: "C"})
-define("ms.MatMulIntegerToFloat", _FUSED, weights=_FACTORS | {6: "C"})
+define("ms.MatMulIntegerToFloat", _FUSED, weights=_FACTORS | {6: "C"}, types=like(2))
+define("ms.GemmFastGelu", _FUSED, weights=_FACTORS | {2: "C"})
+define(
+    "ms.MatMulNBits ms.MatMulBnb4",
+    _FUSED,
+    shape=lambda node, facts: (*input_shape(node)[:-1], node.attribute("N", -1)),
+    mult_adds=lambda node: numel(input_shape(node)) * node.attribute("N", 0),
+    weights={1: "B", 5: "C"},
+)
+define("ms.FusedMatMul", Family("needs its matrix axes last", shape=_fused_shape))
 
 _GEMM = Family(
     "reads either factor transposed, but writes rows first",

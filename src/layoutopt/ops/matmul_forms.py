@@ -118,6 +118,9 @@ class MatrixProduct(NamedTuple):
     ) -> ProductForm | None:
         """`axes` are those of the two factors and the result. A `bias` is the addend's axis."""
         was = self.op if self.is_float else "MatMul"
+        if op != was and self.context.same_op:
+            return None
+        traits += ("weight-on-left",) * (swapped and self.weighted)
         traits += _CHANGES.get((was, op), ())
         adds_after = self.adds and op != "Gemm" and bias is None
         rewrites = REWRITES.keys() & traits
@@ -196,6 +199,10 @@ def _gemm(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | 
     # Runtimes pack a constant second factor once, and lose that if it comes first.
     traits = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
+    was_transposed = product.op == "Gemm" and product.signature.operands[A].letters[0] != product.m
+    traits += ("gemm-transposes-first",) * (
+        first and product.weighted and not (swapped or was_transposed)
+    )
     traits += ("batched-matmul-as-gemm",) * _is_batched(product)
     sizes = product.signature.sizes[RESULT]
     if product.op == "Conv" and sum(static([sizes[piece.letter]]) is None for piece in left) > 1:

@@ -6,7 +6,7 @@ from onnx import TensorProto as Types
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, wrap_axes
+from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axes
 from layoutopt.ops.registry import (
     AXES_REMAPPED,
     CHANNELS_FIRST,
@@ -22,6 +22,7 @@ from layoutopt.rules.axiswise import (
     aligned,
     axiswise,
     outputs_like,
+    over_last_axis,
     vector,
     whole,
     with_attributes,
@@ -49,6 +50,23 @@ def _layer_norm(node: Node, context: Context) -> Rule:
     native = Form(recipe, lambda a: a.trails(tail))
     other = decomposed(node, "layer-norm", _decomposed_layer_norm, tail)
     return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
+
+
+def _simplified_norm(node: Node, context: Context) -> Rule:
+    rank = len(input_shape(node))
+    if axis_of(node, -1, rank) != rank - 1 or len(input_shape(node, 1)) != 1:
+        raise Unknown(_AXES_LAST)
+    return over_last_axis(node, context, [0], same_rank=True)
+
+
+def _embedded_shapes(node: Node, facts: Facts) -> list[Shape]:
+    tokens = (*shape_of(node.input(0), 2), shape_of(node.input(2), 2)[1])
+    return [tokens, tokens[:1], tokens]
+
+
+def _embedded_types(node: Node) -> list[int]:
+    real = type_of(node, 2) if type_of(node, 2) not in (Types.INT8, Types.UINT8) else Types.FLOAT
+    return [real, Types.INT32, real]
 
 
 def _from_end(arrangement: Arrangement, letters: list[int]) -> int:
@@ -164,8 +182,29 @@ define(
 )
 define("RMSNormalization", _LAYER_NORM, shape=same, types=like(1))
 define(
+    "SimplifiedLayerNormalization",  # onnxruntime puts it in the standard domain
+    _LAYER_NORM,
+    rule=_simplified_norm,
+    shape=_layer_norm_shapes,
+    types=lambda node: [type_of(node, 1), node.attribute("stash_type", Types.FLOAT)],
+    is_standard=False,
+)
+define(
     "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization",
-    Family(_AXES_LAST, shape=same, types=fixed_types(None)),
+    _LAYER_NORM,
+    rule=lambda node, context: over_last_axis(node, context, [0, 1], same_rank=True),
+    shape=lambda node, facts: [*_layer_norm_shapes(node, facts), input_shape(node)],
+    types=fixed_types(None, Types.FLOAT, Types.FLOAT, None),
+    weights={2: "scale", 3: "bias"},
+)
+define(
+    "ms.EmbedLayerNormalization ms.QEmbedLayerNormalization",
+    Family("reads rows of token ids, and writes tokens first", shape=_embedded_shapes),
+    types=_embedded_types,
+)
+define(
+    "ms.GroupNorm ms.SkipGroupNorm",
+    Family("runs in the layout that its attribute names", shape=same),
 )
 define("MeanVarianceNormalization", Family(AXES_REMAPPED, _mean_variance_norm, shape=same))
 

@@ -51,6 +51,7 @@ define("DequantizeLinear ms.DequantizeLinear", _LINEAR, types=_real_type, dequan
 define(
     "DynamicQuantizeLinear",
     UNARY,
+    dynamic_kernel=True,
     shape=lambda node, facts: [input_shape(node), (), ()],
     types=fixed_types(Types.UINT8, Types.FLOAT, Types.UINT8),
 )

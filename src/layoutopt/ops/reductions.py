@@ -9,7 +9,7 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, axis_of, input_shape, integers, wrap_axes
+from layoutopt.ir.operands import Unknown, axes_or_all, axis_of, input_shape, integers, wrap_axes
 from layoutopt.ops.registry import AXES_REMAPPED, AXIS_REMAPPED, Family, define, fixed_types
 from layoutopt.rules.arguments import is_runtime, runtime_axes, takes_axes_input
 from layoutopt.rules.axiswise import (
@@ -17,13 +17,14 @@ from layoutopt.rules.axiswise import (
     Form,
     axiswise,
     outputs_like,
-    trait_if,
     whole,
     with_attributes,
 )
 from layoutopt.rules.choices import Context, Recipe, Rule, itself
+from layoutopt.rules.decompose import channel_mean
 from layoutopt.rules.letters import Kind
 from layoutopt.rules.shapes import unknown_dims
+from layoutopt.rules.traits import Traits
 
 
 def _reduced_axes(node: Node, rank: int) -> list[int]:
@@ -66,11 +67,14 @@ def _reduction(node: Node, context: Context) -> Rule:
             return [itself(node, {1: np.array(positions, np.int64)})]
         return [itself(node, attributes={"axes": positions})]
 
-    def leaves_last(arrangement: Arrangement) -> bool:
+    def traits(arrangement: Arrangement) -> Traits:
         trailed = bool(axes) and min(axes) + len(axes) == len(data.letters)
-        return trailed and not arrangement.trails(axes)
+        found = ("reduction-off-last-axes",) * (trailed and not arrangement.trails(axes))
+        was_there = axes == [1] and len(data.letters) == 4
+        averages = node.op == "ReduceMean" and not was_there
+        return found + (channel_mean(arrangement, axes) if averages else ())
 
-    form = Form(recipe, traits=trait_if("reduction-off-last-axes", leaves_last))
+    form = Form(recipe, traits=traits)
 
     outputs = outputs_like(node, _kept(node, len(data.letters), axes))
     return axiswise(context, {0: data}, outputs, form, marked=axes)
@@ -106,4 +110,13 @@ define("ReduceProd", _REDUCTION, evaluate=_reduce_prod)
 define(
     "ArgMax ArgMin",
     Family(AXIS_REMAPPED, _arg_reduction, shape=_arg_shape, types=fixed_types(Types.INT64)),
+)
+
+
+define(
+    "ms.QLinearReduceMean",
+    Family("keeps its axes"),
+    shape=lambda node, facts: _collapsed(
+        node, input_shape(node), axes_or_all(node.attribute("axes"), len(input_shape(node)))
+    ),
 )

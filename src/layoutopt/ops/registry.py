@@ -65,6 +65,8 @@ class Family:
     data: tuple[int, ...] | None = None
     """The inputs whose elements are worked on, if others only set the op up."""
 
+    is_standard: bool = True
+    """False for an op that a runtime puts in the standard domain, though onnx lacks it."""
     structural: bool = False
     """The pipeline itself handles it, so it needs no rule."""
     activation: bool = False
@@ -79,6 +81,8 @@ class Family:
     """Its result counts as a weight if its first input is one."""
     quantizes: bool = False
     dequantizes: bool = False
+    dynamic_kernel: bool = False
+    """Runtimes fuse it with what follows into a kernel that quantizes as it runs."""
     channels_first: bool = False
     """It reads and writes images, with their channels on axis 1."""
     ends_fusion: bool = False

@@ -29,7 +29,7 @@ TO_THE_END = 1_000_000_000
 """A Slice bound this large is taken to reach the end of a dynamic axis, as converters mean it."""
 
 
-def _ranges(node: Node, rank: int) -> list[tuple[int, Dim, Dim, Dim]]:
+def slice_ranges(node: Node, rank: int) -> list[tuple[int, Dim, Dim, Dim]]:
     """A Slice's (axis, start, end, step), for each axis that it names."""
     starts, ends = numbers(node, "starts", 1) or [], numbers(node, "ends", 2) or []
     axes = integers(node, "axes", 3)
@@ -40,7 +40,7 @@ def _ranges(node: Node, rank: int) -> list[tuple[int, Dim, Dim, Dim]]:
     return list(zip(axes, starts, ends, steps))
 
 
-def _clamped_range(size: int, start: int, end: int, step: int) -> range:
+def clamped_range(size: int, start: int, end: int, step: int) -> range:
     """The indexes that a Slice takes along an axis of known size."""
     if step == 0 or (step < 0 and end >= 2**31 - 1):  # runtimes disagree on the second
         raise Unknown("its step or end is out of range")
@@ -52,14 +52,14 @@ def _clamped_range(size: int, start: int, end: int, step: int) -> range:
 
 def _sliced_shape(node: Node, facts: Facts) -> Shape:
     shape = input_shape(node)
-    for axis, start, end, step in _ranges(node, len(shape)):
+    for axis, start, end, step in slice_ranges(node, len(shape)):
         shape = replaced(shape, axis, _slice_length(shape[axis], start, end, step))
     return shape
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if plain := static((size, start, end, step)):
-        return len(_clamped_range(*plain))
+        return len(clamped_range(*plain))
     if step == -1 and start == -1 and isinstance(end, int) and end <= -TO_THE_END:
         return size
 
@@ -82,7 +82,7 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
 def _span(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
     """The indexes that a Slice takes, if they are known and adjacent."""
     plain = static((size, start, end, step))
-    return _clamped_range(*plain) if plain and step == 1 else None
+    return clamped_range(*plain) if plain and step == 1 else None
 
 
 def _rule(node: Node, context: Context) -> Rule:
@@ -90,7 +90,7 @@ def _rule(node: Node, context: Context) -> Rule:
     if is_runtime(node, 3):
         return runtime_axes(node, context, 3)
     data = whole(node.input(0))
-    ranges = _ranges(node, len(data.letters))
+    ranges = slice_ranges(node, len(data.letters))
     spans = {axis: _span(data.shape[axis], *bounds) for axis, *bounds in ranges}
     if is_runtime(node, 1) or is_runtime(node, 2):
         spans = dict.fromkeys(spans)
@@ -125,10 +125,10 @@ def _rule(node: Node, context: Context) -> Rule:
 
 
 def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *bounds: Array) -> Array:
-    for axis, *span in _ranges(node, array.ndim):
+    for axis, *span in slice_ranges(node, array.ndim):
         if (plain := static(span)) is None:
             raise Unknown("a bound is symbolic")
-        array = np.take(array, np.array(_clamped_range(array.shape[axis], *plain), int), axis)
+        array = np.take(array, np.array(clamped_range(array.shape[axis], *plain), int), axis)
     return array
 
 

@@ -10,17 +10,20 @@ from typing import NamedTuple
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.dims import Shape
+from layoutopt.ir.dtypes import is_packed, nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, between, compose, natural
 from layoutopt.ops.custom import described
 from layoutopt.ops.lookup import rule_for
-from layoutopt.ops.registry import OPS
-from layoutopt.plan.cost_model import CostModel
+from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.plan.cost_model import FAULT, CostModel
+from layoutopt.plan.limits import LayerLimits, merged
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
 from layoutopt.rules.choices import Choice, Context, Proposer, Recipe, Rule
 from layoutopt.rules.letters import Signature
+from layoutopt.target.model import FORBIDDEN
 
 MAX_CHOICES = 32
 """The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
@@ -53,22 +56,30 @@ class Layer:
     choices: list[Choice] = field(default_factory=list)
     layouts: list[tuple[Layout, ...]] = field(default_factory=list)
     """For each choice, the layout of each port relative to its source."""
-    penalties: list[int] = field(default_factory=list)
+    penalties: list[float] = field(default_factory=list)
     sees_all: list[bool] = field(default_factory=list)
     """For each port, whether it has as many axes of real size as any other."""
 
+    constant: list[bool] = field(default_factory=list)
+
     def __post_init__(self) -> None:
+        self.constant = [is_constant(port.value) for port in self.ports]
         shapes = [port.value.shape or () for port in self.ports]
         ranks = [len(shape) - shape.count(1) for shape in shapes]
         most = max(ranks)
         self.sees_all = [rank == most for rank in ranks]
         self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe), 0)
 
+    @property
+    def bytes(self) -> int:
+        """The size of its result."""
+        return nominal_bytes(self.ports[-1].value)
+
     def varies(self, port: int) -> bool:
         own = self.layouts[0][port]
         return any(each[port] != own for each in self.layouts)
 
-    def add(self, choice: Choice, penalty: int) -> bool:
+    def add(self, choice: Choice, penalty: float) -> bool:
         """Holds a choice, unless it is known or cannot be reached. True if it is new."""
         orders, alike = [layout.order for layout in choice.layouts], 0
         for index, held in enumerate(self.choices):
@@ -119,7 +130,8 @@ class Candidates:
         self.reasons: dict[Node, str | None] = {}
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
-        if stripped.transposed:
+        self.limits = LayerLimits(stripped)
+        if stripped.unsettled or self.limits.applies:
             self._add_scope_links()
             self._spread()
 
@@ -159,10 +171,17 @@ class Candidates:
         self._add(node, reads, writes, rule)
 
     def context_of(self, node: Node) -> Context:
-        alias = self.stripped.aliases.get(data) if (data := node.input(0)) else None
+        data, weight = (self._dequantizer(node.input(index)) for index in (0, 1))
+        if weight and OPS[node.op].mult_adds and is_constant(node.input(1)):
+            codes = weight.input(0)
+            blocked = weight.attribute("block_size") or (codes and is_packed(codes.dtype))
+            return self.context.with_integer_weight(keeps_op=bool(blocked) or not data)
+        return self.context.quantized() if data else self.context
+
+    def _dequantizer(self, value: Value | None) -> Node | None:
+        alias = self.stripped.aliases.get(value) if value else None
         writer = alias.source.value.producer if alias else None
-        quantized = writer is not None and OPS[writer.op].dequantizes
-        return self.context.quantized() if quantized else self.context
+        return writer if writer and OPS[writer.op].dequantizes else None
 
     def _writes_source(self, value: Value) -> bool:
         alias = self.stripped.aliases.get(value)
@@ -194,6 +213,9 @@ class Candidates:
             ports.append(Port(value, slot, source, view))
         ports += [Port(value, None, aliases[value].source, UNCHANGED) for value in writes]
         layer = Layer(node, ports, rule.proposers, rule.signature)
+        layer.penalties[0] = FAULT * self.limits.faults(
+            node, rule.signature, layer.choices[0].layouts
+        )
         self.layers.append(layer)
         for index, port in enumerate(ports):
             if port.slot:
@@ -226,10 +248,13 @@ class Candidates:
                     if port.source and each != own:
                         offer(port.source, each)
 
-        for source in self.stripped.transposed:
+        for source in self.stripped.unsettled:
             layouts = dict.fromkeys([natural(source.value), *(use.layout for use in source.uses)])
             for layout in layouts if len(layouts) > 1 else ():
                 offer(source, layout)
+        for node in self.stripped.model.nodes() if self.limits.applies else ():
+            for layer, index, layout in self._remedies(node):
+                propose(layer, index, layout)
         while queue or postponed:
             if queue:
                 *_, source, layout = heapq.heappop(queue)
@@ -243,12 +268,31 @@ class Candidates:
                 if all(each[index].order != layout.order for each in layer.layouts):
                     propose(layer, index, layout)
 
+    def _remedies(self, node: Node) -> Iterator[tuple[Layer, int, Layout]]:
+        """Layouts, relative to the source, that may bring a node within the target's limits."""
+        ranks = [len(value.shape or ()) for value in (*node.inputs, *node.outputs) if value]
+        if node.op not in self.limits.axes and max(ranks, default=0) <= (
+            self.limits.max_rank or 99
+        ):
+            return
+        if node in self.stripped.layers and not OPS[node.op].structural:
+            self._ask(node)
+        end = next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)
+        if end and (layer := end[0]).penalties[0] and layer.signature:
+            index = max(
+                range(len(layer.ports)),
+                key=lambda i: (len(layer.layouts[0][i].shape), layer.sees_all[i]),
+            )
+            for order, shape in self.limits.remedies(node, layer.signature, index):
+                if (order_there := compose(layer.ports[index].view, order)) is not None:
+                    yield layer, index, Layout(order_there, shape)
+
     def _propose(self, layer: Layer, index: int, layout: Layout) -> Iterator[tuple[Layout, ...]]:
+        """Gives `layer` the choices that suit `layout` at one port, and yields the new ones."""
         if layout == layer.layouts[0][index] or len(layer.choices) >= MAX_CHOICES:
             return
-        order = between(layer.ports[index].view, layout.order)
-        limit, naturals = self.context.max_rank, layer.choices[0].layouts
-        if order is None or (not order and _is_idle(layer, naturals[index].shape, layout.shape)):
+        order, own = between(layer.ports[index].view, layout.order), layer.choices[0].layouts[index]
+        if order is None or (not order and _is_idle(layer, own.shape, layout.shape)):
             return
         if len(layer.ports) > _MANY_PORTS and layer.signature:
             # An answer takes time for every port, so ports that would get the same do not ask.
@@ -257,16 +301,37 @@ class Candidates:
                 return
             layer.asked.add(question)
         try:
-            for proposer in layer.proposers:
-                for choice in proposer(index, Layout(order, layout.shape)):
-                    too_high = any(
-                        len(new.shape) > limit and len(new.shape) > len(old.shape)
-                        for new, old in zip(choice.layouts, naturals)
-                    )
-                    if not too_high and layer.add(choice, self.costs.penalty(choice.traits)):
-                        yield layer.layouts[-1]
+            for choice in self._offers(layer, index, Layout(order, layout.shape)):
+                if self._admit(layer, choice):
+                    yield layer.layouts[-1]
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
+
+    def _offers(self, layer: Layer, index: int, layout: Layout) -> Iterator[Choice]:
+        """What the rule has for `layout`. If the target forbids that, axes are merged."""
+        for proposer in layer.proposers:
+            for choice in proposer(index, layout):
+                yield choice
+                ranks = [len(each.shape) for each in choice.layouts]
+                forbidden = self.costs.penalty(choice.traits) == FORBIDDEN
+                rank = min(self.limits.wanted_rank, max(ranks) - forbidden)
+                if 3 <= rank < max(ranks) and layer.signature:
+                    port = index if ranks[index] == max(ranks) else ranks.index(max(ranks))
+                    for lower in merged(choice.layouts[port], rank):
+                        yield from proposer(port, lower)
+
+    def _admit(self, layer: Layer, choice: Choice) -> bool:
+        own, limit = layer.choices[0].layouts, self.context.max_rank
+        if any(
+            len(new.shape) > max(limit, len(old.shape)) for new, old in zip(choice.layouts, own)
+        ):
+            return False
+        if layer.node and (traits := self.limits.traits(own, choice, layer.constant)):
+            choice = choice._replace(traits=choice.traits + traits)
+        penalty = self.costs.penalty(choice.traits)
+        faults = FAULT * self.limits.faults(layer.node, layer.signature, choice.layouts)
+        allowed = penalty != FORBIDDEN and faults <= layer.penalties[0]
+        return allowed and layer.add(choice, penalty + faults)
 
 
 def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
@@ -275,7 +340,12 @@ def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
     Merged or split axes could save at most a Reshape, and would spread through the whole graph.
     Only a quantized group needs them, as it may have no Reshape inside.
     """
-    if layer.node is None or OPS[layer.node.op].quantizes or OPS[layer.node.op].dequantizes:
+    if (
+        layer.penalties[0]
+        or layer.node is None
+        or OPS[layer.node.op].quantizes
+        or OPS[layer.node.op].dequantizes
+    ):
         return False
     return len(own) != len(proposed) and 1 not in own[1:]
 

@@ -1,60 +1,40 @@
 """The one place that turns traits into numbers, and that says whether a plan is better.
 
-Costs rank so: Transposes, then penalties, then bytes, then edits. The solver sees the first three
-as the real part of a number, and edits as its imaginary part, which only breaks ties.
+Where the count comes first, costs rank so: faults, Transposes, penalties, bytes, edits. For a
+target with rates they rank so: faults, the sum of all costs, edits. The solver sees edits as the
+imaginary part of a number, which only breaks ties.
 """
 
+from __future__ import annotations
+
+import math
 from typing import NamedTuple
 
+from layoutopt.ir.counting import runs_of_scopes, transposes
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.model import Model, Node, Value
+from layoutopt.ops.blocks import BLOCK_OPS
+from layoutopt.ops.registry import OPS, is_view
 from layoutopt.options import Options
-from layoutopt.plan.edges import Reshapes
-from layoutopt.rules.traits import Traits
+from layoutopt.plan.routes import Reshapes
+from layoutopt.rules.traits import ALL_REWRITES, TRAITS, Traits
+from layoutopt.target.model import FORBIDDEN
 
-TRANSPOSE = 4096
+TRANSPOSE = 10_000
 """The penalty that is worth as much as one Transpose."""
 
-_PENALTIES = {
-    "reduction-off-last-axes": 1,  # slower, and no longer fused into a norm
-    "softmax-off-last-axis": 1,  # onnxruntime transposes inside
-    "slice-on-last-axis": 1,
-    "mirror-pad-off-last-axes": 1,  # accelerators mirror only the last two axes
-    "nearest-resize-channels-last": 1,
-    "linear-shrink-channels-last": 1,
-    "linear-enlarge-channels-last": TRANSPOSE,  # small Transposes would merge into a large one
-    "matmul-as-gemm": 1,
-    "gemm-as-matmul": 1,
-    "batched-matmul-as-gemm": TRANSPOSE,  # attention is no longer fused; OpenVINO transposes anyway
-    "gemm-merges-dynamic-axes": 2,  # parting them again takes more nodes than a MatMul's Add
-    "conv-not-2d": 3,  # slower than a swapped MatMul
-    "separate-bias": 1,
-    "parts-fused-pair": 1,
-    "scattering-transpose": TRANSPOSE + 1,  # onnxruntime copies element by element
-    "matmul-to-conv": 2,
-    "conv-to-matmul": 1,
-    "swap-matmul": 3,
-    "fold-heads": 1,
-    "layer-norm": 4,
-    "batch-norm": 1,
-    "instance-norm": 4,
-    "global-pool": 1,
-    "softmax": 3,
-    "depth-to-space": 0,
-    "first-conv": 2,
-}
-_COUNT_FIRST = {
-    "linear-enlarge-channels-last": 8,
-    "batched-matmul-as-gemm": 8,
-    "scattering-transpose": 9,
-}
-"""Where the count outranks speed, no trait is worth a whole Transpose."""
+FAULT = 64 * TRANSPOSE
+"""The penalty for what breaks a limit of the target, and so leaves the accelerator."""
 
 MOST_WEIGHT, LEAST_WEIGHT = 2.0 * TRANSPOSE, 2.0**-16
 """What a Transpose may cost, as a multiple of all the bytes that a region moves. At the first, the
 count decides; at the second, bytes do."""
 
+LAYER_EDIT = 1j
+
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
-LAYER_EDIT = 1j
+_SLOWER = 20  # where the count outranks speed, no trait has a higher penalty
 
 
 class Price(NamedTuple):
@@ -67,59 +47,130 @@ class Price(NamedTuple):
     dynamic: int = 0
     """The Transposes whose bytes are only nominal."""
     penalty: int = 0
+    faults: int = 0
+    """The layers and edges that break a limit of the target."""
+    cost: float = 0
+    """By the target's rates."""
 
 
-class Rates(NamedTuple):
-    """What it costs to reorder one tensor."""
+class EdgeRates(NamedTuple):
+    """What it costs to rearrange one tensor."""
 
-    transpose: int
-    scatter: int
-    """With a Transpose that copies element by element."""
-    blocks: int
-    """With a DepthToSpace or SpaceToDepth."""
+    transpose: float
+    absorbed: float
+    """A Transpose that its reader runs at no cost."""
+    blocks: float
+    """A DepthToSpace or SpaceToDepth."""
+    scattering: float
+    """On top, for a Transpose that copies element by element."""
+    high_rank: float
+    reshape: float
+    fault: float
+
+
+class Scale(NamedTuple):
+    """Puts Transposes, bytes and penalties on one scale."""
+
+    each: float
+    per_byte: float
+    penalty_grows: bool
+    """A penalty is a share of a Transpose with its bytes, and not only of `each`."""
+
+    def transpose(self, size: int) -> float:
+        return self.each + round(size * self.per_byte)
+
+    def penalty(self, penalty: float, size: int) -> float:
+        if not penalty or penalty == FORBIDDEN:
+            return penalty
+        whole = self.transpose(size) if self.penalty_grows else self.each
+        return penalty * max(whole // TRANSPOSE, 1)
 
 
 class CostModel:
     def __init__(self, options: Options) -> None:
-        self._penalties = _PENALTIES | (_COUNT_FIRST if options.count_first else {})
+        self.target = options.target
+        self.by_rates = self.target.objective == "cost" and not options.count_first
+        """Whether the target's rates decide, rather than the count."""
+        self._penalties: dict[str, float] = {}
+        for trait in (*TRAITS, *ALL_REWRITES):
+            penalty = self.target.price(trait) * TRANSPOSE
+            if penalty != FORBIDDEN:
+                penalty = math.ceil(
+                    round(min(penalty, _SLOWER if options.count_first else FAULT / 4), 6)
+                )
+            self._penalties[trait] = penalty
+        self.rated = Scale(self.target.rates.transpose, 1, penalty_grows=True)
 
-    def penalty(self, traits: Traits) -> int:
+    def penalty(self, traits: Traits) -> float:
+        """FORBIDDEN if the target forbids one of them."""
         return sum([self._penalties[trait] for trait in traits]) if traits else 0
 
-    def per_penalty(self, weight: float) -> int:
-        return max(round(weight * _BYTE_LEVELS) // TRANSPOSE, 1)
+    def scale(self, weight: float, region_bytes: int) -> Scale:
+        """`weight` is what a Transpose costs, as a multiple of the bytes that its region moves."""
+        if self.by_rates:
+            return self.rated
+        return Scale(round(weight * _BYTE_LEVELS), _BYTE_LEVELS / max(region_bytes, 1), False)
 
-    def rates(self, weight: float, share: float, traits: Traits, scattering: Traits) -> Rates:
-        """For a tensor with this `share` of its region's bytes. Any new Transpose of it has
-        `traits`, and one that scatters has `scattering` too."""
-        unit = self.per_penalty(weight)
-        cost = round(weight * _BYTE_LEVELS) + round(share * _BYTE_LEVELS)
-        cost += unit * self.penalty(traits)
-        return Rates(cost, cost + unit * self.penalty(scattering), round(cost * _BLOCKS_SHARE))
+    def edge_rates(self, scale: Scale, size: int, traits: Traits, scattering: Traits) -> EdgeRates:
+        """For a tensor of `size` bytes. Any new Transpose of it has `traits`, and one that scatters
+        has `scattering` too."""
+        whole = scale.transpose(size) + scale.penalty(self.penalty(traits), size)
+        return EdgeRates(
+            transpose=whole,
+            absorbed=0 if self.by_rates else scale.each,
+            blocks=whole * _BLOCKS_SHARE // 1 if whole != FORBIDDEN else whole,
+            scattering=scale.penalty(self.penalty(scattering), size),
+            high_rank=scale.penalty(self.penalty(("high-rank-transpose",)), size),
+            reshape=self.reshape(size) if self.by_rates else 0,
+            fault=scale.penalty(FAULT, size),
+        )
+
+    def reshape(self, size: int) -> float:
+        return round(self.target.rates.reshape + self.target.rates.reshape_byte * size)
+
+    def is_affordable(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:
+        """Whether `new` moves no more bytes than `old` and those that were saved elsewhere, and
+        runs no more Transposes repeatedly. Mending a fault is worth any bytes."""
+        if self.by_rates or new.faults < old.faults:
+            return True
+        return new.bytes <= old.bytes + spare_bytes and new.repeated <= old.repeated
+
+    def is_better(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:
+        """Whether `new` is worth changing `old` for.
+
+        Fewer bytes alone do not justify a slower form, nor a Transpose that is smaller only at
+        some sizes.
+        """
+        if self.by_rates or new.faults != old.faults:
+            return self.rank(new) < self.rank(old)
+        if not self.is_affordable(new, old, spare_bytes) or new.transposes > old.transposes:
+            return False
+        harmless = new.penalty <= old.penalty and new.dynamic <= old.dynamic
+        return new.transposes < old.transposes or (new.bytes < old.bytes and harmless)
+
+    def rank(self, price: Price) -> tuple[float, ...]:
+        """Of several plans that are all better than the input, the lowest is taken."""
+        if self.by_rates:
+            return price.faults, price.cost
+        return price.faults, price.transposes, price.bytes
+
+    def price_of(self, model: Model) -> Price:
+        """What the layout work of a model comes to, but for what the consumer cancels."""
+        sizes = [size for node, size in transposes(model) if not node.cancelled]
+        cost = 0.0
+        for graph, runs in runs_of_scopes(model).items() if self.by_rates else ():
+            for node in graph.nodes:
+                if (is_view(node.op) or node.op in BLOCK_OPS) and (value := node.output(0)):
+                    cost += self._cost_of(node, value, runs * nominal_bytes(value))
+        return Price(len(sizes), sum(sizes), cost=cost)
+
+    def _cost_of(self, node: Node, value: Value, size: int) -> float:
+        if node.cancelled or node.op == "Identity":
+            return 0
+        if OPS[node.op].reshapes:
+            return 0 if value.data is not None else self.reshape(size)
+        return self.rated.transpose(size) * (1 if node.op == "Transpose" else _BLOCKS_SHARE)
 
 
 def edits(reshapes: Reshapes) -> complex:
     return 2j * reshapes.nodes + 4j * reshapes.computed
-
-
-def is_affordable(new: Price, old: Price, spare_bytes: int = 0) -> bool:
-    """Whether `new` moves no more bytes than `old` and those that were saved elsewhere, and runs
-    no more Transposes repeatedly."""
-    return new.bytes <= old.bytes + spare_bytes and new.repeated <= old.repeated
-
-
-def is_better(new: Price, old: Price, spare_bytes: int = 0) -> bool:
-    """Whether `new` is worth changing `old` for.
-
-    Fewer bytes alone do not justify a slower form, nor a Transpose that is smaller only at
-    some sizes.
-    """
-    if not is_affordable(new, old, spare_bytes) or new.transposes > old.transposes:
-        return False
-    harmless = new.penalty <= old.penalty and new.dynamic <= old.dynamic
-    return new.transposes < old.transposes or (new.bytes < old.bytes and harmless)
-
-
-def rank(price: Price) -> tuple[int, int]:
-    """Of several plans that are all better than the input, the lowest is taken."""
-    return price.transposes, price.bytes

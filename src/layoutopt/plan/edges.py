@@ -1,100 +1,46 @@
-"""What it takes to get a source from the layout that it is written in to one that is read."""
-
-from enum import Enum
-from functools import lru_cache
-from typing import NamedTuple
+"""What may lie on the edges of the layer graph, and what runtimes fuse across them."""
 
 from onnx import TensorProto
 
-from layoutopt.ir.dims import Shape
+from layoutopt.ir.dims import numel
 from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Node
-from layoutopt.ir.orders import Layout, Order, between, finest_move, move, moved_unknowns
-from layoutopt.ops.blocks import block_move
+from layoutopt.ir.operands import transpose_perm
+from layoutopt.ir.orders import dims_of
 from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.plan.routes import Limits
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 
 
-class Route(Enum):
-    SAME_ORDER = "at most a Reshape"
-    TRANSPOSE = "one Transpose, and perhaps Reshapes"
-    BLOCKS = "one DepthToSpace or SpaceToDepth, and perhaps Reshapes"
-    NONE = "no one node does it"
-
-
-class Reshapes(NamedTuple):
-    nodes: int = 0
-    computed: int = 0
-    """Those whose target must be computed at run time."""
-
-
-class Limits(NamedTuple):
-    """What may be placed on the edges of one source."""
-
-    rank: int
-    block_opset: int
-    """The opset for DepthToSpace and SpaceToDepth; 0 if they are not to be used."""
-
-
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:
-    ranks = [len(node.outputs[0].shape or ()) for node in source.nodes if node.outputs[0]]
-    rank = max(stripped.max_rank, len(source.value.shape or ()), *ranks)
-    blocks = "depth-to-space" in stripped.options.rewrites and rank >= 4
-    usable = blocks and source.value.dtype == TensorProto.FLOAT
-    return Limits(rank, source.graph.opset if usable else 0)
-
-
-@lru_cache(maxsize=1 << 15)
-def route(written: Layout, read: Layout, limits: Limits) -> tuple[Route, Reshapes]:
-    """The way from one layout to another, and the Reshapes that it takes."""
-    if written.order == read.order:
-        return Route.SAME_ORDER, _reshapes((written.shape, read.shape))
-    blocks = block_move(written, read, limits.block_opset) if limits.block_opset else None
-    step = blocks or move(written, read)
-    if step is None or len(step.shape) > limits.rank:
-        return Route.NONE, Reshapes()
-    reshapes = _reshapes((written.shape, step.shape), (step.result, read.shape))
-    return Route.BLOCKS if blocks else Route.TRANSPOSE, reshapes
-
-
-def _reshapes(*steps: tuple[Shape, Shape]) -> Reshapes:
-    needed = [step for step in steps if step[0] != step[1]]
-    return Reshapes(len(needed), sum(moved_unknowns(*step) > 1 for step in needed))
-
-
-@lru_cache(maxsize=1 << 12)
-def scatters(written: Order, read: Order) -> bool:
-    """Whether a Transpose moves the innermost axis, and is more than a stack of 2-D ones.
-
-    onnxruntime then copies element by element, which takes tens of times as long.
-    """
-    order = between(written, read)
-    if not order or order[-1][1] == 1:
-        return False
-    return finest_move(order).perm not in ((1, 0), (0, 2, 1))
+    options, usual = stripped.options, stripped.usual_rank
+    rank = stripped.max_rank if options.max_rank else max(stripped.max_rank, source.rank)
+    if options.target.forbids("high-rank-transpose"):
+        rank = min(rank, usual)
+    blocks = (
+        "depth-to-space" in options.rewrites
+        and rank >= 4
+        and source.value.dtype == TensorProto.FLOAT
+    )
+    return Limits(rank, usual, options.target.cpu_perms, source.graph.opset * blocks)
 
 
 def is_fused(source: Source) -> bool:
-    """Whether runtimes fuse a source's writer with its reader, which a new Transpose would part.
-
-    They fuse a QuantizeLinear with its DequantizeLinear, and a layer with its bias or scale.
-    """
-    writer = source.value.producer
-    readers = [reader for use in source.uses if isinstance(reader := use.slot[0], Node)]
-    if writer is None or source.transposes:
+    """Whether runtimes fuse a source's writer with its reader, such as a bias or a scale."""
+    if not source.transposes and any(map(_is_signed_pair, source.uses)):
+        return True
+    if source.nodes or source.value.producer is None or len(source.uses) != 1:
         return False
-    if OPS[writer.op].quantizes:
-        return any(OPS[reader.op].dequantizes for reader in readers)
-    if source.nodes or len(readers) != 1:
-        return False
-    return readers[0].op in ("Add", "Div", "Mul") and any(map(is_constant, readers[0].inputs))
+    reader = source.uses[0].slot[0]
+    affine = isinstance(reader, Node) and reader.op in ("Add", "Div", "Mul")
+    return affine and isinstance(reader, Node) and any(map(is_constant, reader.inputs))
 
 
-def allowance(use: Use) -> EdgeOps:
+def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
     """The most that may lie on an edge.
 
-    Runtimes find an integer kernel by the pattern DequantizeLinear, op, QuantizeLinear, so nothing
-    new may come between those. Nor may it on a type that runtimes cannot move.
+    Runtimes find an integer kernel by a pattern such as DequantizeLinear, op, QuantizeLinear, so
+    nothing new may come between those. Nor may it on a type that runtimes cannot move.
     """
     value, (reader, index) = use.alias.source.value, use.slot
     writer = value.producer
@@ -102,11 +48,70 @@ def allowance(use: Use) -> EdgeOps:
         return use.alias.crossed
     if writer is None or not isinstance(reader, Node):
         return EdgeOps.TRANSPOSE
+    if _is_in_dynamic_kernel(writer) or _is_signed_pair_at_a_product(use, stripped):
+        return use.alias.crossed
     dequantized = OPS[writer.op].dequantizes
     quantized = OPS[reader.op].quantizes and index == 0 and not value.weight
+    if dequantized and is_constant(value) and not quantized and not use.alias.order:
+        # Runtimes fold a weight's Transpose through its DequantizeLinear, but not a Reshape.
+        return EdgeOps.RESHAPE if use.alias.crossed is EdgeOps.RESHAPE else EdgeOps.NOTHING
     between_groups = dequantized and quantized and use.alias.stage is value
     return (
         use.alias.crossed
         if (dequantized or quantized) and not between_groups
         else EdgeOps.TRANSPOSE
     )
+
+
+def _is_signed_pair(use: Use) -> bool:
+    """onnxruntime has kernels for signed codes only where it finds their QuantizeLinear and
+    DequantizeLinear side by side."""
+    value, reader = use.alias.source.value, use.slot[0]
+    if value.dtype != TensorProto.INT8 or not value.producer or not isinstance(reader, Node):
+        return False
+    return (
+        OPS[value.producer.op].quantizes and OPS[reader.op].dequantizes and not is_constant(value)
+    )
+
+
+def _is_signed_pair_at_a_product(use: Use, stripped: LayerGraph) -> bool:
+    if not _is_signed_pair(use):
+        return False
+    layers = stripped.layers
+    near = (*layers.predecessors(use.alias.source.writer), *layers.successors(use.slot[0]))
+    return any(isinstance(node, Node) and OPS[node.op].mult_adds for node in near)
+
+
+def _is_in_dynamic_kernel(writer: Node) -> bool:
+    """Whether it is one of DynamicQuantizeLinear, an integer product and Cast, which fuse."""
+    if writer.op == "Cast" and (read := writer.input(0)) and read.producer:
+        writer = read.producer
+    return OPS[writer.op].dynamic_kernel
+
+
+def is_absorbed(use: Use, stripped: LayerGraph) -> bool:
+    """Whether the target runs the Transpose on this edge as part of a MatMul."""
+    order, reader, shape = use.alias.order, use.slot[0], dims_of(use.value)
+    if not order or len(shape) < 2 or "matmul-operand" not in stripped.options.target.absorbs:
+        return False
+    last = use.value.producer
+    swap = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+    if (
+        use.alias.transposes != 1
+        or not last
+        or last.op != "Transpose"
+        or transpose_perm(last) != swap
+    ):
+        return False
+    if isinstance(reader, Node) and reader.op in ("Div", "Mul") and (scaled := reader.output(0)):
+        factors = [each for each in reader.reads() if each is not use.value]
+        if all(numel(each.shape or ()) == 1 for each in factors) and scaled in stripped.aliases:
+            return (
+                all(
+                    getattr(each, "op", "") == "MatMul"
+                    for each in stripped.layers.successors(reader)
+                )
+                if reader in stripped.layers
+                else False
+            )
+    return isinstance(reader, Node) and reader.op == "MatMul"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,17 +12,11 @@ from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
 from layoutopt.plan.candidates import Candidates, Layer
-from layoutopt.plan.cost_model import (
-    LEAST_WEIGHT,
-    MOST_WEIGHT,
-    Price,
-    is_affordable,
-    is_better,
-    rank,
-)
-from layoutopt.plan.problem import Problem, TensorEdges, price
+from layoutopt.plan.cost_model import FAULT, LEAST_WEIGHT, MOST_WEIGHT, Price
+from layoutopt.plan.problem import Problem
 from layoutopt.plan.solver import solve
 from layoutopt.plan.strip import LayerGraph, Slot, Source
+from layoutopt.plan.tensors import Picks, TensorEdges
 from layoutopt.report import Rewritten
 from layoutopt.rules.choices import Recipe
 
@@ -43,6 +38,9 @@ class Plan:
     regions: list[Region] = field(default_factory=list)
     proven: bool = True
     """No choice among the candidates has fewer Transposes, whatever bytes it moves."""
+    mends: bool = False
+    """It brings some layer or edge within the limits of the target."""
+    traits: Counter[str] = field(default_factory=Counter)
     spare_bytes: int = 0
     """How many fewer bytes than the input model the result is sure to move."""
 
@@ -59,8 +57,8 @@ class Region(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    picks: dict[Layer, int]
-    counts: list[int]
+    picks: Picks
+    rebuilt: list[Source]
     price: Price
 
 
@@ -73,22 +71,24 @@ def make_plan(stripped: LayerGraph, spare_bytes: int = 0) -> Plan:
         outcome = search.best(plan.spare_bytes * search.has_known_bytes)
         reached = outcome.price if outcome else search.now
         plan.proven &= search.exact and reached.transposes <= search.least.transposes
-        plan.spare_bytes += (search.now.bytes - reached.bytes) * search.has_known_bytes
+        saved = (search.now.bytes - reached.bytes) * search.has_known_bytes
+        plan.spare_bytes = max(plan.spare_bytes + saved, 0)
+        plan.mends |= reached.faults < search.now.faults
         search.outcome = outcome
     for search in searches:
         if search.outcome:
-            _record(plan, search.tensors, search.outcome)
+            _record(plan, search.outcome)
     return plan
 
 
 def regions(candidates: Candidates) -> list[Region]:
-    """The regions that hold a Transpose.
+    """The regions that hold a Transpose, or something past a limit of the target.
 
     Two layers bear on each other if both can change the layout of one tensor. So the regions are
     the components of the layer graph, once each edge is cut loose from the ends that cannot.
     """
     stripped, varying = candidates.stripped, nx.Graph()
-    varying.add_nodes_from(stripped.transposed)
+    varying.add_nodes_from(stripped.unsettled)
     ends = [candidates.readers.get(slot) for _, _, slot in stripped.layers.edges]
     for layer, port in (*candidates.writers.values(), *filter(None, ends)):
         if layer.varies(port):
@@ -98,8 +98,11 @@ def regions(candidates: Candidates) -> list[Region]:
     for component in nx.connected_components(varying):
         members = sorted(component, key=position.__getitem__)
         sources = [member for member in members if isinstance(member, Source)]
-        if any(source.transposes for source in sources):
-            found.append(Region([each for each in members if isinstance(each, Layer)], sources))
+        layers = [member for member in members if isinstance(member, Layer)]
+        if any(source in stripped.unsettled for source in sources) or any(
+            layer.penalties[0] for layer in layers
+        ):
+            found.append(Region(layers, sources))
     varying.clear()  # it refers to itself, and would otherwise wait for the collector
     return found
 
@@ -110,8 +113,15 @@ class _Search:
     def __init__(self, region: Region, candidates: Candidates) -> None:
         self.layers, self.costs, self.exact = region.layers, candidates.costs, True
         self.tensors = [TensorEdges(source, candidates) for source in region.sources]
-        self.now = price(self.tensors, [source.transposes for source in region.sources])
-        self.has_known_bytes = all(tensor.has_known_bytes for tensor in self.tensors)
+        # One Transpose that grows with the square of a sequence is never worth several that do not.
+        steepest = max([1, *(each.degree for each in self.tensors if each.source.transposes)])
+        for each in self.tensors:
+            if each.degree > steepest:
+                each.bar_transposes()
+        self.has_known_bytes = all(each.runs == 1 and not each.degree for each in self.tensors)
+        """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
+        self._prices_now = [each.price_now(self.costs) for each in self.tensors]
+        self.now = self._total(self._prices_now, dict.fromkeys(self.layers, 0))
         self.fewest = self._solve(MOST_WEIGHT)
         self.least = self.fewest.price if self.fewest else self.now
         self.outcome: _Outcome | None = None
@@ -125,43 +135,53 @@ class _Search:
         The plan with the fewest may move too many bytes, or run one more often. Only then are
         bytes weighted more, by bisection, until a plan fits.
         """
-        found = [self.fewest]
-        if self.layers and not (self.fewest and is_affordable(self.least, self.now, spare_bytes)):
+        found, costs = [self.fewest], self.costs
+        if self.layers and not (
+            self.fewest and costs.is_affordable(self.least, self.now, spare_bytes)
+        ):
             low, high = LEAST_WEIGHT, MOST_WEIGHT
             for _ in range(_BISECTIONS):
                 found.append(outcome := self._solve(weight := (low * high) ** 0.5))
-                fits = outcome and is_affordable(outcome.price, self.now, spare_bytes)
+                fits = outcome and costs.is_affordable(outcome.price, self.now, spare_bytes)
                 low, high = (weight, high) if fits else (low, weight)
-        better = [each for each in found if each and is_better(each.price, self.now, spare_bytes)]
+        better = [
+            each for each in found if each and costs.is_better(each.price, self.now, spare_bytes)
+        ]
         if better:
-            return min(better, key=lambda each: rank(each.price))
-        as_laid = _outcome(self.tensors, dict.fromkeys(self.layers, 0))  # Transposes may merge
-        return as_laid if as_laid and is_better(as_laid.price, self.now) else None
+            return min(better, key=lambda each: costs.rank(each.price))
+        as_laid = self._outcome(dict.fromkeys(self.layers, 0))  # Transposes may merge
+        return as_laid if as_laid and costs.is_better(as_laid.price, self.now) else None
 
     def _solve(self, weight: float) -> _Outcome | None:
         if not self.layers:
-            return _outcome(self.tensors, {})
+            return self._outcome({})
         problem = Problem(self.layers, self.tensors, self.costs, weight)
         solution = solve(problem.sizes, problem.factors)
         self.exact &= solution.proven
-        return _outcome(self.tensors, dict(zip(self.layers, solution.choices)))
+        return self._outcome(dict(zip(self.layers, solution.choices)))
+
+    def _outcome(self, picks: Picks) -> _Outcome | None:
+        prices, rebuilt, rank = [], [], self.costs.rank
+        for tensor, now in zip(self.tensors, self._prices_now):
+            if (price := tensor.price(self.costs, picks)) is None:
+                return None
+            changes = tensor.changes(picks) or rank(price) < rank(now)
+            prices.append(price if changes else now)
+            rebuilt += [tensor.source] * changes
+        return _Outcome(picks, rebuilt, self._total(prices, picks))
+
+    def _total(self, prices: list[Price], picks: Picks) -> Price:
+        layers = []
+        for layer, pick in picks.items():
+            if layer.penalties[pick]:
+                faults, penalty = divmod(round(layer.penalties[pick]), FAULT)
+                cost = self.costs.rated.penalty(penalty, layer.bytes)
+                layers.append(Price(penalty=penalty, faults=faults, cost=cost))
+        return Price(*map(sum, zip(*prices, *layers)))
 
 
-def _outcome(tensors: list[TensorEdges], picks: dict[Layer, int]) -> _Outcome | None:
-    counts = []
-    for tensor in tensors:
-        count = tensor.transposes(picks)
-        if count is None:
-            return None
-        counts.append(count if tensor.changes(picks) else min(count, tensor.source.transposes))
-    penalty = sum(layer.penalties[pick] for layer, pick in picks.items())
-    return _Outcome(picks, counts, price(tensors, counts, penalty))
-
-
-def _record(plan: Plan, tensors: list[TensorEdges], outcome: _Outcome) -> None:
-    for tensor, count in zip(tensors, outcome.counts):
-        if count < tensor.source.transposes or tensor.changes(outcome.picks):
-            plan.rebuilt.add(tensor.source)
+def _record(plan: Plan, outcome: _Outcome) -> None:
+    plan.rebuilt.update(outcome.rebuilt)
     for layer, pick in outcome.picks.items():
         if pick == 0:
             continue
@@ -177,4 +197,5 @@ def _record(plan: Plan, tensors: list[TensorEdges], outcome: _Outcome) -> None:
                 plan.recipes[node] = choice.recipe()
             except Exception as error:
                 raise blame(node, error) from error
+            plan.traits.update(choice.traits)
             plan.rewritten += [Rewritten(node.label, node.op, kind) for kind in choice.rewrites]

@@ -1,111 +1,22 @@
-"""A region's costs as the solver's tables, and the price of the choices that come back."""
+"""A region's costs as the solver's tables."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutopt.ir.dims import atoms_of, static
-from layoutopt.ir.dtypes import nominal_bytes
-from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
-from layoutopt.plan.candidates import Candidates, End, Layer
-from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, Price, Rates, edits
-from layoutopt.plan.edges import Limits, Route, allowance, is_fused, limits_of, route, scatters
+from layoutopt.ir.orders import Layout, Move, Order
+from layoutopt.plan.candidates import Layer
+from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, EdgeRates, Scale, edits
+from layoutopt.plan.routes import Limits, scatters
 from layoutopt.plan.solver import Factor
-from layoutopt.plan.strip import EdgeOps, Source, Use
-from layoutopt.rules.traits import LARGE_BYTES
+from layoutopt.plan.tensors import TensorEdges, Terms, Work, work
 
 _Layouts = tuple[Layout, ...]
 _Flags = tuple[bool, ...]
-
-
-class _Side(NamedTuple):
-    """One end of an edge: its layout under each choice of its layer, if it has a choice."""
-
-    layer: Layer | None
-    layouts: tuple[Layout, ...]
-    allowed: EdgeOps = EdgeOps.TRANSPOSE
-    becomes_reshape: bool = False
-    """The Transposes on its edge keep the order, so Reshapes replace them if nothing changes."""
-
-    def pick(self, picks: Mapping[Layer, int]) -> Layout:
-        return self.layouts[picks[self.layer] if self.layer else 0]
-
-
-def _side(end: End | None, own: Layout) -> _Side:
-    if end is not None:
-        layer, port = end
-        layouts = tuple([each[port] for each in layer.layouts])
-        if layouts.count(own) < len(layouts):
-            return _Side(layer, layouts)
-    return _Side(None, (own,))
-
-
-def _reader(end: End | None, use: Use) -> _Side:
-    layer, layouts, *_ = _side(end, use.layout)
-    becomes_reshape = use.alias.crossed is EdgeOps.TRANSPOSE and not use.alias.order
-    return _Side(layer, layouts, allowance(use), becomes_reshape)
-
-
-class TensorEdges:
-    """A source with the ends of all its edges."""
-
-    __slots__ = ("bytes", "limits", "readers", "runs", "scattering", "source", "traits", "writer")
-
-    def __init__(self, source: Source, candidates: Candidates) -> None:
-        stripped = candidates.stripped
-        self.source, self.limits = source, limits_of(source, stripped)
-        self.runs = stripped.runs[source.graph]
-        self.bytes = nominal_bytes(source.value) * self.runs
-        self.writer = _side(candidates.writers.get(source.value), natural(source.value))
-        self.readers = [_reader(candidates.readers.get(use.slot), use) for use in source.uses]
-        self.traits = ("parts-fused-pair",) * is_fused(source)
-        scattered = any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
-        self.scattering = ("scattering-transpose",) * (self.bytes >= LARGE_BYTES and not scattered)
-
-    @property
-    def has_known_bytes(self) -> bool:
-        """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
-        atoms = (atom for dim in self.source.value.shape or () for atom in atoms_of(dim))
-        return self.runs == 1 and all(atom.nominal == 1 for atom in atoms)
-
-    def transposes(self, picks: Mapping[Layer, int]) -> int | None:
-        """How many Transposes the picks need here. None if they cannot be met."""
-        written, orders = self.writer.pick(picks), set()
-        for reader in self.readers:
-            read = reader.pick(picks)
-            way, _ = route(written, read, self.limits)
-            if _barred(way, written, read, reader.allowed) and self.changes(picks):
-                return None
-            if way in (Route.TRANSPOSE, Route.NONE):
-                orders.add(read.order)
-        return len(orders)
-
-    def changes(self, picks: Mapping[Layer, int]) -> bool:
-        return any(side.pick(picks) != side.layouts[0] for side in (self.writer, *self.readers))
-
-
-def _barred(way: Route, written: Layout, read: Layout, allowed: EdgeOps) -> bool:
-    if way is Route.SAME_ORDER:
-        return allowed is EdgeOps.NOTHING and written.shape != read.shape
-    return way is Route.NONE or allowed is not EdgeOps.TRANSPOSE
-
-
-def price(tensors: Sequence[TensorEdges], counts: Sequence[int], penalty: int = 0) -> Price:
-    return Price(
-        sum(counts),
-        sum(tensor.bytes * count for tensor, count in zip(tensors, counts)),
-        sum(count for tensor, count in zip(tensors, counts) if tensor.runs > 1),
-        sum(
-            count
-            for tensor, count in zip(tensors, counts)
-            if static(tensor.source.value.shape) is None
-        ),
-        penalty,
-    )
 
 
 _Table = NDArray[Any]
@@ -114,34 +25,40 @@ _cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their table
 
 @_cached
 def _edge_table(
-    written: _Layouts,
-    read: _Layouts,
-    allowed: EdgeOps,
-    becomes_reshape: bool,
-    limits: Limits,
-    rates: Rates,
-    own: _Flags,
+    written: _Layouts, read: _Layouts, terms: Terms, limits: Limits, rates: EdgeRates, own: _Flags
 ) -> _Table:
     """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
     rows = []
     for source in written:
         row = []
         for target, pays in zip(read, own):
-            way, reshapes = route(source, target, limits)
-            cost = complex(_rate(source, target, limits, rates) if pays else 0)
-            if source != written[0] or target != read[0]:
-                cost += np.inf if _barred(way, source, target, allowed) else edits(reshapes)
-            elif becomes_reshape:
-                cost += edits(reshapes)
+            as_before = source == written[0] and target == read[0]
+            if (needed := work(source, target, terms, limits, as_before)) is None:
+                row.append(complex(np.inf))
+                continue
+            cost = complex(needed.reshapes * rates.reshape + needed.is_fault * rates.fault)
+            cost += _rate(source, target, needed, limits, rates, as_before) if pays else 0
+            if needed.route and (not as_before or (terms.transposes and not target.order)):
+                cost += edits(needed.route.reshapes)
             row.append(cost)
         rows.append(row)
     return np.array(rows)
 
 
 @_cached
-def _making_table(written: _Layouts, target: Layout, limits: Limits, rates: Rates) -> _Table:
-    """The cost of leaving an order unmade, and of making it, from each written layout."""
-    return np.array([[0, _rate(each, target, limits, rates)] for each in written], complex)
+def _making_table(
+    written: _Layouts, target: Layout, terms: Terms | None, limits: Limits, rates: EdgeRates
+) -> _Table:
+    """The cost of leaving an order unmade, and of making it, from each written layout.
+
+    `terms` are those of an edge that has this order in the input model, if one does.
+    """
+    costs = []
+    for each in written:
+        as_before = terms is not None and each == written[0]
+        needed = work(each, target, terms if terms and as_before else Terms(), limits, as_before)
+        costs.append([0, _rate(each, target, needed, limits, rates, as_before) if needed else 0])
+    return np.array(costs, complex)
 
 
 @_cached
@@ -151,15 +68,26 @@ def _needing_table(needs: _Flags) -> _Table:
 
 
 @_cached
-def _layer_table(penalties: tuple[int, ...], rate: int) -> _Table:
-    return np.array([0, *(penalty * rate + LAYER_EDIT for penalty in penalties[1:])])
+def _layer_table(penalties: tuple[float, ...], scale: Scale, size: int) -> _Table:
+    costs = [scale.penalty(penalty, size) for penalty in penalties]
+    return np.array([costs[0], *(cost + LAYER_EDIT for cost in costs[1:])])
 
 
-def _rate(written: Layout, read: Layout, limits: Limits, rates: Rates) -> int:
-    way, _ = route(written, read, limits)
-    if way is Route.TRANSPOSE:
-        return rates.scatter if scatters(written.order, read.order) else rates.transpose
-    return rates.blocks if way is Route.BLOCKS else 0
+def _rate(
+    written: Layout, read: Layout, needed: Work, limits: Limits, rates: EdgeRates, as_before: bool
+) -> float:
+    if needed.route is None:
+        return needed.transposes * (rates.absorbed if needed.is_absorbed else rates.transpose)
+    cost = 0.0
+    for step in needed.route.steps:
+        cost += rates.transpose if isinstance(step, Move) else rates.blocks
+        if len(step.shape) > limits.usual_rank and not as_before:
+            cost += rates.high_rank
+    return (
+        cost + rates.scattering
+        if needed.transposes and scatters(written.order, read.order)
+        else cost
+    )
 
 
 class Problem:
@@ -176,16 +104,16 @@ class Problem:
         self.variables = {layer: index for index, layer in enumerate(layers)}
         self.sizes = [len(layer.choices) for layer in layers]
         self.factors: list[Factor] = []
-        total = sum(tensor.bytes * tensor.source.transposes for tensor in tensors) or 1
-        unit = costs.per_penalty(weight)
+        scale = costs.scale(weight, sum(each.bytes * each.source.transposes for each in tensors))
         for layer, variable in self.variables.items():
-            self.factors.append(Factor((variable,), _layer_table(tuple(layer.penalties), unit)))
+            table = _layer_table(tuple(layer.penalties), scale, layer.bytes * costs.by_rates)
+            self.factors.append(Factor((variable,), table))
         for each in tensors:
             self._add_tensor(
-                each, costs.rates(weight, each.bytes / total, each.traits, each.scattering)
+                each, costs.edge_rates(scale, each.bytes, each.traits, each.scattering)
             )
 
-    def _add_tensor(self, tensor: TensorEdges, rates: Rates) -> None:
+    def _add_tensor(self, tensor: TensorEdges, rates: EdgeRates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
 
         An order that a fixed reader wants is charged to the writer alone. One that only a single
@@ -208,16 +136,18 @@ class Problem:
                 unpaid.discard(orders[0])
             else:
                 own = tuple([wanted_by.get(order) == 1 for order in orders])
-            table = _edge_table(
-                written, side.layouts, side.allowed, side.becomes_reshape, tensor.limits, rates, own
-            )
+            table = _edge_table(written, side.layouts, side.terms, tensor.limits, rates, own)
             self._add(writer, reader, table)
             for order, layout in dict(zip(orders, side.layouts)).items():
                 if wanted_by.get(order, 0) > 1:
                     if order not in helpers:
                         helpers[order] = len(self.sizes)
                         self.sizes.append(2)
-                        making = _making_table(written, layout, tensor.limits, rates)
+                        before = next(
+                            (s for s in tensor.readers if s.layouts[0].order == order), None
+                        )
+                        made = (before.layouts[0], before.terms) if before else (layout, None)
+                        making = _making_table(written, *made, tensor.limits, rates)
                         self._add(writer, helpers[order], making)
                     needs = tuple([each == order for each in orders])
                     self._add(reader, helpers[order], _needing_table(needs))

@@ -60,6 +60,8 @@ class Source:
     nodes: list[Node] = field(default_factory=list)
     """The views and activations that dissolved into its edges, in running order."""
     transposes: int = 0
+    rank: int = 0
+    """The highest on its edges."""
 
     @property
     def writer(self) -> Node | Value:
@@ -76,6 +78,10 @@ class Alias(NamedTuple):
     crossed: EdgeOps
     alone: bool
     """Nothing else reads the values on the way."""
+    transposes: int = 0
+    reshapes: int = 0
+    rank: int = 0
+    """The highest of any Transpose on the way, and of any tensor between its two ends."""
 
 
 class Use(NamedTuple):
@@ -120,13 +126,20 @@ class LayerGraph:
             *(len(v.shape or ()) for n in model.nodes() if n.op == "Transpose" for v in n.reads()),
             0,
         )
+        volumes = any(
+            OPS[n.op].channels_first and len(v.shape or ()) > 4
+            for n in model.nodes()
+            for v in n.outputs
+            if v
+        )
+        self.usual_rank = 4 + volumes
         self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
         self.layers = nx.MultiDiGraph()
         """Its nodes are the layers, the values that no layer writes, and the slots that no layer
         reads, such as outputs. Each edge has its slot for a key, and a `use`."""
-        self.transposed: list[Source] = []
-        """The sources that have a Transpose on an edge."""
+        self.unsettled: dict[Source, None] = {}
+        """The sources that have a Transpose on an edge, or a rank past the limit."""
         self.foldable: list[Node] = []
         """The Transposes whose result is known."""
         self.shape_readers: set[Node] = set()
@@ -146,7 +159,7 @@ class LayerGraph:
 
     def may_change(self, node: Node) -> bool:
         options = self.options
-        if node.sealed or node in self.frozen:
+        if node.sealed or node.cancelled or node in self.frozen:
             return False
         if options.excluded_ops and not options.excluded_ops.isdisjoint(
             (node.op, node.op.rpartition(".")[2])
@@ -216,9 +229,9 @@ class LayerGraph:
             self.foldable += [node] * (op == "Transpose")
             return False
         alias = self.aliases.get(read)
-        if alias is None:
+        if alias is None or self._marks_a_recurrence(node):
             return False
-        source, stage, order, crossed, alone = alias
+        source, stage, order, crossed, alone, transposes, reshapes, rank = alias
         alone = alone and readers[read] == 1
         if family.activation:
             # With a second reader, running it in its input's layout may not be the best choice.
@@ -228,24 +241,46 @@ class LayerGraph:
         else:
             step = self._view(node, read, written)
             composed = None if step is None else compose(order, step)
-            if composed is None or len(composed) > max(self.max_rank, len(written.shape)):
+            if composed is None or len(composed) > max(
+                self.max_rank, DEFAULT_MAX_RANK, len(written.shape)
+            ):
                 return False
             if composed and loops_by_axis(Layout(composed, dims_of(written))) is None:
                 return False  # its axes cut across those that moved, so no layout can pass
-            reshapes = not composed and written.shape != source.value.shape
-            if reshapes and is_packed(read.dtype) and not source.value.weight:
+            regrouped = not composed and written.shape != source.value.shape
+            if regrouped and is_packed(read.dtype) and not source.value.weight:
                 return False
             order = composed
             crossed = max(crossed, EdgeOps.TRANSPOSE if moves else EdgeOps.RESHAPE)
-        if op == "Transpose":
-            self.transposed += [source] * (not source.transposes)
-            source.transposes += 1
+        if op == "Transpose" or (read is not source.value and op != "Identity"):
+            rank = max(rank, len(read.shape or ()))
+        source.transposes += op == "Transpose"
+        source.rank = max(source.rank, rank, len(written.shape))
+        if op == "Transpose" or rank > (self.options.max_rank or rank):
+            self.unsettled[source] = None
+        transposes, reshapes = (
+            transposes + (op == "Transpose"),
+            reshapes + (family.reshapes and op != "Identity"),
+        )
         source.nodes.append(node)
-        self.aliases[written] = Alias(source, stage, order, crossed, alone)
+        self.aliases[written] = Alias(
+            source, stage, order, crossed, alone, transposes, reshapes, rank
+        )
         for index, argument in enumerate(node.inputs[1:], 1):
             if argument:
                 self._use((node, index), argument)
         return True
+
+    def _marks_a_recurrence(self, node: Node) -> bool:
+        """Whether it is the Transpose or Reshape by which the target knows a recurrent layer."""
+        for op in ("Reshape", "Transpose")[node.op != "Reshape" :]:
+            if node.op != op or (writer := node.reads()[0].producer) is None:
+                return False
+            if op == "Transpose" and node.attribute("perm") != [0, 2, 1, 3]:
+                return False
+            node = writer
+        both_ways = OPS[node.op].recurrent and node.attribute("direction") == "bidirectional"
+        return both_ways and self.options.target.forbids("recurrent-transpose-merged")
 
     def _view(self, node: Node, read: Value, written: Value) -> Order | None:
         """The order in which `node` writes what it reads, if that is proven."""

@@ -8,20 +8,23 @@ from layoutopt.ir.model import Node, Value
 from layoutopt.ir.names import Perm, moved
 from layoutopt.ir.orders import (
     Layout,
+    Move,
     Order,
     as_perm,
     between,
+    compose,
     dims_of,
     finest_move,
-    move,
+    permuted,
     real_dims,
 )
-from layoutopt.ops.blocks import BLOCK_OPS, block_move
+from layoutopt.ops.blocks import BLOCK_OPS
 from layoutopt.ops.registry import OPS
-from layoutopt.plan.edges import Route, limits_of, route
+from layoutopt.plan.edges import limits_of
+from layoutopt.plan.routes import route
 from layoutopt.plan.strip import LayerGraph, Source
 from layoutopt.report import Rewritten
-from layoutopt.rewrite.dim_writer import DimWriter
+from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.reshapes import reshape
 
 _MAX_REVIVED = 16
@@ -55,6 +58,7 @@ class Edges:
         self.stages: dict[Value, Value] = {}
         """For each stage, the tensor that is written in its place."""
         self.rewritten: list[Rewritten] = []
+        self.max_rank, self.traits = stripped.options.max_rank, list[str]()
 
     def layout_of(self, value: Value) -> Layout:
         return Layout(self.aliases[value].order, dims_of(value))
@@ -99,27 +103,30 @@ class Edges:
         return self._reshaped(self.by_order[layout.order], layout)
 
     def _reorder(self, target: Layout) -> None:
-        data, written = self.held[self.written], self.written
-        if route(written, target, self.limits)[0] is Route.BLOCKS:
-            blocks = block_move(written, target, self.limits.block_opset)
-            assert blocks is not None
-            op, attributes, before, after = blocks
-        else:
-            step = move(written, target)
-            assert step is not None
-            op, attributes, before, after = (
-                "Transpose",
-                {"perm": [*step.perm]},
-                step.shape,
-                step.result,
+        data, order = self.held[self.written], self.written.order
+        if (found := route(self.written, target, self.limits)) is None:
+            raise Unbuildable
+        for step in found.steps:
+            data = self._reshaped(data, Layout(order, step.shape))
+            if isinstance(step, Move):
+                op, attributes = "Transpose", {"perm": [*step.perm]}
+                after = compose(order, permuted(*step))
+                self.traits += ["high-rank-transpose"] * (len(step.perm) > self.limits.usual_rank)
+            else:
+                op, attributes, after = step.op, step.attributes, target.order
+                replaced = (node.label for node in self.source.nodes if node.op == "Transpose")
+                self.rewritten.append(
+                    Rewritten(next(replaced, data.name), "Transpose", "depth-to-space")
+                )
+            if after is None:
+                raise Unbuildable
+            result, order = (
+                Layout(target.order if step is found.steps[-1] else after, step.result),
+                after,
             )
-        data = self._reshaped(data, Layout(written.order, before))
-        result = Layout(target.order, after)
-        self._hold(result, self.builder.add(op, [data], self._tensor(result), attributes))
-        if op != "Transpose":
-            replaced = (node.label for node in self.source.nodes if node.op == "Transpose")
-            label = next(replaced, self.builder.nodes[-1].name)
-            self.rewritten.append(Rewritten(label, "Transpose", "depth-to-space"))
+            data = self.held.get(result) or self._hold(
+                result, self.builder.add(op, [data], self._tensor(result), attributes)
+            )
 
     def _reshaped(self, data: Value, layout: Layout) -> Value:
         if layout not in self.held:
@@ -140,9 +147,12 @@ class Edges:
             chain.append(node)
         layout = self.layout_of(old)
         movers = [node.op for node in chain if not OPS[node.op].reshapes]
-        if len(movers) > (layout.order not in self.by_order):
+        found = route(self.written, layout, self.limits)
+        if found and len(movers) > len(found.steps) * (layout.order not in self.by_order):
             return False
-        if movers == ["Transpose"] and route(self.written, layout, self.limits)[0] is Route.BLOCKS:
+        if found and found.steps and "Transpose" in movers and not found.transposes:
+            return False
+        if found and self.aliases[old].rank > (self.max_rank or self.aliases[old].rank):
             return False
         for node in reversed(chain):
             self.builder.append(node)

@@ -1,5 +1,6 @@
 """Builds each scope anew from the plan. The old model is not edited."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,13 +17,15 @@ from layoutopt.ops.registry import OPS
 from layoutopt.plan.planner import Plan
 from layoutopt.plan.strip import KEPT, LayerGraph, Slot, Source
 from layoutopt.report import Renamed, Rewritten
+from layoutopt.rewrite.biases import fold_biases
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.edges import Edges
 from layoutopt.rewrite.known import KnownValues
-from layoutopt.rewrite.rounding import skip_round_trips
-from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes
+from layoutopt.rewrite.quantized import shield_quantized_gemms, skip_round_trips
+from layoutopt.rewrite.reshapes import reshape
+from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes, Step
 
 _MOST_GROWTH, _SLACK_BYTES = 1.02, 1 << 15
 
@@ -36,6 +39,7 @@ class Rewrite:
     renamed_inside: dict[str, Renamed] = field(default_factory=dict)
     """Likewise for bodies and functions, whose names need not be unique in the model."""
     rewritten: list[Rewritten] = field(default_factory=list)
+    traits: Counter[str] = field(default_factory=Counter)
     stuck: set[Node] = field(default_factory=set)
     grows_too_much: bool = False
     """The constants that it writes down would make the file more than a little larger."""
@@ -43,7 +47,7 @@ class Rewrite:
 
 def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
     old = stripped.model
-    result = Rewrite(old, rewritten=list(plan.rewritten))
+    result = Rewrite(old, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
 
     def scope(graph: Graph) -> Graph:
         return _Scope(graph, stripped, plan, namer, result).run()
@@ -76,6 +80,8 @@ class _Scope:
         self.named = {*graph.outputs, *self.kept}
         self.edges: dict[Source, Edges] = {}
         self.known = KnownValues(self.sizes, self.named)
+        self.steps_done: dict[object, Value] = {}
+        """The results of recipes' inner steps, which another recipe may need as well."""
         self.inputs: list[Value] = []
         self.old_inners: dict[Value, Value] = {}
         """For each capture's inner value, the one that it replaces."""
@@ -100,6 +106,7 @@ class _Scope:
         renamed = self.result.renamed if is_main else self.result.renamed_inside
         for edges in self.edges.values():
             renamed |= {a.name: Renamed(b.name, perm) for a, b, perm in edges.gone()}
+            self.result.traits.update(edges.traits)
             self.result.rewritten += [*edges.rewritten, *edges.dissolved()]
         built = replace(
             graph,
@@ -113,6 +120,9 @@ class _Scope:
         )
         self.old_inners = dict(zip(inners, (capture.inner for capture in graph.captures)))
         skip_round_trips(built, graph, self.stripped.may_change)
+        if self.stripped.options.target.forbids("bare-quantized-gemm"):
+            shield_quantized_gemms(built, graph, builder)
+        fold_biases(built, builder, self.named)
         sweep(built, graph, kept)
         return built
 
@@ -243,9 +253,9 @@ class _Scope:
         return built
 
     def _apply_recipe(self, node: Node, recipe: Recipe) -> None:
-        """Carries out a recipe. Its last step writes the node's outputs, and takes its name."""
+        """Its last step writes the node's outputs, and takes its name."""
         builder, written = self.builder, dict[str, Value]()
-        subject = node.input(0) and self._read((node, 0), node.reads()[0])
+        subject = node.input(0) and self._read((node, 0), node.reads()[0]) if recipe else None
 
         def read(argument: Argument) -> Value | None:
             if isinstance(argument, In):
@@ -255,23 +265,38 @@ class _Scope:
                 return self.sizes.vector(argument.dims, subject)
             if isinstance(argument, np.ndarray):
                 return builder.constant(argument, f"{node.label}/argument")
-            return written[argument] if isinstance(argument, str) else None
+            return written[argument] if isinstance(argument, str) else argument
 
-        def write(result: Out | str) -> Value | None:
+        def write(result: Out | Value | str, step: Step) -> Value | None:
             if isinstance(result, Out):
                 return self._write(node.outputs[result.position])
-            return written.setdefault(result, builder.value(f"{node.label}/{result}"))
+            if isinstance(result, Value):
+                return result
+            written[result] = builder.value(f"{node.label}/{result}", shape=step.shape)
+            return written[result]
 
         for step in recipe:
-            inputs, outputs = list(map(read, step.inputs)), list(map(write, step.outputs))
+            inputs = list(map(read, step.inputs))
+            key = step.op, *inputs, repr(step.attributes), step.shape
+            inner = step.outputs[0] if isinstance(step.outputs[0], str) and step.op else None
+            if inner and key in self.steps_done:
+                written[inner] = self.steps_done[key]
+                continue
+            outputs = [write(result, step) for result in step.outputs]
+            data, first = inputs[0] if inputs else None, outputs[0]
             if step.op is None:
                 builder.append(node.rewired(inputs, outputs))
                 builder.nodes[-1].edits = {**(node.edits or {}), **step.attributes}
+                continue
+            assert first is not None
+            if step.op == "Reshape" and len(inputs) == 1 and data:
+                reshape(self.sizes, data, first)
             else:
-                assert outputs[0] is not None
-                builder.add(step.op, inputs, outputs[0], step.attributes)
-                if step is recipe[-1] and node.name:
-                    builder.nodes[-1].name = node.name
+                builder.add(step.op, inputs, first, step.attributes)
+            if inner:
+                self.steps_done[key] = first
+            elif step is recipe[-1] and node.name:
+                builder.nodes[-1].name = node.name
 
     def _fold(self, node: Node, output: Value) -> bool:
         """Writes down a known result in place of `node`, if it or what it reads is going away."""

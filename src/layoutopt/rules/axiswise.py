@@ -139,3 +139,16 @@ def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout
             named = (rewrite, *traits(arrangement)) if rewrite else traits(arrangement)
             choices.append(Choice(found[1], partial(recipe, arrangement), named))
     return choices
+
+
+def over_last_axis(node: Node, context: Context, inputs: Sequence[int], same_rank: bool) -> Rule:
+    """``a b c -> a b d``: the op works on each row of these inputs, so the rows go in any order."""
+    letters = whole(node.input(0)).letters
+    if not letters:
+        raise Unknown("its input is a scalar")
+    operands = {index: whole(node.input(index), letters) for index in inputs}
+    if len({operand.shape for operand in operands.values()}) > 1:
+        raise Unknown("its operands broadcast")
+    form = Form(with_attributes(node), lambda a: a.position(letters[-1]) == len(a.axes) - 1)
+    outputs, kinds = outputs_like(node, letters), {letters[-1]: Kind.WHOLE}
+    return axiswise(context, operands, outputs, form, kinds=kinds, same_rank=same_rank)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from layoutopt.files.weights import Array
 from layoutopt.ir.dims import Shape
-from layoutopt.ir.model import Node
+from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
 from layoutopt.rules.letters import Signature
 from layoutopt.rules.traits import REWRITES, Traits
@@ -32,8 +32,9 @@ class Sizes(NamedTuple):
     dims: Shape
 
 
-Argument = In | Out | Sizes | Array | str | None
-"""A string names a tensor that an earlier step of the same recipe wrote."""
+Argument = In | Sizes | Array | Value | str | None
+"""A string names a tensor that an earlier step of the same recipe wrote. Only the recipe of a
+pattern may name values of the graph, since no layout changes in its round."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class Step:
 
     op: str | None
     inputs: Sequence[Argument]
-    outputs: Sequence[Out | str]
+    outputs: Sequence[Out | Value | str]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    shape: Shape | None = None
+    """That of its result. A Reshape with one input gets there by whatever is safest."""
 
 
 Recipe = list[Step]
@@ -86,6 +89,8 @@ class Context:
     max_rank: int
     one_node: bool = False
     """The layer must remain a single node."""
+    same_op: bool = False
+    """It must remain the op that it is."""
 
     def quantized(self) -> Context:
         """What is allowed behind a DequantizeLinear.
@@ -95,6 +100,15 @@ class Context:
         """
         products = {"conv-to-matmul", "fold-heads", "matmul-to-conv", "swap-matmul"}
         return Context(self.rewrites & products, self.max_rank, one_node=True)
+
+    def with_integer_weight(self, keeps_op: bool) -> Context:
+        """What is allowed for a product by a quantized weight.
+
+        Integer kernels want that as a plain second factor. Those for a blocked weight, or for
+        real data, exist for one op only.
+        """
+        rewrites = frozenset() if keeps_op else self.rewrites & {"conv-to-matmul", "matmul-to-conv"}
+        return Context(rewrites, self.max_rank, one_node=True, same_op=keeps_op)
 
 
 RuleMaker = Callable[[Node, Context], Rule]

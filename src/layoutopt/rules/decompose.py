@@ -1,17 +1,24 @@
 """Forms that decompose an op into simpler ones, which run in any layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from layoutopt.files.weights import Array
+from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import operand
 from layoutopt.rules.arguments import takes_axes_input
 from layoutopt.rules.axiswise import Arrangement, Form
 from layoutopt.rules.choices import Argument, In, Out, Recipe, Step
+from layoutopt.rules.traits import Traits
+
+
+def channel_mean(arrangement: Arrangement, over: list[int]) -> Traits:
+    is_there = len(arrangement.axes) == 4 and arrangement.positions(over) == [1]
+    return ("mean-over-image-channels",) * is_there
 
 
 def decomposed(
@@ -24,21 +31,28 @@ def decomposed(
     dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value}
     floats = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
     usable = len(dtypes) == 1 and dtypes <= floats and not any(node.outputs[1:])
-    return Form(partial(recipe, node, over), lambda _: usable, rewrite=kind)
+    return Form(
+        partial(recipe, node, over), lambda _: usable, partial(channel_mean, over=over), kind
+    )
 
 
 class StepWriter:
     """Collects steps. Half-precision data is widened first, since squares and sums overflow."""
 
-    def __init__(self, node: Node, axes: list[int]) -> None:
-        self.node, self.axes, self.steps = node, axes, Recipe()
+    def __init__(self, node: Node, axes: Sequence[int] = ()) -> None:
+        self.node, self.axes, self.steps = node, list(axes), Recipe()
         self.dtype = operand(node, 0).dtype
         self.widens = self.dtype == TensorProto.FLOAT16
 
-    def add(self, op: str, *inputs: Argument, **attributes: object) -> str:
+    def add(
+        self, op: str, *inputs: Argument, shape: Shape | None = None, **attributes: object
+    ) -> str:
         name = f"{op}{len(self.steps)}"
-        self.steps.append(Step(op, inputs, [name], attributes))
+        self.steps.append(Step(op, inputs, [name], attributes, shape))
         return name
+
+    def reshaped(self, data: Argument, old: Shape | None, new: Shape) -> Argument:
+        return data if old == new else self.add("Reshape", data, shape=new)
 
     def wide(self, argument: Argument) -> Argument:
         return self.add("Cast", argument, to=TensorProto.FLOAT) if self.widens else argument
@@ -62,7 +76,7 @@ class StepWriter:
         data = self.wide(In(0))
         if centred:
             data = self.add("Sub", data, self.reduce("ReduceMean", data))
-        variance = self.reduce("ReduceMean", self.add("Mul", data, data))
+        variance = self.reduce("ReduceMean", self.add("Pow", data, self.number(2)))
         padded = self.add("Add", variance, self.number(self.node.attribute("epsilon", 1e-5)))
         return self.add("Div", data, self.add("Sqrt", padded))
 

@@ -78,6 +78,8 @@ class Signature:
                 kind = {Kind.FREE: Kind.ONE_AXIS, Kind.OUTER: Kind.WHOLE}.get(kind, kind)
             self.kinds[letter] = kind
             self.presence[letter] = tuple(size != 1 for size in sizes)
+        self.named = marked | {letter for letter, _ in kinds} if len(kinds) < 3 else marked
+        """The letters that the op works along."""
         self._distinct = {operand: index for index, operand in enumerate(operands)}
         self._pieces: dict[tuple[int, Layout], list[Axis] | None] = {}
         self._arranged: dict[tuple[int, Layout], tuple[Axes, tuple[Layout, ...]] | None] = {}
@@ -86,13 +88,27 @@ class Signature:
         """The arrangement nearest to `layout` at `port`, with the layout of every operand."""
         port = self._distinct[self.operands[port]]  # operands that are alike answer alike
         if (port, layout) not in self._arranged:
-            found = None
-            if (axes := self.deal(port, layout)) is not None:
-                layouts = {each: self.layout(index, axes) for each, index in self._distinct.items()}
-                if None not in layouts.values():
-                    found = axes, tuple(filter(None, map(layouts.get, self.operands)))
-            self._arranged[port, layout] = found
+            axes = self.deal(port, layout)
+            found = axes and (self._laid_out(axes) or self._laid_out(self._rejoined(axes)))
+            self._arranged[port, layout] = found or None
         return self._arranged[port, layout]
+
+    def _laid_out(self, axes: Axes) -> tuple[Axes, tuple[Layout, ...]] | None:
+        layouts = {each: self.layout(index, axes) for each, index in self._distinct.items()}
+        if None in layouts.values():
+            return None
+        return axes, tuple(filter(None, map(layouts.get, self.operands)))
+
+    def _rejoined(self, axes: Axes) -> Axes:
+        """With each letter that the op cuts along whole again, where its innermost piece was.
+
+        The writer of such an operand may be able to reorder the rest, as a Conv does its filters.
+        """
+        return tuple(
+            (Piece(axis[0].letter),) if axis and self.kinds[axis[0].letter] is Kind.OUTER else axis
+            for axis in axes
+            if not axis or self.kinds[axis[0].letter] is not Kind.OUTER or axis[-1].stride == 1
+        )
 
     def pieces(self, port: int, layout: Layout) -> list[Axis] | None:
         """The letters of one operand, as `layout` deals them out and as their kinds allow."""

@@ -12,18 +12,37 @@ REWRITES = {
     "softmax": "Softmax and LogSoftmax before opset 13 are decomposed, over any axis",
     "depth-to-space": "DepthToSpace and SpaceToDepth replace a Transpose, or dissolve into one",
     "first-conv": "a first Conv reads channels-last data directly",
+    "blocks-into-conv": "a Conv absorbs the space-to-depth before it, with a larger kernel",
+    "attention": "MatMul, Softmax and MatMul become an Attention, from opset 23",
+    "split-projection": "a fused projection, as of queries, keys and values, becomes several",
+    "compress": "x[mask] is read with a Compress, or written through flat indices",
 }
 """The kinds of rewrite that ``--rewrite-ops`` may use, by the name that switches each off."""
 
 
+TARGET_REWRITES: dict[str, str] = {}
+"""The kinds that remove no Transpose, and so are used only for a target that lists them."""
+
+ALL_REWRITES = REWRITES | TARGET_REWRITES
+
 TRAITS = {
     "reduction-off-last-axes": "a reduction over the last axes now runs over others",
+    "mean-over-image-channels": "a ReduceMean, as in a norm, now runs over axis 1 of four",
     "softmax-off-last-axis": "a Softmax along the last axis now runs along another",
     "slice-on-last-axis": "a Slice now cuts the last axis, and so copies in short runs",
     "mirror-pad-off-last-axes": "a Pad that reflects or repeats leaves the last axes",
     "nearest-resize-channels-last": "a nearest Resize scales other axes than the last ones",
     "linear-shrink-channels-last": "a linear Resize shrinks channels-last data",
     "linear-enlarge-channels-last": "a linear Resize enlarges channels-last data",
+    "prelu-channels-last": "a PRelu's slopes leave axis 1",
+    "batch-axis-moved": "the batch is no longer a tensor's first axis",
+    "high-rank-transpose": "a new Transpose has a rank above 4, or above 5 in a model of volumes",
+    "high-rank-layer": "a layer takes a new layout of such a rank",
+    "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
+    "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
+    "bare-quantized-gemm": "a Gemm with a quantized bias now reads its quantized weight directly",
+    "conv-rows-as-batch": "a 1x1 Conv takes the rows of its image for a batch",
+    "weight-on-left": "a weight becomes the first factor of its product",
     "matmul-as-gemm": "a MatMul becomes a Gemm",
     "gemm-as-matmul": "a Gemm becomes a MatMul",
     "batched-matmul-as-gemm": "a batched MatMul of activations or large data becomes a Gemm",
@@ -34,6 +53,9 @@ TRAITS = {
     "scattering-transpose": "a large Transpose now copies element by element",
 }
 """The traits of forms and of Transposes. Each kind of rewrite is a trait too."""
+
+ABSORBED = {"matmul-operand": "a swap of the last two axes before a MatMul, perhaps past a scaling"}
+"""The Transposes that a consumer may run at no cost."""
 
 Traits = tuple[str, ...]
 

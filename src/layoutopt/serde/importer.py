@@ -163,7 +163,7 @@ class _Importer:
         outputs = [scope.define(name) if name else None for name in proto.output[:]]
         node = Node(op, proto.name, [], outputs, opset, proto)
         if domain in _STANDARD:
-            node.opaque = not _is_known(op, opset)
+            node.opaque = OPS[op].is_standard and not _is_known(op, opset)
         else:
             node.op = f"{domain}.{op}"
         if self.function_protos:

@@ -12,7 +12,14 @@ from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
 from layoutopt.ir.names import origin
-from layoutopt.ir.operands import Mismatch, Unknown, behind_identities, input_shape, wrap_axis
+from layoutopt.ir.operands import (
+    Mismatch,
+    Unknown,
+    behind_identities,
+    input_shape,
+    taken_branch,
+    wrap_axis,
+)
 from layoutopt.ops.custom import described
 from layoutopt.ops.registry import OPS, UNKNOWN, Family
 from layoutopt.options import Options
@@ -163,6 +170,11 @@ class _Inference:
         if not node.opaque and self.visits_left > 0:
             if node.op == "If":
                 branches = [self.enter(body, [], node) for body in node.bodies]
+                if taken := taken_branch(node):
+                    for result, inner in zip(node.outputs, taken.outputs):
+                        if result:
+                            _pass(inner, result)
+                    return branches[node.bodies.index(taken)]
                 return crossing.escaped(crossing.common_types(branches), mark)
             if node.op == "Loop":
                 dtypes = onnx.TensorProto.INT64, onnx.TensorProto.BOOL

@@ -16,7 +16,8 @@ from layoutopt.ir.orders import UNCHANGED, Layout, Order, as_perm, between, natu
 from layoutopt.ops.registry import is_constant
 from layoutopt.options import Options
 from layoutopt.plan.candidates import Candidates, End, Layer
-from layoutopt.plan.edges import Route, allowance, limits_of, route
+from layoutopt.plan.edges import allowance, limits_of
+from layoutopt.plan.routes import route
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Slot, Source, Use
 from layoutopt.tools.explain.reasons import Reasons
 from layoutopt.tools.explain.result import Blocker
@@ -54,7 +55,7 @@ class BlockerFinder:
         self.wishes: dict[str, Perm | None] = {}
         """Each input and output that a push has met, with a perm that would free it, if any."""
         self._behind: dict[Node, list[Use]] = defaultdict(list)
-        for source in self.stripped.transposed:
+        for source in self.stripped.unsettled:
             for use in source.uses:
                 for node in _way_to(use):
                     self._behind[node].append(use)
@@ -138,7 +139,7 @@ class BlockerFinder:
                 limits_of(source, self.stripped),
             )
             for use in source.uses:
-                if route(start, read.get(use.slot, use.layout), limits)[0] is Route.NONE:
+                if route(start, read.get(use.slot, use.layout), limits) is None:
                     yield from (
                         self.reasons.unmergeable(node, limits.rank) for node in _way_to(use)
                     )
@@ -163,7 +164,7 @@ class BlockerFinder:
         """Whether a neighbour of `source` has an edge on which no Transpose may be put."""
         ports = [port for layer, _ in self.candidates.ends(source) for port in layer.ports]
         uses = [use for port in ports if port.source for use in port.source.uses]
-        return any(allowance(use) is not EdgeOps.TRANSPOSE for use in uses)
+        return any(allowance(use, self.stripped) is not EdgeOps.TRANSPOSE for use in uses)
 
 
 def _lightest_choice(end: End, layout: Layout) -> Layouts | None:

@@ -8,7 +8,7 @@ from onnx import helper
 
 from layoutopt.ir.dims import Dim
 from layoutopt.ir.model import Graph, Node, Value
-from layoutopt.ir.operands import behind_identities
+from layoutopt.ir.operands import behind_identities, taken_branch
 
 _MAX_TRIPS = 100_000  # a condition is followed no further than this
 _NO_LIMIT = 2**31 - 1  # exporters write the largest integer for a loop without a trip count
@@ -34,9 +34,8 @@ def body_runs(node: Node, body: Graph) -> Dim | None:
         axis = (node.attribute("scan_input_axes") or [0])[-1]
         shape = scanned.shape or ()
         return shape[axis] if -len(shape) <= axis < len(shape) else None
-    if node.op == "If" and (condition := _number(node.input(0))) is not None:
-        taken = node.attribute("then_branch" if condition else "else_branch")
-        return int(body.proto == taken)
+    if node.op == "If" and (taken := taken_branch(node)):
+        return int(body is taken)
     return None
 
 

@@ -1,8 +1,4 @@
-"""Skips the DequantizeLinear and QuantizeLinear that only a Transpose stood between.
-
-With equal scales they give back the integers that they were given. Left in, they cost onnxruntime
-its integer pools, and OpenVINO crashes on runs of them.
-"""
+"""Tidies the quantized groups from between which a Transpose has gone."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,13 +7,19 @@ import numpy as np
 from onnx import TensorProto
 
 from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ir.names import moved
+from layoutopt.rewrite.builder import Builder
 
 _CODES = (TensorProto.INT8, TensorProto.UINT8)
 _EXACT_SCALES = 1e-30, 1e30  # within these, code * scale / scale rounds back to the code
 
 
 def skip_round_trips(graph: Graph, old: Graph, may_change: Callable[[Node], bool]) -> None:
-    """Lets each DequantizeLinear read past a round trip that `old` did not have."""
+    """Lets each DequantizeLinear read past a round trip that `old` did not have.
+
+    With equal scales it gives back the integers that it was given. Left in, it costs onnxruntime
+    its integer pools, and OpenVINO crashes on runs of them.
+    """
     floats = {node.output(0) for node in old.nodes if node.op == "DequantizeLinear"}
     existing = {id(node.proto) for node in old.nodes if node.input(0) in floats}
     dequantized: dict[Value | None, Node] = {}
@@ -47,3 +49,23 @@ def _grid(node: Node) -> tuple[float, int, int] | None:
         return None
     step, (low, high) = scale.data.item(), _EXACT_SCALES
     return (step, zero.data.item(), zero.dtype) if low < step < high else None
+
+
+def shield_quantized_gemms(graph: Graph, old: Graph, builder: Builder) -> None:
+    """Leaves an Identity where a Transpose stood between a Gemm and its weight's DequantizeLinear.
+
+    OpenCV 5.1 fuses a Gemm that reads both a quantized weight and a quantized bias directly, and
+    then fails on it. Other runtimes drop the Identity before they fuse.
+    """
+
+    def bare_gemms(nodes: list[Node]) -> list[Node]:
+        reals = {node.output(0) for node in nodes if node.op == "DequantizeLinear"}
+        return [n for n in nodes if n.op == "Gemm" and n.input(1) in reals and n.input(2) in reals]
+
+    known = {id(node.proto) for node in bare_gemms(old.nodes)}
+    for gemm in bare_gemms(graph.nodes):
+        if id(gemm.proto) not in known and (weight := gemm.input(1)):
+            copy = builder.value(moved(weight.name, None), weight.dtype, weight.shape)
+            at, inputs = graph.nodes.index(gemm), [gemm.inputs[0], copy, gemm.inputs[2]]
+            shield = Node("Identity", "", [weight], [copy], graph.opset)
+            graph.nodes[at : at + 1] = [shield, gemm.rewired(inputs, gemm.outputs)]

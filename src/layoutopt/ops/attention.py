@@ -1,0 +1,134 @@
+"""Attention and rotary embeddings: the standard's, and onnxruntime's own."""
+
+from collections.abc import Mapping
+
+from layoutopt.ir.dims import Dim, Shape, divide, numel, static
+from layoutopt.ir.facts import Facts
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import Unknown, input_shape, shape_of
+from layoutopt.ir.orders import EMPTY, Layout, permuted
+from layoutopt.ops.registry import Family, define, fixed_types, type_of
+from layoutopt.rules.axiswise import whole
+from layoutopt.rules.choices import Choice, Context, Rule, itself
+from layoutopt.rules.shapes import same
+
+_HEADS_FIRST = "reads heads first at rank 4, or tokens first at rank 3"
+
+
+def _heads(node: Node, index: int, count: str) -> Shape:
+    """The batch, heads, length and depth of an operand of rank 3 or 4."""
+    shape, heads = shape_of(node.input(index), 3), node.attribute(count, 0)
+    if len(shape) == 4:
+        return shape
+    depth = divide(shape[2], heads)
+    if len(shape) != 3 or depth is None:
+        raise Unknown("its number of heads is not known")
+    return shape[0], heads, shape[1], depth
+
+
+def _attention_shapes(node: Node, facts: Facts) -> list[Shape]:
+    batch, heads, length, _ = _heads(node, 0, "q_num_heads")
+    presents = []
+    for index in (1, 2):
+        own = _heads(node, index, "kv_num_heads")
+        past = shape_of(node.input(index + 3), 4)[2] if node.input(index + 3) else 0
+        presents.append((facts.equate(batch, own[0]), own[1], own[2] + past, own[3]))
+    depth, is_split = presents[1][3], len(input_shape(node)) == 4
+    result = (batch, heads, length, depth) if is_split else (batch, length, heads * depth)
+    return [result, *presents, (batch, heads, length, presents[0][2])]
+
+
+def _tokens_first(node: Node, inputs: tuple[int, ...], counts: Mapping[str, int]) -> Rule:
+    """``b h t d -> b t (h d)``, for these inputs and the result. Attributes then hold the number
+    of heads, and `counts` says which input each is taken from."""
+    shapes = [whole(value, range(4)).shape for value in (*map(node.input, inputs), node.output(0))]
+    if any(static(shape[1::2]) is None or EMPTY in shape for shape in shapes):
+        raise Unknown("its number of heads or their size is not fixed")
+    layouts = tuple(Layout(permuted(s, (0, 2, 1, 3)), (s[0], s[2], s[1] * s[3])) for s in shapes)
+    attributes = {name: shapes[index][1] for name, index in counts.items()}
+    choice = Choice(layouts, lambda: [itself(node, attributes=attributes)])
+
+    def propose(port: int, layout: Layout) -> list[Choice]:
+        return [choice] if layout.order == layouts[port].order else []
+
+    return Rule(inputs, (0,), (propose,))
+
+
+def _attention(node: Node, context: Context) -> Rule:
+    if len(input_shape(node)) != 4:
+        raise Unknown("reads tokens first already")
+    return _tokens_first(node, (0, 1, 2), {"q_num_heads": 0, "kv_num_heads": 1})
+
+
+def _rotary(node: Node, context: Context) -> Rule:
+    if len(input_shape(node)) != 4:
+        raise Unknown("reads tokens first already")
+    return _tokens_first(node, (0,), {"num_heads": 0})
+
+
+def _mult_adds(node: Node) -> Dim:
+    """Queries by keys, then scores by values: each element of Q and of Y meets every key."""
+    keys = shape_of(node.input(1), 3)[-2]
+    if past := node.input(4):
+        keys += shape_of(past, 4)[-2]
+    return keys * (numel(input_shape(node)) + numel(shape_of(node.output(0))))
+
+
+def _packed_shape(node: Node, facts: Facts) -> Shape:
+    """One weight projects the input to queries, keys and values."""
+    widths = node.attribute("qkv_hidden_sizes") or [
+        facts.quotient(shape_of(node.input(1), 2)[1], 3)
+    ]
+    return (*input_shape(node)[:-1], widths[-1])
+
+
+def _multi_head_shape(node: Node, facts: Facts) -> Shape:
+    queries = shape_of(node.input(0), 3)
+    if len(queries) == 5:  # queries, keys and values are packed
+        return (*queries[:2], queries[2] * queries[4])
+    values = shape_of(node.input(2), 3) if node.input(2) else queries
+    return (*queries[:2], values[1] * values[3] if len(values) == 4 else values[2])
+
+
+def _grouped_shape(node: Node, facts: Facts) -> Shape:
+    queries, heads = shape_of(node.input(0), 3), node.attribute("num_heads", 1)
+    if node.input(1):
+        return queries
+    return (
+        *queries[:2],
+        facts.quotient(queries[2], heads + 2 * node.attribute("kv_num_heads", 0)) * heads,
+    )
+
+
+def _needs(node: Node) -> str:
+    return _HEADS_FIRST
+
+
+define(
+    "Attention",
+    Family(
+        _HEADS_FIRST,
+        _attention,
+        _needs,
+        shape=_attention_shapes,
+        mult_adds=_mult_adds,
+        data=(0, 1, 2),
+    ),
+    types=lambda node: [type_of(node), type_of(node), type_of(node, 2), type_of(node)],
+)
+define(
+    "RotaryEmbedding ms.RotaryEmbedding",
+    Family(_HEADS_FIRST, _rotary, _needs, shape=same, data=(0,)),
+)
+
+_FUSED = Family("reads tokens first, and parts the heads itself", types=fixed_types(None))
+define("ms.Attention", _FUSED, shape=_packed_shape, weights={1: "W", 2: "B"})
+define(
+    "ms.QAttention",
+    _FUSED,
+    shape=_packed_shape,
+    weights={1: "W", 2: "B"},
+    types=lambda node: [type_of(node, 2)],
+)
+define("ms.MultiHeadAttention", _FUSED, shape=_multi_head_shape)
+define("ms.GroupQueryAttention", _FUSED, shape=_grouped_shape)

@@ -1,0 +1,188 @@
+"""Patterns in which the weights of a dense layer take over a reordering of its input or output."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import divide, static
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
+from layoutopt.ir.orders import (
+    Factor,
+    Layout,
+    Move,
+    Order,
+    between,
+    dims_of,
+    finest_move,
+    loops_by_axis,
+)
+from layoutopt.ops.slicing import clamped_range, slice_ranges
+from layoutopt.patterns.matching import (
+    SAME_OPS,
+    Site,
+    contents,
+    has_contents,
+    is_quantized,
+    pattern,
+    scalar,
+)
+from layoutopt.rules.choices import Argument, Out, Recipe, Step, itself
+from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.shapes import replaced
+
+
+@pattern("Gemm MatMul", SAME_OPS)
+def _joined_features(node: Node, site: Site) -> Recipe | None:
+    """Flatten, Concat, dense: each part stays as it was written, and the weight's rows move."""
+    data, weight = operand(node, 0), operand(node, 1)
+    join = site.writer(data, "Concat")
+    if not join or len(shape_of(data)) != 2 or axis_of(join, 0, 2) != 1 or node.attribute("transA"):
+        return None
+    if len(shape_of(weight)) != 2 or not has_contents(weight) or not site.is_private(weight):
+        return None
+    writer, parts, rows, offset = StepWriter(node), list[Argument](), [], 0
+    for part in join.reads():
+        batch, width = shape_of(part)
+        if not isinstance(width, int):
+            return None
+        stage, positions = _as_written(part, site) or (part, np.arange(width))
+        parts.append(writer.reshaped(stage, stage.shape, (batch, width)))
+        rows.append(offset + np.argsort(positions))
+        offset += width
+    if not writer.steps and all(a is b for a, b in zip(parts, join.inputs)):
+        return None
+    moved = np.take(contents(weight), np.concatenate(rows), 1 if node.attribute("transB") else 0)
+    joined = writer.add("Concat", *parts, axis=1)
+    return [*writer.steps, itself(node, {0: joined, 1: moved})]
+
+
+def _as_written(part: Value, site: Site) -> tuple[Value, Array] | None:
+    """The tensor that a matrix is a view of, and where in that each of its columns lies."""
+    value = part
+    while view := site.writer(value, "Flatten", "Identity", "Reshape", "Transpose"):
+        value = operand(view, 0)
+    near, far = (site.stripped.aliases.get(each) for each in (part, value))
+    if not near or not far or near.source is not far.source:
+        return None
+    order, width = between(far.order, near.order), shape_of(part)[1]
+    if not order or not isinstance(width, int) or not width:
+        return None
+    axes = loops_by_axis(Layout(order, dims_of(part)))
+    sizes, steps = (static(loop[i] for loop in axes[1]) if axes else None for i in (0, 1))
+    if not axes or axes[0] not in ((), ((dims_of(part)[0], width),)) or not sizes or not steps:
+        return None
+    return value, np.tensordot(steps, np.indices(sizes), 1).ravel()
+
+
+@pattern("Gather Slice Split", "split-projection")
+def _fused_projection(node: Node, site: Site) -> Recipe | None:
+    """Each part that is cut from a projection gets one of its own, and so its own layout."""
+    data = operand(node, 0)
+    alias, cutters = site.stripped.aliases.get(data), list(dict.fromkeys(site.readers[data]))
+    if node is not cutters[0] or not alias or not site.is_private(data, len(cutters)):
+        return None
+    projected = data
+    while view := site.writer(
+        projected, "Identity", "Reshape", "Transpose", shared=projected is data
+    ):
+        projected = operand(view, 0)
+    if (
+        projected is not alias.source.value
+        or (projection := _projection(projected, site, projected is data)) is None
+    ):
+        return None
+    cuts = [
+        _ranges(each) if site.may_change(each) and each.input(0) is data else None
+        for each in cutters
+    ]
+    loops = loops_by_axis(Layout(alias.order, dims_of(data)))
+    if not all(cuts) or loops is None or len({cut[0] for cut in cuts if cut}) != 1 or not cuts[0]:
+        return None
+    axis, columns = cuts[0][0], shape_of(projected)[-1]
+    spans = sorted((span for cut in cuts if cut for span in cut[1]), key=lambda span: span.start)
+    whole_once = [index for span in spans for index in span] == list(range(spans[-1].stop))
+    if len(loops[axis]) != 1 or not whole_once or len(spans) < 2 or not all(spans):
+        return None
+    size, stride = loops[axis][0]
+    if size * stride != columns or size != spans[-1].stop or not isinstance(stride, int):
+        return None
+    factors = tuple(loop for each in loops for loop in each)
+    for cutter, cut in zip(cutters, cuts):
+        site.others[cutter] = recipe = Recipe()
+        for index, span in enumerate(cut[1] if cut else ()):
+            part = range(span.start * stride, span.stop * stride)
+            recipe += _part(projection, part, factors, (size, stride), cutter, index)
+    return site.others.pop(node)
+
+
+class _Projection(NamedTuple):
+    product: Node
+    weight: Array
+    """With the output features on its last axis."""
+    bias: Array | None
+
+
+def _projection(result: Value, site: Site, shared: bool) -> _Projection | None:
+    bias, node = None, result.producer
+    if node and node.op == "Add" and site.writer(result, "Add", shared=shared):
+        result, bias = sorted(node.reads(), key=has_contents)
+        shared = False
+    product = site.writer(result, "Gemm", "MatMul", shared=shared)
+    if not product or is_quantized(product) or (bias and product.input(2)):
+        return None
+    weight, bias = operand(product, 1), bias or product.input(2)
+    plain = all(
+        product.attribute(name, 1.0) == 1 for name in ("alpha", "beta")
+    ) and not product.attribute("transA")
+    if (
+        not plain
+        or len(shape_of(weight)) != 2
+        or not has_contents(weight)
+        or not site.is_private(weight)
+    ):
+        return None
+    if bias and not (has_contents(bias) and bias.shape == shape_of(result)[-1:]):
+        return None
+    array = contents(weight)
+    return _Projection(
+        product, array.T if product.attribute("transB") else array, contents(bias) if bias else None
+    )
+
+
+def _ranges(cutter: Node) -> tuple[int, list[range]] | None:
+    """The axis along which a node cuts its input, and the indexes that each output takes."""
+    shape = input_shape(cutter)
+    if cutter.op == "Slice" and len(bounds := slice_ranges(cutter, len(shape))) == 1:
+        axis, *numbers = bounds[0]
+        plain = static((shape[axis], *numbers))
+        return (axis, [clamped_range(*plain)]) if plain and plain[3] == 1 else None
+    if cutter.op not in ("Gather", "Split"):
+        return None
+    axis = axis_of(cutter, 0, len(shape))
+    if cutter.op == "Gather":
+        index = scalar(operand(cutter, 1))
+        return None if index is None else (axis, [range(int(index), int(index) + 1)])
+    sizes = static(shape_of(value)[axis] for value in cutter.outputs)
+    ends = np.cumsum(sizes).tolist() if sizes else []
+    return (axis, [range(a, b) for a, b in pairwise((0, *ends))]) if sizes else None
+
+
+def _part(
+    projection: _Projection, columns: range, factors: Order, cut: Factor, cutter: Node, index: int
+) -> Recipe:
+    """The steps that write one output of `cutter` from these columns of the projection."""
+    data, span = operand(projection.product, 0), slice(columns.start, columns.stop)
+    writer, shape = StepWriter(cutter), (*shape_of(data)[:-1], len(columns))
+    result: Argument = writer.add("MatMul", data, projection.weight[:, span], shape=shape)
+    if projection.bias is not None:
+        result = writer.add("Add", result, projection.bias[span], shape=shape)
+    split, perm = finest_move(factors)
+    place = perm[factors.index(cut)]
+    split = replaced(split, place, divide(len(columns), cut[1]) or 1)
+    if perm != tuple(sorted(perm)):
+        result, shape = writer.reshaped(result, shape, split), Move(split, perm).result
+        result = writer.add("Transpose", result, perm=list(perm), shape=shape)
+    return [*writer.steps, Step("Reshape", [result], [Out(index)])]

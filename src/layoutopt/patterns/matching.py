@@ -1,0 +1,128 @@
+"""What patterns are written with, and the search for them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.blame import blame
+from layoutopt.ir.dims import numel
+from layoutopt.ir.dtypes import NUMPY_TYPES
+from layoutopt.ir.model import Graph, Node, Value, readers_of
+from layoutopt.ir.operands import Unknown
+from layoutopt.ops.registry import OPS
+from layoutopt.plan.planner import Plan
+from layoutopt.plan.strip import LayerGraph
+from layoutopt.report import Rewritten
+from layoutopt.rules.choices import Recipe
+
+
+class Site:
+    """One match in the making. It notes the nodes that it takes in, so that none overlap."""
+
+    def __init__(
+        self, stripped: LayerGraph, graph: Graph, readers: Mapping[Value, list[Node]]
+    ) -> None:
+        self.stripped, self.graph, self.readers = stripped, graph, readers
+        self.taken: set[Node] = set()
+        self.others: dict[Node, Recipe] = {}
+        """The recipes of further nodes. An empty one drops its node."""
+
+    def writer(self, value: Value | None, *ops: str, shared: bool = False) -> Node | None:
+        """The node of one of `ops` that writes `value`: unless `shared`, for one reader only."""
+        node = value.producer if value else None
+        if value is None or node is None or node.op not in ops or not self.may_change(node):
+            return None
+        if not shared and not self.is_private(value):
+            return None
+        self.taken.add(node)
+        return node
+
+    def may_change(self, node: Node) -> bool:
+        return not node.opaque and self.stripped.may_change(node)
+
+    def is_private(self, value: Value, readers: int = 1) -> bool:
+        named = value.name in self.stripped.keep or value in self.graph.outputs
+        return not named and len(set(self.readers[value])) == readers
+
+    def with_constant(self, value: Value, *ops: str) -> tuple[Value, Value] | None:
+        """The other operand and the constant, if one of `ops` makes `value` of those two."""
+        node = value.producer
+        for data, constant in (
+            (node.inputs, node.inputs[::-1]) if node and len(node.inputs) == 2 else ()
+        ):
+            assert node is not None
+            in_order = data is node.inputs[0] or node.op in ("Add", "Mul")
+            if (
+                data
+                and constant
+                and in_order
+                and has_contents(constant)
+                and self.writer(value, *ops)
+            ):
+                return data, constant
+        return None
+
+
+def has_contents(value: Value) -> bool:
+    if value.data is not None:
+        return not value.data.dtype.hasobject
+    return bool(value.weight and value.weight.readable and value.dtype in NUMPY_TYPES)
+
+
+def contents(value: Value) -> Array:
+    """Those of a value that `has_contents`."""
+    if value.data is not None:
+        return value.data
+    assert value.weight is not None
+    return value.weight.read()
+
+
+def scalar(value: Value) -> float | None:
+    known = has_contents(value) and numel(value.shape or ()) == 1
+    return float(contents(value).item()) if known else None
+
+
+def is_quantized(node: Node) -> bool:
+    return any(v.producer and OPS[v.producer.op].dequantizes for v in node.reads())
+
+
+Matcher = Callable[[Node, Site], Recipe | None]
+"""Takes the last node of a pattern, and gives the recipe that replaces it, if it matches."""
+
+PATTERNS: dict[str, list[tuple[str, Matcher]]] = defaultdict(list)
+"""For an op, the patterns that end in it, each with the kind of rewrite that must be allowed."""
+
+SAME_OPS = ""
+"""The kind of a pattern that brings in no other op, and so is always allowed."""
+
+
+def pattern(ops: str, kind: str) -> Callable[[Matcher], Matcher]:
+    def register(matcher: Matcher) -> Matcher:
+        for op in ops.split():
+            PATTERNS[op].append((kind, matcher))
+        return matcher
+
+    return register
+
+
+def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
+    """A plan that replaces the matches of these kinds. No layout changes in it."""
+    plan, taken = Plan(), set[Node]()
+    for graph in stripped.model.scopes():
+        readers = readers_of(graph.nodes)
+        for node in graph.nodes:
+            for kind, matcher in PATTERNS.get(node.op, ()):
+                if kind not in kinds or node in taken:
+                    continue
+                site = Site(stripped, graph, readers)
+                try:
+                    recipe = matcher(node, site) if site.may_change(node) else None
+                except Unknown:
+                    continue
+                except Exception as error:
+                    raise blame(node, error) from error
+                if recipe and plan.recipes.keys().isdisjoint((*site.taken, *site.others)):
+                    taken |= {node, *site.others}
+                    plan.recipes |= {node: recipe, **site.others}
+                    plan.rewritten += [Rewritten(node.label, node.op, kind)] * bool(kind)
+    return plan

@@ -1,0 +1,96 @@
+"""Holds a layer's choices against the limits of the target, and suggests layouts that keep them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, pairwise
+
+from layoutopt.ir.dims import divide, numel
+from layoutopt.ir.model import Node
+from layoutopt.ir.orders import Layout, permuted
+from layoutopt.ops.registry import OPS
+from layoutopt.plan.strip import LayerGraph
+from layoutopt.rules.choices import Choice
+from layoutopt.rules.letters import Signature, holds
+from layoutopt.rules.traits import Traits
+
+
+class LayerLimits:
+    def __init__(self, stripped: LayerGraph) -> None:
+        options, inputs = stripped.options, stripped.model.graph.inputs
+        self.max_rank, self.axes = options.max_rank, options.target.axes
+        self.batch = next(
+            (value.shape[0] for value in inputs if len(value.shape or ()) > 1 and value.shape), 1
+        )
+        self.usual_rank = stripped.usual_rank
+        self.recurs = any(OPS[node.op].recurrent for node in stripped.model.nodes())
+        flattens = options.target.forbids("high-rank-layer")
+        self.wanted_rank = min(
+            self.usual_rank if flattens else _ANY_RANK, self.max_rank or _ANY_RANK
+        )
+        self.applies = bool(self.max_rank or self.axes)
+
+    def traits(self, own: Sequence[Layout], choice: Choice, constant: Sequence[bool]) -> Traits:
+        """Those of a choice that follow from its layouts alone.
+
+        `own` are the input's layouts, and `constant` says which ports hold weights.
+        """
+        found: Traits = ()
+        if any(len(each.shape) > self.usual_rank for each in choice.layouts):
+            found += ("high-rank-layer",)
+        moved = map(self._moves_batch, own, choice.layouts)
+        if any(moves and not fixed for moves, fixed in zip(moved, constant)):
+            found += ("batch-axis-moved",)
+        return found
+
+    def _moves_batch(self, old: Layout, new: Layout) -> bool:
+        if len(old.shape) < 3 or old.shape[0] != self.batch:
+            return False
+        if self.recurs and new.shape[1:2] == (self.batch,):
+            return False  # time first, as consumers know it from recurrent layers
+        if self.batch == 1:  # it may be dropped or merged, but not be put after a real axis
+            same_rank = len(new.shape) == len(old.shape)
+            return same_rank and new.shape[0] != 1 and new.shape[1] == 1 != old.shape[1]
+        size, stride = new.order[0] if new.order else (numel(old.shape), 1)
+        return size * stride != numel(old.shape) or divide(size, self.batch) is None
+
+    def faults(
+        self, node: Node | None, signature: Signature | None, layouts: Sequence[Layout]
+    ) -> int:
+        """How many limits a layer breaks in these layouts."""
+        if node is None or not self.applies:
+            return 0
+        too_high = any(len(each.shape) > (self.max_rank or len(each.shape)) for each in layouts)
+        return too_high + (not self._keeps_its_axes(node, signature, layouts))
+
+    def _keeps_its_axes(
+        self, node: Node, signature: Signature | None, layouts: Sequence[Layout]
+    ) -> bool:
+        if node.op not in self.axes or signature is None:
+            return True
+        port = max(range(len(layouts)), key=lambda port: len(layouts[port].shape))
+        axes = signature.deal(port, layouts[port]) or ()
+        used = {index for index, axis in enumerate(axes) if holds(axis, signature.named)}
+        return all(at in self.axes[node.op] or at - len(axes) in self.axes[node.op] for at in used)
+
+    def remedies(self, node: Node, signature: Signature, port: int) -> Iterator[Layout]:
+        """Layouts for one port in which the layer might keep the limits."""
+        letters, shape, _ = signature.operands[port]
+        named = [axis for axis, letter in enumerate(letters) if letter in signature.named]
+        others = [axis for axis in range(len(shape)) if axis not in named]
+        perms = [tuple(range(len(shape)))]
+        for allowed in self.axes.get(node.op, ()):
+            at = max(allowed + len(others) + 1, 0) if allowed < 0 else allowed
+            perms.append((*others[:at], *named, *others[at:]))
+        for perm in perms:
+            layout = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
+            yield from merged(layout, self.max_rank or len(shape))
+
+
+def merged(layout: Layout, rank: int) -> Iterator[Layout]:
+    """The same order in shapes of at most `rank`, made by merging neighbouring axes."""
+    dims = layout.shape
+    cuts = list(combinations(range(1, len(dims)), max(min(rank, len(dims)) - 1, 0)))
+    for each in cuts[:_MOST_MERGES]:
+        yield Layout(layout.order, tuple(numel(dims[a:b]) for a, b in pairwise((0, *each, None))))
+
+
+_MOST_MERGES, _ANY_RANK = 64, 99

@@ -1,0 +1,182 @@
+"""One tensor with the ends of all its edges, and what a choice of layouts makes of them."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from layoutopt.ir.dims import atoms_of, static
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
+from layoutopt.ops.blocks import BLOCK_OPS
+from layoutopt.ops.registry import OPS
+from layoutopt.plan.candidates import Candidates, End, Layer
+from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.plan.edges import allowance, is_absorbed, is_fused, limits_of
+from layoutopt.plan.routes import Limits, Route, route, scatters
+from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
+from layoutopt.rules.traits import LARGE_BYTES
+
+Picks = Mapping[Layer, int]
+"""The index of a choice for each layer."""
+
+
+class Terms(NamedTuple):
+    """What is particular to one edge."""
+
+    allowed: EdgeOps = EdgeOps.TRANSPOSE
+    transposes: int = 0
+    """Those that the input model has on it, and likewise below."""
+    reshapes: int = 0
+    is_absorbed: bool = False
+    is_too_high: bool = False
+
+
+class Work(NamedTuple):
+    """What runs on one edge."""
+
+    route: Route | None
+    """None where the input's own nodes stay."""
+    transposes: int
+    reshapes: int
+    is_absorbed: bool = False
+    is_fault: bool = False
+
+
+@lru_cache(maxsize=1 << 14)
+def work(
+    written: Layout, read: Layout, terms: Terms, limits: Limits, as_before: bool
+) -> Work | None:
+    """None if the edge cannot have these layouts. `as_before` says that both are the input's."""
+    found = route(written, read, limits)
+    needs = EdgeOps.TRANSPOSE if found and found.steps else EdgeOps(written.shape != read.shape)
+    if found and needs > terms.allowed:
+        found = None
+    if as_before and (
+        not found
+        or terms.is_absorbed
+        or (found.transposes > terms.transposes and not terms.is_too_high)
+    ):
+        return Work(None, terms.transposes, terms.reshapes, terms.is_absorbed, terms.is_too_high)
+    return found and Work(found, found.transposes, found.reshapes.nodes)
+
+
+class Side(NamedTuple):
+    """One end of an edge: its layout under each choice of its layer, if it has a choice."""
+
+    layer: Layer | None
+    layouts: tuple[Layout, ...]
+    terms: Terms = Terms()
+
+    def pick(self, picks: Picks) -> Layout:
+        return self.layouts[picks[self.layer] if self.layer else 0]
+
+
+def _side(end: End | None, own: Layout, terms: Terms) -> Side:
+    if end is not None:
+        layer, port = end
+        layouts = tuple([each[port] for each in layer.layouts])
+        if layouts.count(own) < len(layouts):
+            return Side(layer, layouts, terms)
+    return Side(None, (own,), terms)
+
+
+def _terms(use: Use, stripped: LayerGraph) -> Terms:
+    alias, limit = use.alias, stripped.options.max_rank
+    too_high = limit is not None and alias.rank > limit
+    return Terms(
+        allowance(use, stripped),
+        alias.transposes,
+        alias.reshapes,
+        is_absorbed(use, stripped),
+        too_high,
+    )
+
+
+class TensorEdges:
+    __slots__ = (
+        "bytes",
+        "degree",
+        "limits",
+        "readers",
+        "runs",
+        "scattering",
+        "source",
+        "traits",
+        "writer",
+    )
+
+    def __init__(self, source: Source, candidates: Candidates) -> None:
+        stripped, value = candidates.stripped, source.value
+        self.source, self.limits = source, limits_of(source, stripped)
+        self.runs = stripped.runs[source.graph]
+        self.bytes = nominal_bytes(value) * self.runs
+        self.degree = sum(atom.nominal > 1 for dim in value.shape or () for atom in atoms_of(dim))
+        """How many dynamic dims other than a batch it grows with."""
+        self.writer = _side(candidates.writers.get(value), natural(value), Terms())
+        self.readers = [
+            _side(candidates.readers.get(use.slot), use.layout, _terms(use, stripped))
+            for use in source.uses
+        ]
+        self.traits = ("parts-fused-pair",) * is_fused(source)
+        large = self.bytes >= LARGE_BYTES and not any(
+            scatters(UNCHANGED, use.alias.order) for use in source.uses
+        )
+        self.scattering = ("scattering-transpose",) * large
+
+    def bar_transposes(self) -> None:
+        self.readers = [
+            side._replace(
+                terms=side.terms._replace(allowed=min(side.terms.allowed, EdgeOps.RESHAPE))
+            )
+            for side in self.readers
+        ]
+
+    def changes(self, picks: Picks) -> bool:
+        return any(side.pick(picks) != side.layouts[0] for side in (self.writer, *self.readers))
+
+    def price_now(self, costs: CostModel) -> Price:
+        terms = [side.terms for side in self.readers]
+        absorbed = {side.layouts[0] for side in self.readers if side.terms.is_absorbed}
+        absorbed -= {side.layouts[0] for side in self.readers if not side.terms.is_absorbed}
+        reshapes = sum(
+            OPS[node.op].reshapes and node.op != "Identity" for node in self.source.nodes
+        )
+        count = self.source.transposes
+        blocks = sum(node.op in BLOCK_OPS for node in self.source.nodes)
+        return self._price(
+            costs,
+            count,
+            min(len(absorbed), count),
+            reshapes,
+            blocks,
+            sum(each.is_too_high for each in terms),
+        )
+
+    def price(self, costs: CostModel, picks: Picks) -> Price | None:
+        """With its edges laid anew for `picks`. None if they cannot be."""
+        written, orders, reshapes, faults = self.writer.pick(picks), dict[Order, Work](), {}, 0
+        for side in self.readers:
+            read = side.pick(picks)
+            as_before = written == self.writer.layouts[0] and read == side.layouts[0]
+            if (needed := work(written, read, side.terms, self.limits, as_before)) is None:
+                return None
+            if read.order not in orders or not needed.is_absorbed:
+                orders[read.order] = needed
+            reshapes[read] = needed.reshapes
+            faults += needed.is_fault
+        count = sum(each.transposes for each in orders.values())
+        absorbed = sum(each.is_absorbed for each in orders.values())
+        blocks = sum(
+            len(each.route.steps) - each.transposes for each in orders.values() if each.route
+        )
+        return self._price(costs, count, absorbed, sum(reshapes.values()), blocks, faults)
+
+    def _price(
+        self, costs: CostModel, count: int, absorbed: int, reshapes: int, blocks: int, faults: int
+    ) -> Price:
+        cost, run = 0.0, count - absorbed
+        if costs.by_rates:
+            rates = costs.edge_rates(costs.rated, self.bytes, (), ())
+            cost = run * rates.transpose + reshapes * rates.reshape + blocks * rates.blocks
+        dynamic = count * (static(self.source.value.shape) is None)
+        return Price(count, run * self.bytes, count * (self.runs > 1), dynamic, 0, faults, cost)

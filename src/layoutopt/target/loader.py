@@ -1,0 +1,188 @@
+"""Reads and writes target files. A built-in target and a user's are read alike."""
+
+import difflib
+import json
+import os
+import sys
+from collections.abc import Collection
+from dataclasses import asdict, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from layoutopt.errors import OptionError
+from layoutopt.rules.traits import ABSORBED, ALL_REWRITES, TRAITS
+from layoutopt.target.model import FORBIDDEN, Rates, Target
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT_VERSION = 1
+_FOLDER = Path(__file__).with_name("builtin")
+_MAX_BASES = 8
+_CHOICES: dict[str, Collection[str]] = {
+    "objective": ("count", "cost"),
+    "kernel_layout": ("channels-first", "channels-last"),
+    "hint": ("", "channels-first", "channels-last"),
+    "rewrites": ALL_REWRITES,
+    "absorbs": ABSORBED,
+    "mishandles": TRAITS | ALL_REWRITES,
+}
+_PRICES = {"free": 0.0, "forbidden": FORBIDDEN}
+
+TargetSource = str | os.PathLike[str]
+"""The name of a built-in target, or the path of a file."""
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def load_target(source: TargetSource | Target) -> Target:
+    """Raises OptionError, naming the file and key, if the target is missing or malformed."""
+    if isinstance(source, Target):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"a target is a name or the path of a file, not {source!r}")
+    return _builtin(str(source)) if source in builtin_names() else _read(Path(source), 0)
+
+
+@cache
+def _builtin(name: str) -> Target:
+    return _read(_FOLDER / f"{name}.toml", 0)
+
+
+def _read(path: Path, depth: int) -> Target:
+    if not path.suffix and not path.exists():
+        raise OptionError(_unknown("target", str(path), builtin_names()))
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if depth > _MAX_BASES:
+            raise OptionError("its bases go round in a circle")
+        if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise OptionError(
+                f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+            )
+        base = _checked("base", table.pop("base", "portable"), str)
+        if base in builtin_names():
+            start = _builtin(base)
+        else:
+            start = (
+                _read(path.parent / base if Path(base).suffix else Path(base), depth + 1)
+                if base
+                else Target()
+            )
+        start = replace(start, name=path.stem, description="", measured_with="", consumer="")
+        return replace(start, **{key: _setting(key, given, start) for key, given in table.items()})
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise OptionError(f"cannot use {path}: it is not UTF-8 text") from error
+    except (tomllib.TOMLDecodeError, OptionError) as error:
+        if depth:
+            raise OptionError(str(error)) from error
+        raise OptionError(f"cannot use {path}: {error}") from error
+
+
+def _setting(key: str, given: Any, base: Target) -> Any:
+    """Tables add to those of the base. Everything else replaces."""
+    _one_of("key", key, ["base", "format_version", *(each.name for each in fields(Target))])
+    if key == "rates":
+        names = [each.name for each in fields(Rates)]
+        rates = {
+            _one_of("rate", k, names): _number(k, v) for k, v in _checked(key, given, dict).items()
+        }
+        return replace(base.rates, **rates)
+    if key == "traits":
+        return {**base.traits} | {
+            _one_of("trait", name, TRAITS | ALL_REWRITES): (
+                _PRICES[_one_of("price", price, _PRICES)]
+                if isinstance(price, str)
+                else _number(name, price)
+            )
+            for name, price in _checked(key, given, dict).items()
+        }
+    if key == "axes":
+        listed = _checked(key, given, dict).items()
+        return {**base.axes} | {_op(op): _list(f"axes.{op}", axes, int) for op, axes in listed}
+    if key == "cpu_perms":
+        perms = tuple(_list(key, perm, int) for perm in _list(key, given, list))
+        if bad := [list(perm) for perm in perms if sorted(perm) != list(range(len(perm)))]:
+            raise OptionError(f"{bad[0]} in cpu_perms does not list each axis once, from 0")
+        return perms
+    if key == "max_rank":
+        if _checked(key, given, int) < 0:
+            raise OptionError(f"max_rank must be a rank, or 0 for no limit, not {given}")
+        return given or None
+    if key in ("cpu_ops", "kernel_ops"):
+        return tuple(map(_op, _list(key, given, str)))
+    if isinstance(getattr(base, key), tuple):
+        return tuple(
+            _one_of(f"entry of {key}", each, _CHOICES[key]) for each in _list(key, given, str)
+        )
+    return _one_of(key, _checked(key, given, str), _CHOICES.get(key, [given]))
+
+
+def _checked(key: str, given: Any, kind: type) -> Any:
+    if type(given) is not kind:
+        wanted = {str: "text", int: "a whole number", list: "a list", dict: "a table"}[kind]
+        raise OptionError(f"{key} must be {wanted}, not {given!r}")
+    return given
+
+
+def _list(key: str, given: Any, kind: type) -> tuple[Any, ...]:
+    return tuple(
+        _checked(f"each entry of {key}", each, kind) for each in _checked(key, given, list)
+    )
+
+
+def _number(key: str, given: Any) -> float:
+    if type(given) not in (int, float) or not 0 <= given <= _LARGEST:
+        raise OptionError(f"{key} must be a number from 0 to {_LARGEST:,}, not {given!r}")
+    return float(given)
+
+
+_LARGEST = 10**9
+
+
+def _op(name: str) -> str:
+    return (
+        name
+        if "." in name or onnx.defs.has(name)
+        else _one_of("op", name, [each.name for each in onnx.defs.get_all_schemas()])
+    )
+
+
+def _one_of(what: str, given: str, known: Collection[str]) -> str:
+    if given not in known:
+        raise OptionError(_unknown(what, given, known))
+    return given
+
+
+def _unknown(what: str, given: str, known: Collection[str]) -> str:
+    (nearest,) = difflib.get_close_matches(given, list(known), n=1, cutoff=0)
+    return f"there is no {what} {given!r}; the nearest is {nearest!r}"
+
+
+def target_text(target: Target) -> str:
+    """A file that gives `target`, with every key written out."""
+    table = asdict(target) | {"max_rank": target.max_rank or 0}
+    table["traits"] = {
+        name: "forbidden" if price == FORBIDDEN else price for name, price in target.traits.items()
+    }
+    del table["name"]
+    lines = [f"format_version = {FORMAT_VERSION}", 'base = ""']
+    for key, setting in table.items():
+        if isinstance(setting, dict):  # JSON writes these values as TOML does
+            lines += ["", f"[{key}]", *(f"{_key(k)} = {json.dumps(v)}" for k, v in setting.items())]
+        else:
+            lines.append(f"{key} = {json.dumps(setting, ensure_ascii=False)}")
+    return "\n".join(lines) + "\n"
+
+
+def _key(name: str) -> str:
+    return json.dumps(name) if "." in name else name
