@@ -7,7 +7,8 @@ import layoutopt
 
 ORDER = [
     *("errors", "util", "files", "ir", "rules", "target", "options", "report", "ops", "serde"),
-    *("shapes", "plan", "patterns", "rewrite", "interface", "driver", "strategy", "optimizer"),
+    *("shapes", "plan", "patterns", "rewrite", "interface", "driver", "strategy"),
+    *("reporting", "optimizer"),
     *("tools", "testing", "ir_pass", "cli", "__main__"),
 ]
 

@@ -7,16 +7,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from layoutopt.ir.copying import release
-from layoutopt.ir.counting import transposes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
 from layoutopt.patterns.matching import PATTERNS, find_patterns
 from layoutopt.plan.cost_model import CostModel
-from layoutopt.plan.planner import make_plan
+from layoutopt.plan.planner import Plan, make_plan
 from layoutopt.plan.strip import LayerGraph
-from layoutopt.report import Counts, Renamed, Rewritten
+from layoutopt.report import Renamed, Rewritten
 from layoutopt.rewrite.cleanup import separate_names
 from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
@@ -42,6 +41,8 @@ class Outcome:
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
     traits: Counter[str] = field(default_factory=Counter)
+    mended: bool = False
+    """Some round brought a layer or an edge within the limits of the target."""
     trusted_names: list[str] = field(default_factory=list)
     """The result is right only if the input dims that share one of these names are equal."""
 
@@ -55,12 +56,6 @@ class Outcome:
             rewritten=self.rewritten + step.rewritten,
             traits=self.traits + step.traits,
         )
-
-
-def measure(model: Model) -> Counts:
-    """The figures of a model whose shapes are inferred."""
-    moved = [size for _, size in transposes(model)]
-    return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
 
 
 class Driver:
@@ -127,7 +122,9 @@ class Driver:
                 if better and not step.grows_too_much:
                     release(model)
                     model, price, frozen, spare_bytes = step.model, after, set(), plan.spare_bytes
-                    outcome = outcome.after(step, self.shared)
+                    outcome = replace(
+                        outcome.after(step, self.shared), mended=outcome.mended or mends
+                    )
                     continue
             # Without a node that constrained a dim, that dim counts at its nominal size, which can
             # spoil a round. Leaving such nodes alone saves the gains of all other regions.
@@ -137,6 +134,24 @@ class Driver:
         reshare(model, copied, self.namer)
         check_invariants(model, "reshare")
         return replace(outcome, proven=outcome.proven or not price.transposes)
+
+    def raise_kernels(self, outcome: Outcome) -> Outcome:
+        """Undoes `lowered` wherever all the Transposes of a tensor cancel each other."""
+        for node in outcome.model.nodes():
+            node.cancelled = False
+        stripped = LayerGraph(outcome.model, self.options)
+        idle = {
+            each
+            for each in stripped.unsettled
+            if not any(use.alias.order or use.alias.reshapes for use in each.uses)
+        }
+        step = rewrite(stripped, Plan(rebuilt=idle), self.namer)
+        stripped.release()
+        if step.stuck:
+            return outcome
+        infer_shapes(step.model, self.options, again=True)
+        check_invariants(step.model, "raise", outcome.model)
+        return outcome.after(step, self.shared)
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Makes the names of the result unique, and drops the renamings that lead nowhere."""

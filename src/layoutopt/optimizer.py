@@ -1,28 +1,31 @@
 """`optimize`: the whole pipeline, from a model or a path to a result."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 
-from layoutopt.driver import Progress, measure
+from layoutopt.driver import Progress
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.interface.hints import layout_hints
 from layoutopt.interface.inputs import (
+    InputShapes,
     declare_static_outputs,
     make_initializers_constant,
     pin_input_shapes,
 )
 from layoutopt.interface.layouts import change_layouts
+from layoutopt.interface.opset import with_opset
 from layoutopt.interface.stale import fails_inference, seal_for_stale_outputs
 from layoutopt.ir.copying import release
-from layoutopt.ir.counting import rests_on_nominal_sizes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.options import AxisRule, Names, listed, settle, unmatched
-from layoutopt.plan.cost_model import CostModel
 from layoutopt.report import InterfaceChange, Report
+from layoutopt.reporting import Start, report_on, unchanged_report
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
@@ -31,7 +34,6 @@ from layoutopt.strategy import improve
 from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
-from layoutopt.util.text import some_of
 
 
 class Result(ModelOutput):
@@ -54,7 +56,9 @@ def optimize(
     channels_last: bool | Names | None = None,
     permute: Mapping[str, Sequence[int]] | None = None,
     freeze_initializers: bool = False,
-    input_shape: Mapping[str, Sequence[int]] | None = None,
+    input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
+    opset: int | None = None,
     include: Names = (),
     exclude: Names = (),
     exclude_op: Names = (),
@@ -64,7 +68,7 @@ def optimize(
     distinct_dims: bool = False,
     progress: Progress | None = None,
 ) -> Result:
-    """Removes Transposes from a model, given as a ModelProto or a path.
+    """Removes Transposes from a model: a path, bytes, a ModelProto or an ``onnx_ir.Model``.
 
     By default the result is a drop-in replacement, with no more Transposes and no more bytes
     transposed than the argument, which is never changed. The same model and keywords always give
@@ -80,7 +84,9 @@ def optimize(
             every image-like one.
         permute: For an input or output, the perm that leads from its old layout to its new one.
         freeze_initializers: Makes constants of the initializers that are also inputs.
-        input_shape: For an input, the dims to fix it at.
+        input_shape: For an input, or a glob of several, its fixed dims. None leaves one free.
+        dim: For the name of a dynamic dim, the size to fix it at in every input.
+        opset: Raises the model to this opset first, with onnx's version converter.
         include, exclude: The nodes that may change, by scope prefix or glob.
         exclude_op: The op types that keep their layout.
         keep: The inner tensors that keep their name and layout.
@@ -109,24 +115,24 @@ def optimize(
     )
     say = progress or (lambda line: None)
     say("reading the model")
-    loaded = load(model, lazy=True)
+    loaded = given = load(model, lazy=True)
+    if opset is not None:
+        loaded = with_opset(loaded, opset)
     try:
         graph = import_model(loaded)
         if reason := reason_to_leave(graph):
             infer_shapes(graph)
-            counts, nominal = measure(graph), rests_on_nominal_sizes(graph)
-            report = Report(counts, counts, proven=False, nominal_sizes=nominal, warnings=(reason,))
-            return Result(draft_unchanged(loaded), report, model)
+            return Result(draft_unchanged(given), unchanged_report(graph, reason), model)
         warnings = unmatched(options, graph)
         edited = freeze_initializers and make_initializers_constant(graph)
-        if input_shape:
-            pin_input_shapes(graph, input_shape)
+        if input_shape or dim:
+            pin_input_shapes(graph, input_shape, dim)
         say("inferring shapes")
         infer_shapes(graph, options)
-        if input_shape:
+        if input_shape or dim:
             declare_static_outputs(graph)
         check_invariants(graph, "import")
-        before, nominal = measure(graph), rests_on_nominal_sizes(graph)
+        start = Start.of(graph, options, for_target=target is not None)
         changes: list[InterfaceChange] = []
         if channels_first or channels_last or permute:
             first, last = _tensors(channels_first), _tensors(channels_last)
@@ -134,37 +140,21 @@ def optimize(
             warnings += notes
             check_invariants(graph, "interface")
             infer_shapes(graph, options)
+        edited = bool(edited or input_shape or dim or changes)
         stale = seal_for_stale_outputs(graph)
         outcome = improve(graph, options, say)
-        if outcome.trusted_names:
-            shared = some_of(outcome.trusted_names)
-            warnings.append(
-                f"the result relies on inputs agreeing in the dims named {shared}; "
-                "--distinct-dims does without that"
-            )
-        report = Report(
-            before,
-            measure(outcome.model) if outcome.rounds or changes else before,
-            proven=outcome.proven,
-            nominal_sizes=nominal or rests_on_nominal_sizes(outcome.model),
-            renamed=outcome.renamed,
-            rewritten=tuple(outcome.rewritten),
-            interface=tuple(changes),
-            hints=()
-            if options.holds_nodes
-            else tuple(layout_hints(outcome.model, CostModel(options))),
-            warnings=tuple(warnings),
-        )
-        changed = outcome.rounds or edited or input_shape or changes
-        draft = export_model(outcome.model) if changed else draft_unchanged(loaded)
+        report = report_on(outcome, start, options, changes, warnings)
+        draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
         release(outcome.model)
-        if stale and not (edited or input_shape or changes) and fails_inference(draft, loaded):
+        if stale and not edited and fails_inference(draft, loaded):
             reason = (
-                f"the declared shape of the output {stale!r} is wrong, so the model is unchanged"
+                f"the output {stale!r} is declared with a wrong shape, so the model is unchanged"
             )
-            report = Report(before, before, proven=False, nominal_sizes=nominal, warnings=(reason,))
+            report = Report(start.counts, start.counts, False, start.nominal, warnings=(reason,))
             draft = draft_unchanged(loaded)
-        return Result(draft, report, model)
+        return Result(
+            draft, replace(report, changed=report.changed or edited or loaded is not given), model
+        )
     except (LayoutoptError, MemoryError):
         raise
     except Exception as error:

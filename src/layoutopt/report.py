@@ -1,5 +1,7 @@
 """What a run did, as plain data that prints and serializes."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from layoutopt.ir.names import inverse
@@ -55,6 +57,33 @@ class InterfaceChange:
 
 
 @dataclass(frozen=True)
+class Executed:
+    """The Transposes that a target is expected to run. This is layoutopt's estimate."""
+
+    transposes: int
+    bytes_transposed: int
+    cancelled: int
+    """The Transposes in the file that the target cancels against its own."""
+
+
+@dataclass(frozen=True)
+class OffAccelerator:
+    """A node that breaks a limit of the target."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class TargetReport:
+    name: str
+    before: Executed
+    after: Executed
+    off_accelerator: tuple[OffAccelerator, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report(Serializable):
     """Transposes, nodes and bytes before and after, and what a user must know about the result."""
 
@@ -70,21 +99,55 @@ class Report(Serializable):
     interface: tuple[InterfaceChange, ...] = ()
     hints: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    risks: tuple[str, ...] = ()
+    """Which runtimes or tools are known to mishandle the result."""
+    target: TargetReport | None = None
+    """None unless a target was named."""
+    changed: bool = False
+    """The result is not the model that was given."""
+
+    @property
+    def transposes_run(self) -> int:
+        """Those that the named target executes, or else all in the result."""
+        return (self.target.after if self.target else self.after).transposes
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure's label, with its value before and after."""
         old, new = self.before, self.after
         moved = "Bytes transposed" + " (nominal)" * self.nominal_sizes
-        return [
+        rows = [
             ("Transposes", f"{old.transposes:,}", f"{new.transposes:,}"),
             ("Nodes", f"{old.nodes:,}", f"{new.nodes:,}"),
             (moved, human_bytes(old.bytes_transposed), human_bytes(new.bytes_transposed)),
         ]
+        if self.target:
+            was, now, by = self.target.before, self.target.after, printable(self.target.name)
+            rows += [
+                (f"Transposes run by {by}", f"{was.transposes:,}", f"{now.transposes:,}"),
+                (
+                    "Bytes that those move",
+                    human_bytes(was.bytes_transposed),
+                    human_bytes(now.bytes_transposed),
+                ),
+            ]
+        return rows
 
     def notes(self) -> list[str]:
         """The lines that follow the figures, safe to print."""
         lines = [str(change) for change in self.interface]
-        lines += [f"rewrote {r.op} {r.node!r} ({r.kind})" for r in self.rewritten]
+        for (op, kind), nodes in _grouped(((r.op, r.kind), r.node) for r in self.rewritten):
+            lines.append(f"rewrote {_named(op, nodes)} ({kind})")
+        if self.target and self.target.after.cancelled:
+            lines.append(
+                f"note: {self.target.name} runs its kernels channels last, and cancels the "
+                f"{self.target.after.cancelled:,} Transposes of the file that lie beside them"
+            )
+        leaving = self.target.off_accelerator if self.target else ()
+        for (op, reason), nodes in _grouped(
+            ((each.op, each.reason), each.node) for each in leaving
+        ):
+            lines.append(f"off the accelerator: {_named(op, nodes)}: {reason}")
+        lines += [f"risk: {risk}" for risk in self.risks]
         if not self.proven:
             lines.append("note: the count is not proven to be the least among the layouts tried")
         lines += [f"hint: {hint}" for hint in self.hints]
@@ -96,3 +159,16 @@ class Report(Serializable):
         width = max(len(label) for label, _, _ in rows)
         table = [f"{label:{width}}  {old:>10}  {new:>10}" for label, old, new in rows]
         return "\n".join(table + self.notes())
+
+
+def _grouped(
+    pairs: Iterable[tuple[tuple[str, str], str]],
+) -> Iterable[tuple[tuple[str, str], list[str]]]:
+    groups = defaultdict(list)
+    for key, name in pairs:
+        groups[key].append(name)
+    return groups.items()
+
+
+def _named(op: str, nodes: list[str]) -> str:
+    return f"{op} {nodes[0]!r}" if len(nodes) == 1 else f"{len(nodes):,} {op} nodes"

@@ -5,12 +5,17 @@ from dataclasses import replace
 from layoutopt.driver import Driver, Outcome, Progress
 from layoutopt.ir.copying import copy_of
 from layoutopt.ir.counting import transposes
+from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
+from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
 from layoutopt.patterns.matching import SAME_OPS
+from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.rewrite.lowering import kernel_nodes, lowered
 from layoutopt.rules.traits import TARGET_REWRITES
 from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.model import Rates
 
 _GAMBLES = frozenset({"split-projection"})
 """The patterns that pay only if the planner can make something of them."""
@@ -20,10 +25,42 @@ def improve(model: Model, options: Options, progress: Progress) -> Outcome:
     """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up."""
     driver = Driver(model, options, progress)
     best = driver.replace_patterns(Outcome(model), options.rewrites & TARGET_REWRITES.keys())
+    if kernel_nodes(best.model, options.target):
+        return driver.finish(_for_channels_last(driver, best))
     best = _with_patterns(driver, best)
     if not options.distinct_dims:
         best = _trusting_names(driver, best)
     return driver.finish(best)
+
+
+def executed(model: Model, options: Options) -> Price:
+    """The layout work that the target is expected to run for a model as it stands.
+
+    A channels-last consumer pushes its own Transposes through the ops that run in any layout, but
+    not through a Reshape or a product.
+    """
+    if not kernel_nodes(model, options.target):
+        return CostModel(options).price_of(model)
+    opaque = {op for op, family in OPS.items() if family.mult_adds or family.reshapes} - {
+        "Identity"
+    }
+    target = replace(
+        options.target, objective="cost", axes={}, rates=Rates(options.target.rates.transpose)
+    )
+    driver = Driver(
+        model, Options(target=target, excluded_ops=frozenset(opaque)), lambda line: None
+    )
+    pushed = driver.remove_transposes(Outcome(lowered(model, target, driver.namer)))
+    return CostModel(options).price_of(pushed.model)
+
+
+def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
+    options = driver.options
+    model = lowered(start.model, options.target, driver.namer)
+    check_invariants(model, "lower", start.model)
+    result = driver.raise_kernels(_with_patterns(driver, replace(start, model=model)))
+    new, old = executed(result.model, options), executed(start.model, options)
+    return result if driver.costs.is_better(new, old._replace(faults=result.mended)) else start
 
 
 def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
@@ -32,7 +69,7 @@ def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
     price = costs.price_of(start.model)
     if not price.transposes:
         return driver.remove_transposes(start)
-    sure = driver.replace_patterns(start, {SAME_OPS, *kinds} - _GAMBLES)
+    sure = driver.replace_patterns(start, {SAME_OPS, *kinds} - {*_GAMBLES, *TARGET_REWRITES})
     bold = driver.replace_patterns(sure, kinds & _GAMBLES)
     best = driver.remove_transposes(sure)
     if sure is not start and not costs.is_better(costs.price_of(best.model), price):
@@ -46,7 +83,7 @@ def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
 
 
 def _trusting_names(driver: Driver, start: Outcome) -> Outcome:
-    """The last resort, which the report owns up to: input dims of one name are taken to be equal."""
+    """The last resort, which the report owns up to: input dims of one name count as equal."""
     if not (names := shared_names(start.model)) or not any(transposes(start.model)):
         return start
     model = replace(copy_of(start.model), trusts_names=True)

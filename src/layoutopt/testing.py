@@ -1,14 +1,22 @@
 """Assertions for the tests of a model or a converter. They work under any test runner."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Mapping
 
 import layoutopt
-from layoutopt.files.load import ModelSource
+from layoutopt.files.load import ModelSource, load
+from layoutopt.interface.inputs import InputShapes
+from layoutopt.options import Options
+from layoutopt.reporting import off_accelerator
+from layoutopt.serde.importer import import_model
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.model import Target
 from layoutopt.tools.check.checker import check
 from layoutopt.tools.count import count_transposes
 from layoutopt.tools.runtime.given import Inputs
 
 __all__ = [
+    "assert_max_rank",
     "assert_max_transposes",
     "assert_no_transposes",
     "assert_outputs_equal",
@@ -17,30 +25,42 @@ __all__ = [
 
 __tracebackhide__ = True  # pytest then points at the caller's line
 
+_Target = str | os.PathLike[str] | None
+"""With a target, only the Transposes that it is expected to execute count."""
 
-def assert_max_transposes(model: ModelSource, limit: int) -> None:
+
+def assert_max_rank(model: ModelSource, limit: int) -> None:
+    """Raises AssertionError, naming the nodes, if one works on a tensor of a higher rank."""
+    imported = import_model(load(model, lazy=True))
+    infer_shapes(imported)
+    if found := list(off_accelerator(imported, Options(Target(), max_rank=limit))):
+        raise AssertionError("\n".join(f"{each.op} {each.node!r}: {each.reason}" for each in found))
+
+
+def assert_max_transposes(model: ModelSource, limit: int, *, target: _Target = None) -> None:
     """Raises AssertionError, explaining each Transpose, if the model has more than `limit`."""
-    if (count := count_transposes(model)) > limit:
-        raise _miscount(model, count, f"at most {limit}")
+    if (count := count_transposes(model, target)) > limit:
+        raise _miscount(model, target, count, f"at most {limit}")
 
 
-def assert_no_transposes(model: ModelSource) -> None:
+def assert_no_transposes(model: ModelSource, *, target: _Target = None) -> None:
     """Raises AssertionError, explaining each Transpose, if the model has any."""
-    if count := count_transposes(model):
-        raise _miscount(model, count, "none")
+    if count := count_transposes(model, target):
+        raise _miscount(model, target, count, "none")
 
 
-def assert_transpose_count(model: ModelSource, expected: int) -> None:
+def assert_transpose_count(model: ModelSource, expected: int, *, target: _Target = None) -> None:
     """Raises AssertionError, explaining each Transpose, unless there are exactly `expected`."""
-    if (count := count_transposes(model)) != expected:
-        raise _miscount(model, count, str(expected))
+    if (count := count_transposes(model, target)) != expected:
+        raise _miscount(model, target, count, str(expected))
 
 
 def assert_outputs_equal(
     a: ModelSource,
     b: ModelSource,
     *,
-    input_shape: Mapping[str, Sequence[int]] | None = None,
+    input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     inputs: Inputs | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -51,11 +71,16 @@ def assert_outputs_equal(
     The message has each output's errors and the first tensor that differs. Raises RunError if
     a model cannot be run.
     """
-    result = check(a, b, input_shape=input_shape, inputs=inputs, rtol=rtol, atol=atol, seed=seed)
+    result = check(
+        a, b, input_shape=input_shape, dim=dim, inputs=inputs, rtol=rtol, atol=atol, seed=seed
+    )
     if not result:
         raise AssertionError(str(result))
 
 
-def _miscount(model: ModelSource, count: int, expected: str) -> AssertionError:
+def _miscount(model: ModelSource, target: _Target, count: int, expected: str) -> AssertionError:
     found = f"{count} Transpose{'s' * (count != 1)}"
-    return AssertionError(f"the model has {found}, expected {expected}\n{layoutopt.explain(model)}")
+    subject = "the model has" if target is None else f"{target} executes"
+    return AssertionError(
+        f"{subject} {found}, expected {expected}\n{layoutopt.explain(model, target=target)}"
+    )

@@ -52,12 +52,19 @@ def add_selection(parser: argparse._ActionsContainer, verb: str, what: str) -> N
 
 
 def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") -> None:
-    """Adds ``--input-shape``, which gives a dict of dims by name, or None."""
+    """Adds ``--input-shape`` and ``--dim``, which each give a dict by name, or None."""
     parser.add_argument(
         "--input-shape",
         action=_NamedIntegers,
         metavar="NAME:DIMS",
-        help=f"{purpose} the dims of an input, as in x:1,3,224,224 (repeatable)",
+        help=f"{purpose} the dims of an input or a glob of them, as in x:1,3,224,224 "
+        "or 'past*:1,_,0,_' (repeatable)",
+    )
+    parser.add_argument(
+        "--dim",
+        action=_NamedSize,
+        metavar="NAME=SIZE",
+        help=f"{purpose} a named dim in every input, as in batch=1 (repeatable)",
     )
 
 
@@ -102,6 +109,9 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
         help="make constants of initializers that are also inputs",
     )
     add_input_shape(further)
+    further.add_argument(
+        "--opset", type=natural, metavar="N", help="raise the model to this opset first"
+    )
     _add_repeatable(further, "--elementwise", "DOMAIN.OP", "a custom op that runs in any layout")
 
     limits = parser.add_argument_group("limiting what changes")
@@ -131,7 +141,7 @@ def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     for flag in (
         *("rewrite_ops", "skip_rewrite", "max_rank", "permute", "freeze_initializers"),
         *("input_shape", "include", "exclude", "exclude_op", "keep", "elementwise"),
-        *("distinct_dims", "target"),
+        *("distinct_dims", "target", "dim", "opset"),
     ):
         keywords[flag] = getattr(args, flag)
     return path, keywords
@@ -167,13 +177,28 @@ class _NamedIntegers(argparse.Action):
         word: str | Sequence[Any] | None,
         option_string: str | None = None,
     ) -> None:
-        name, _, listed = str(word).rpartition(":")
-        numbers = [number.strip() for number in listed.split(",")] if listed else []
-        if not name or not all(map(str.isdecimal, numbers)):
-            raise argparse.ArgumentError(
-                self, f"expected a name, a colon and whole numbers with commas, got {word!r}"
-            )
+        name, setting = self.parse(str(word))
         found = getattr(namespace, self.dest) or {}
         if name in found:
             raise argparse.ArgumentError(self, f"{name!r} is given twice")
-        setattr(namespace, self.dest, {**found, name: tuple(map(int, numbers))})
+        setattr(namespace, self.dest, {**found, name: setting})
+
+    def parse(self, word: str) -> tuple[str, object]:
+        name, _, listed = word.rpartition(":")
+        numbers = [number.strip() for number in listed.split(",")] if listed else []
+        free = ("_", "?") if self.dest == "input_shape" else ()
+        if not name or not all(each.isdecimal() or each in free for each in numbers):
+            raise argparse.ArgumentError(
+                self, f"expected a name, a colon and whole numbers with commas, got {word!r}"
+            )
+        return name, tuple(None if each in free else int(each) for each in numbers)
+
+
+class _NamedSize(_NamedIntegers):
+    def parse(self, word: str) -> tuple[str, object]:
+        name, _, size = (part.strip() for part in word.rpartition("="))
+        if not name or not size.isdecimal():
+            raise argparse.ArgumentError(
+                self, f"expected a name, = and a whole number, got {word!r}"
+            )
+        return name, int(size)

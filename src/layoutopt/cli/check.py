@@ -40,7 +40,12 @@ def run(args: argparse.Namespace) -> int:
 
     outcome = _attempt(
         lambda say: check(
-            args.a, args.b, input_shape=args.input_shape, progress=say, **_tuning(args)
+            args.a,
+            args.b,
+            input_shape=args.input_shape,
+            dim=args.dim,
+            progress=say,
+            **_tuning(args),
         )
     )
     if args.json:

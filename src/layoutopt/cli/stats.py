@@ -84,7 +84,12 @@ def run(args: argparse.Namespace) -> int:
     source = [path for path in args.paths if path not in more] or None
     try:
         for _ in gatherer.gather(
-            source, args.count, args.input_shape, args.seed or 0, args.timeout, every
+            source,
+            args.count,
+            gatherer.shapes(args.input_shape, args.dim),
+            args.seed or 0,
+            args.timeout,
+            every,
         ):
             if args.every:
                 printer.show(gatherer.result())

@@ -59,7 +59,11 @@ def run(args: argparse.Namespace) -> int:
             if os.path.realpath(path) == os.path.realpath(destination):
                 raise OptionError(f"--csv {destination} would overwrite the model")
         result = summary(
-            *loaded, input_shape=args.input_shape, include=args.include, exclude=args.exclude
+            *loaded,
+            input_shape=args.input_shape,
+            dim=args.dim,
+            include=args.include,
+            exclude=args.exclude,
         )
     if destination not in (None, "-"):
         write_bytes(destination, result.to_csv().encode())

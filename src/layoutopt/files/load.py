@@ -1,11 +1,13 @@
 """Reads a model file, leaving external weights on disk."""
 
+from __future__ import annotations
+
 import os
 import stat
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -17,7 +19,10 @@ from layoutopt.files.folder import Folder, is_external
 from layoutopt.files.validate import validate
 from layoutopt.files.walk import tensors
 
-ModelSource = onnx.ModelProto | str | os.PathLike[str]
+if TYPE_CHECKING:
+    import onnx_ir
+
+ModelSource: TypeAlias = "onnx.ModelProto | bytes | str | os.PathLike[str] | onnx_ir.Model"
 
 _IR_VERSION_TAG = b"\x08"  # the first byte of every model that protobuf wrote
 
@@ -41,8 +46,13 @@ def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
     if isinstance(source, onnx.ModelProto):
         validate(source, None)
         return Loaded(source)
+    if isinstance(source, bytes | bytearray):
+        try:
+            return _from_bytes(bytes(source), lazy)
+        except ModelError as error:
+            raise ModelError(f"cannot use the bytes: {error}") from error
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"expected an onnx.ModelProto or a path, got {type(source).__name__}")
+        return _from_ir(source)
     name = "standard input" if source == "-" else os.fspath(source)
     try:
         return _load(source, lazy)
@@ -56,17 +66,32 @@ def _load(source: str | os.PathLike[str], lazy: bool) -> Loaded:
     if source == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise ModelError("no model is piped in")
-        folder = Folder()
-        proto = _parse(memoryview(sys.stdin.buffer.read()), folder, lazy)
-        if any(map(is_external, tensors(proto))):
-            raise ModelError("the model has external data, which only its path can lead to")
-    else:
-        path = Path(source).absolute()
-        folder = Folder(path.parent)
-        folder.model_file = path
-        proto = _parse(_read(path), folder, lazy)
+        return _from_bytes(sys.stdin.buffer.read(), lazy)
+    path = Path(source).absolute()
+    folder = Folder(path.parent)
+    folder.model_file = path
+    proto = _parse(_read(path), folder, lazy)
     validate(proto, folder)
     return Loaded(proto, folder)
+
+
+def _from_bytes(data: bytes, lazy: bool) -> Loaded:
+    folder = Folder()
+    proto = _parse(memoryview(data), folder, lazy)
+    if any(map(is_external, tensors(proto))):
+        raise ModelError("the model has external data, which only its path can lead to")
+    validate(proto, folder)
+    return Loaded(proto, folder)
+
+
+def _from_ir(model: Any) -> Loaded:
+    if not hasattr(model, "opset_imports"):
+        kinds = "an onnx.ModelProto or a path, bytes or an onnx_ir.Model"
+        raise TypeError(f"expected {kinds}, got {type(model).__name__}")
+    from layoutopt.files.shelf import Shelf
+
+    shelf = Shelf()
+    return Loaded(shelf.serialized(model), shelf.folder)
 
 
 def _read(path: Path) -> memoryview:

@@ -69,6 +69,16 @@ class ChannelFinder:
             return None
         return ImageLayout(len(shape), channels[0], frozenset(spatial - {*channels}))
 
+    def image_layout(self, value: Value) -> ImageLayout | None:
+        """Like `layout`, but None for what only has channels, as tokens and detections do."""
+        rank = len(value.shape or ())
+        found = self.layout(value) if rank in IMAGE_RANKS else None
+        return (
+            found
+            if found and (found.spatial or (rank > 3 and found.channel in (1, rank - 1)))
+            else None
+        )
+
     def _roles_of(self, start: _Axis) -> set[int]:
         """The places that an axis takes in convolutions and pools: 0 for N, 1 for C and so on."""
         if start in self._roles:

@@ -7,7 +7,7 @@ patch: that cancels the Transposes at its rim, and needs a new one wherever the 
 import shlex
 from collections.abc import Iterator
 
-from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
+from layoutopt.interface.channels import ChannelFinder
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import transpose_perm
@@ -23,7 +23,9 @@ def layout_hints(model: Model, costs: CostModel) -> list[str]:
 
     The model has been optimized and its shapes inferred.
     """
-    graph = model.graph
+    graph, target = model.graph, costs.target
+    if target.kernel_layout == "channels-last":
+        return _for_channels_last(graph)
     if not any(node.op == "Transpose" for node in graph.nodes):
         return []
     finder = ChannelFinder(graph)
@@ -38,6 +40,17 @@ def layout_hints(model: Model, costs: CostModel) -> list[str]:
     return hints
 
 
+def _for_channels_last(graph: Graph) -> list[str]:
+    finder = ChannelFinder(graph)
+    images = (
+        v for v in dict.fromkeys((*graph.inputs, *graph.outputs)) if v not in graph.initializers
+    )
+    names = [v.name for v in images if (layout := finder.image_layout(v)) and layout.perm_to(False)]
+    return [
+        f"--channels-last {shlex.join(names)} would give the target the layout of its kernels"
+    ] * bool(names)
+
+
 def _gain(
     graph: Graph, finder: ChannelFinder, channels_first: bool, costs: CostModel
 ) -> tuple[list[str], int]:
@@ -45,8 +58,8 @@ def _gain(
     interface = {value: place for place, value in enumerate((*graph.inputs, *graph.outputs))}
     perms = {}
     for value in interface:
-        if len(value.shape or ()) in IMAGE_RANKS and value not in graph.initializers:
-            layout = finder.layout(value)
+        if value not in graph.initializers:
+            layout = finder.image_layout(value)
             perms[value] = layout.perm_to(channels_first) if layout else None
     turned: list[Value] = []
     seen: set[Value] = set()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from numbers import Integral
 
 import onnx
@@ -21,20 +22,76 @@ from layoutopt.util.text import shape_text
 _LARGEST_DIM = 2**63 - 1
 
 
-def pin_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Declares the named inputs with the given shapes.
+InputShapes = Mapping[str, Sequence[int | None]]
+"""For an input's name or a glob, a size for each axis. None leaves that axis as it is."""
 
-    A dim name that this pins is pinned in the other inputs too. Raises
-    OptionError for an unknown name, or a shape that the input cannot have.
+
+def requested_shapes(
+    inputs: Sequence[onnx.ValueInfoProto],
+    shapes: InputShapes | None,
+    dims: Mapping[str, int] | None = None,
+) -> dict[str, tuple[int | None, ...]]:
+    """The sizes that ``--input-shape`` and ``--dim`` ask for, by input.
+
+    A dim name that a shape gives one size has that size in the other inputs too. Raises
+    OptionError for an unknown name, or a shape that its input cannot have.
     """
-    graph = model.graph
-    sizes = named_sizes(graph.input_types, shapes)
-    graph.input_types = [
-        with_shape(info, tuple(map(int, shapes[info.name])))
-        if info.name in shapes
-        else _with_sizes(info, sizes)
-        for info in graph.input_types
-    ]
+    require_sequences(shapes or {}, "input_shape")
+    declared = {info.name: declared_shape(info) or () for info in inputs}
+    found: dict[str, tuple[int | None, ...]] = {}
+    for pattern, shape in sorted((shapes or {}).items(), key=lambda item: item[0] in declared):
+        chosen = [i for i in inputs if i.name == pattern] or [
+            i for i in inputs if fnmatchcase(i.name, str(pattern))
+        ]
+        require_names([] if chosen else [pattern], declared, "input")
+        for info in chosen:
+            _require_fit(info, shape)
+            found[info.name] = tuple(None if size is None else int(size) for size in shape)
+    implied: dict[object, set[int]] = defaultdict(set)
+    for name, shape in found.items():
+        for dim, size in zip(declared[name], shape):
+            implied[dim].update([] if size is None else [size])
+    sizes = {
+        dim: min(each) for dim, each in implied.items() if isinstance(dim, str) and len(each) == 1
+    }
+    sizes |= _checked_dims(
+        dims, [dim for shape in declared.values() for dim in shape if isinstance(dim, str)]
+    )
+    for name, own in declared.items():
+        if own and (name in found or not sizes.keys().isdisjoint(own)):
+            given = zip(own, found.get(name) or [None] * len(own))
+            found[name] = tuple(
+                sizes.get(str(dim)) if size is None and isinstance(dim, str) else size
+                for dim, size in given
+            )
+    return found
+
+
+def _checked_dims(dims: Mapping[str, int] | None, names: list[str]) -> dict[str, int]:
+    if not isinstance(dims, Mapping | None) or not all(map(_is_size, (dims or {}).values())):
+        raise OptionError(f"dim must map each name to a size, not {dims!r}")
+    require_names(dims or (), names, "dim")
+    return {name: int(size) for name, size in (dims or {}).items()}
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, Integral) and 0 <= int(size) <= _LARGEST_DIM
+
+
+def pinned(
+    inputs: Sequence[onnx.ValueInfoProto],
+    shapes: InputShapes | None,
+    dims: Mapping[str, int] | None = None,
+) -> list[onnx.ValueInfoProto]:
+    """`inputs`, declared with the `requested_shapes`."""
+    wanted = requested_shapes(inputs, shapes, dims)
+    return [with_shape(info, wanted[info.name]) if info.name in wanted else info for info in inputs]
+
+
+def pin_input_shapes(
+    model: Model, shapes: InputShapes | None, dims: Mapping[str, int] | None = None
+) -> None:
+    model.graph.input_types = pinned(model.graph.input_types, shapes, dims)
 
 
 def declare_static_outputs(model: Model) -> None:
@@ -51,26 +108,10 @@ def declare_static_outputs(model: Model) -> None:
             graph.output_types[index] = with_shape(info, sizes)
 
 
-def named_sizes(
-    inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, int]:
-    """Each dim name that `shapes` give one size. Raises OptionError if they fit no input."""
-    require_sequences(shapes, "input_shape")
-    infos = {info.name: info for info in inputs}
-    require_names(shapes, infos, "input")
-    sizes: dict[str, set[int]] = defaultdict(set)
-    for name, shape in shapes.items():
-        _require_fit(infos[name], shape)
-        for dim, size in zip(declared_shape(infos[name]) or (), shape):
-            if isinstance(dim, str):
-                sizes[dim].add(int(size))
-    return {dim: min(found) for dim, found in sizes.items() if len(found) == 1}
-
-
-def _require_fit(info: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
+def _require_fit(info: onnx.ValueInfoProto, shape: Sequence[int | None]) -> None:
     if not info.type.HasField("tensor_type"):
         raise OptionError(f"the input {info.name!r} is not a tensor, so it has no shape")
-    if not all(isinstance(size, Integral) and 0 <= size <= _LARGEST_DIM for size in shape):
+    if not all(size is None or _is_size(size) for size in shape):
         raise OptionError(f"the shape for {info.name!r} must hold sizes, not {shape_text(shape)}")
     declared = declared_shape(info)
     if declared is None:
@@ -79,15 +120,8 @@ def _require_fit(info: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
     if len(declared) != len(shape):
         raise OptionError(f"{misfit}: its rank is {len(declared)}")
     for axis, (dim, size) in enumerate(zip(declared, shape)):
-        if isinstance(dim, int) and dim != size:
+        if isinstance(dim, int) and size not in (None, dim):
             raise OptionError(f"{misfit}: axis {axis} is fixed at {dim}")
-
-
-def _with_sizes(info: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> onnx.ValueInfoProto:
-    shape = tuple(
-        sizes.get(dim) if isinstance(dim, str) else None for dim in declared_shape(info) or ()
-    )
-    return with_shape(info, shape) if any(size is not None for size in shape) else info
 
 
 def make_initializers_constant(model: Model) -> bool:

@@ -88,7 +88,11 @@ def _choose_perms(
     finder = ChannelFinder(graph)
     for name, front in to_first.items():
         layout = finder.layout(values[name]) if ranks[name] in IMAGE_RANKS else None
-        if layout is not None:
+        if layout and name not in named and not finder.image_layout(values[name]):
+            warnings.append(
+                f"left as it is: {name!r} is no image or signal; name it to turn it anyway"
+            )
+        elif layout is not None:
             perms[name] = layout.perm_to(front) or ()
         elif name in named:
             raise OptionError(_untold(name, ranks[name], front))

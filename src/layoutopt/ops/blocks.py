@@ -37,6 +37,11 @@ def _order(op: str, mode: str, shape: Shape, block: int) -> Order | None:
     return permuted((n, c, rows, block, columns, block), perm)
 
 
+def space_to_depth_order(shape: Shape, block: int) -> Order | None:
+    """With each channel's pixels side by side, as a grouped Conv writes them."""
+    return _order("SpaceToDepth", "CRD", shape, block)
+
+
 def block_order(node: Node, shape: Shape) -> Order | None:
     """The order in which a DepthToSpace or SpaceToDepth writes the elements of its input."""
     return _order(node.op, node.attribute("mode", "DCR"), shape, node.attribute("blocksize"))

@@ -17,11 +17,12 @@ from layoutopt.rules.axiswise import (
     Form,
     axiswise,
     outputs_like,
+    trait_if,
     whole,
     with_attributes,
 )
 from layoutopt.rules.choices import Context, Recipe, Rule, Sizes, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.letters import Kind, holds
 from layoutopt.rules.shapes import replaced, unknown_dims
 
 
@@ -49,7 +50,11 @@ def _concat(node: Node, context: Context) -> Rule:
     result = whole(node.output(0))
     inputs = {index: whole(node.input(index), result.letters) for index in _joined(node)}
     axis = axis_of(node, 0, len(result.letters))
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+    was_last, is_image = axis == len(result.letters) - 1, len(result.letters) == 4
+    traits = trait_if(
+        "concat-axis-moved", lambda a: not is_image and was_last != holds(a.axes[-1], [axis])
+    )
+    form = Form(with_attributes(node, axis=lambda a: a.position(axis)), traits=traits)
     return axiswise(context, inputs, {0: result}, form, kinds={axis: Kind.OUTER})
 
 
@@ -93,7 +98,9 @@ def _split(node: Node, context: Context) -> Rule:
 
     known = complete and static(output.shape[axis] for output in outputs.values())
     kinds = {axis: Kind.OUTER if known else Kind.WHOLE}
-    return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds)
+    moved = axis != len(data.letters) - 1
+    traits = trait_if("slice-on-last-axis", lambda a: moved and holds(a.axes[-1], [axis]))
+    return axiswise(context, {0: data}, outputs, Form(recipe, traits=traits), kinds=kinds)
 
 
 def _split_array(node: Node, shape: tuple[int, ...], array: Array, *sizes: Array) -> list[Array]:

@@ -27,7 +27,7 @@ from layoutopt.rules.shapes import unknown_dims
 from layoutopt.rules.traits import Traits
 
 
-def _reduced_axes(node: Node, rank: int) -> list[int]:
+def reduced_axes(node: Node, rank: int) -> list[int]:
     axes = integers(node, "axes", 1)
     if axes:
         return wrap_axes(axes, rank)
@@ -49,7 +49,7 @@ def _reduced_shape(node: Node, facts: Facts) -> Shape:
         if node.attribute("keepdims", 1):
             return unknown_dims(len(shape))
         raise Unknown("its axes input is not a constant")
-    return _collapsed(node, shape, _reduced_axes(node, len(shape)))
+    return _collapsed(node, shape, reduced_axes(node, len(shape)))
 
 
 def _reduction(node: Node, context: Context) -> Rule:
@@ -57,7 +57,7 @@ def _reduction(node: Node, context: Context) -> Rule:
     data = whole(node.input(0))
     if is_runtime(node, 1):
         return runtime_axes(node, context, 1)
-    axes = _reduced_axes(node, len(data.letters))
+    axes = reduced_axes(node, len(data.letters))
 
     def recipe(arrangement: Arrangement) -> Recipe:
         positions = arrangement.positions(axes)
@@ -83,7 +83,7 @@ def _reduction(node: Node, context: Context) -> Rule:
 def _reduce_prod(node: Node, shape: tuple[int, ...], array: Array, *axes: Array) -> Any:
     if array.dtype.kind == "f":
         raise Unknown("the order of a product matters")
-    return np.array(np.prod(array, tuple(_reduced_axes(node, array.ndim)), keepdims=True))
+    return np.array(np.prod(array, tuple(reduced_axes(node, array.ndim)), keepdims=True))
 
 
 def _arg_shape(node: Node, facts: Facts) -> Shape:

@@ -4,9 +4,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import divide, static
+from layoutopt.ir.dims import divide, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
 from layoutopt.ir.orders import (
@@ -19,6 +20,7 @@ from layoutopt.ir.orders import (
     finest_move,
     loops_by_axis,
 )
+from layoutopt.ops.registry import is_constant
 from layoutopt.ops.slicing import clamped_range, slice_ranges
 from layoutopt.patterns.matching import (
     SAME_OPS,
@@ -186,3 +188,32 @@ def _part(
         result, shape = writer.reshaped(result, shape, split), Move(split, perm).result
         result = writer.add("Transpose", result, perm=list(perm), shape=shape)
     return [*writer.steps, Step("Reshape", [result], [Out(index)])]
+
+
+@pattern("Add", "fuse-bias")
+def _bias(node: Node, site: Site) -> Recipe | None:
+    """A MatMul and the Add of its bias become one Gemm over all rows."""
+    result = node.outputs[0]
+    if (
+        not result
+        or not static(result.shape)
+        or result.dtype != Types.FLOAT
+        or len(node.inputs) != 2
+    ):
+        return None
+    projected, bias = sorted(node.reads(), key=is_constant)
+    dense = site.writer(projected, "MatMul")
+    if (
+        not dense
+        or is_quantized(dense)
+        or not is_constant(bias)
+        or bias.shape != shape_of(result)[-1:]
+    ):
+        return None
+    data, weight = dense.reads()
+    if not is_constant(weight) or len(shape_of(weight)) != 2 or projected.shape != result.shape:
+        return None
+    writer, rows = StepWriter(node), numel(shape_of(data)[:-1])
+    flat = writer.reshaped(data, data.shape, (rows, shape_of(data)[-1]))
+    writer.add("Reshape", writer.add("Gemm", flat, weight, bias, shape=(rows, *bias.shape)))
+    return writer.recipe()

@@ -23,6 +23,8 @@ class Site:
         self, stripped: LayerGraph, graph: Graph, readers: Mapping[Value, list[Node]]
     ) -> None:
         self.stripped, self.graph, self.readers = stripped, graph, readers
+        self.kinds, self.kind = stripped.options.rewrites, SAME_OPS
+        """The kinds of rewrite that are allowed, and the one to report if not the pattern's own."""
         self.taken: set[Node] = set()
         self.others: dict[Node, Recipe] = {}
         """The recipes of further nodes. An empty one drops its node."""
@@ -124,5 +126,6 @@ def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
                 if recipe and plan.recipes.keys().isdisjoint((*site.taken, *site.others)):
                     taken |= {node, *site.others}
                     plan.recipes |= {node: recipe, **site.others}
-                    plan.rewritten += [Rewritten(node.label, node.op, kind)] * bool(kind)
+                    if used := site.kind or kind:
+                        plan.rewritten.append(Rewritten(node.label, node.op, used))
     return plan

@@ -114,14 +114,15 @@ class CostModel:
     def edge_rates(self, scale: Scale, size: int, traits: Traits, scattering: Traits) -> EdgeRates:
         """For a tensor of `size` bytes. Any new Transpose of it has `traits`, and one that scatters
         has `scattering` too."""
-        whole = scale.transpose(size) + scale.penalty(self.penalty(traits), size)
+        parting = scale.penalty(self.penalty(traits), size)
+        whole = scale.transpose(size) + parting
         return EdgeRates(
             transpose=whole,
             absorbed=0 if self.by_rates else scale.each,
             blocks=whole * _BLOCKS_SHARE // 1 if whole != FORBIDDEN else whole,
             scattering=scale.penalty(self.penalty(scattering), size),
             high_rank=scale.penalty(self.penalty(("high-rank-transpose",)), size),
-            reshape=self.reshape(size) if self.by_rates else 0,
+            reshape=self.reshape(size) + parting if self.by_rates else 0,
             fault=scale.penalty(FAULT, size),
         )
 

@@ -11,6 +11,8 @@ from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.plan.routes import Limits
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 
+_ARITHMETIC = ("Add", "Div", "Mul")
+
 
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     options, usual = stripped.options, stripped.usual_rank
@@ -26,14 +28,15 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
 
 
 def is_fused(source: Source) -> bool:
-    """Whether runtimes fuse a source's writer with its reader, such as a bias or a scale."""
-    if not source.transposes and any(map(_is_signed_pair, source.uses)):
-        return True
-    if source.nodes or source.value.producer is None or len(source.uses) != 1:
-        return False
+    """Whether runtimes fuse a source's writer with its reader: a layer with its bias or scale, or
+    two steps of a formula such as Gelu's."""
+    writer = source.value.producer
+    if writer is None or any(use.alias.crossed for use in source.uses) or len(source.uses) != 1:
+        return not source.transposes and any(map(_is_signed_pair, source.uses))
     reader = source.uses[0].slot[0]
-    affine = isinstance(reader, Node) and reader.op in ("Add", "Div", "Mul")
-    return affine and isinstance(reader, Node) and any(map(is_constant, reader.inputs))
+    if not isinstance(reader, Node) or reader.op not in _ARITHMETIC:
+        return _is_signed_pair(source.uses[0])
+    return writer.op in _ARITHMETIC or (not source.nodes and any(map(is_constant, reader.inputs)))
 
 
 def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:

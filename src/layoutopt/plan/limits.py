@@ -1,11 +1,13 @@
 """Holds a layer's choices against the limits of the target, and suggests layouts that keep them."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations, pairwise
 
 from layoutopt.ir.dims import divide, numel
 from layoutopt.ir.model import Node
-from layoutopt.ir.orders import Layout, permuted
+from layoutopt.ir.orders import UNCHANGED, Layout, permuted
+from layoutopt.ops.lookup import plain_rule
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.rules.choices import Choice
@@ -21,6 +23,8 @@ class LayerLimits:
             (value.shape[0] for value in inputs if len(value.shape or ()) > 1 and value.shape), 1
         )
         self.usual_rank = stripped.usual_rank
+        self.minds_moving = bool(options.target.price("layer-moved"))
+        self.minds_reshaping = bool(options.target.price("layer-reshaped"))
         self.recurs = any(OPS[node.op].recurrent for node in stripped.model.nodes())
         flattens = options.target.forbids("high-rank-layer")
         self.wanted_rank = min(
@@ -33,9 +37,15 @@ class LayerLimits:
 
         `own` are the input's layouts, and `constant` says which ports hold weights.
         """
-        found: Traits = ()
+        found: Traits = ("layer-moved",) if self.minds_moving and not all(constant) else ()
         if any(len(each.shape) > self.usual_rank for each in choice.layouts):
             found += ("high-rank-layer",)
+        if self.minds_reshaping and any(
+            Counter(old.shape) != Counter(new.shape) and not fixed
+            for old, new, fixed in zip(own, choice.layouts, constant)
+            if len(old.shape) > 1
+        ):
+            found += ("layer-reshaped",)
         moved = map(self._moves_batch, own, choice.layouts)
         if any(moves and not fixed for moves, fixed in zip(moved, constant)):
             found += ("batch-axis-moved",)
@@ -59,17 +69,10 @@ class LayerLimits:
         if node is None or not self.applies:
             return 0
         too_high = any(len(each.shape) > (self.max_rank or len(each.shape)) for each in layouts)
-        return too_high + (not self._keeps_its_axes(node, signature, layouts))
-
-    def _keeps_its_axes(
-        self, node: Node, signature: Signature | None, layouts: Sequence[Layout]
-    ) -> bool:
-        if node.op not in self.axes or signature is None:
-            return True
-        port = max(range(len(layouts)), key=lambda port: len(layouts[port].shape))
-        axes = signature.deal(port, layouts[port]) or ()
-        used = {index for index, axis in enumerate(axes) if holds(axis, signature.named)}
-        return all(at in self.axes[node.op] or at - len(axes) in self.axes[node.op] for at in used)
+        allowed = self.axes.get(node.op)
+        return too_high + bool(
+            signature and allowed is not None and not _works_along(signature, layouts, allowed)
+        )
 
     def remedies(self, node: Node, signature: Signature, port: int) -> Iterator[Layout]:
         """Layouts for one port in which the layer might keep the limits."""
@@ -83,6 +86,20 @@ class LayerLimits:
         for perm in perms:
             layout = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
             yield from merged(layout, self.max_rank or len(shape))
+
+
+def _works_along(signature: Signature, layouts: Sequence[Layout], allowed: Collection[int]) -> bool:
+    port = max(range(len(layouts)), key=lambda port: len(layouts[port].shape))
+    axes = signature.deal(port, layouts[port]) or ()
+    used = [index for index, axis in enumerate(axes) if holds(axis, signature.named)]
+    return all(at in allowed or at - len(axes) in allowed for at in used)
+
+
+def keeps_its_axes(node: Node, allowed: Collection[int]) -> bool:
+    """Whether a node, as it stands, works only along these axes."""
+    signature = rule.signature if (rule := plain_rule(node)) else None
+    own = [Layout(UNCHANGED, each.shape) for each in signature.operands] if signature else []
+    return signature is None or _works_along(signature, own, allowed)
 
 
 def merged(layout: Layout, rank: int) -> Iterator[Layout]:

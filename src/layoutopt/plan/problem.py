@@ -36,7 +36,8 @@ def _edge_table(
             if (needed := work(source, target, terms, limits, as_before)) is None:
                 row.append(complex(np.inf))
                 continue
-            cost = complex(needed.reshapes * rates.reshape + needed.is_fault * rates.fault)
+            cost = complex(needed.is_fault * rates.fault)
+            cost += needed.reshapes * rates.reshape if needed.reshapes else 0
             cost += _rate(source, target, needed, limits, rates, as_before) if pays else 0
             if needed.route and (not as_before or (terms.transposes and not target.order)):
                 cost += edits(needed.route.reshapes)

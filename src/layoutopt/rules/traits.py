@@ -15,12 +15,18 @@ REWRITES = {
     "blocks-into-conv": "a Conv absorbs the space-to-depth before it, with a larger kernel",
     "attention": "MatMul, Softmax and MatMul become an Attention, from opset 23",
     "split-projection": "a fused projection, as of queries, keys and values, becomes several",
-    "compress": "x[mask] is read with a Compress, or written through flat indices",
+    "compress": "NonZero, Transpose and GatherND become a Compress",
 }
 """The kinds of rewrite that ``--rewrite-ops`` may use, by the name that switches each off."""
 
 
-TARGET_REWRITES: dict[str, str] = {}
+TARGET_REWRITES = {
+    "fuse-norm": "a decomposed norm becomes a LayerNormalization or an InstanceNormalization",
+    "fuse-bias": "a MatMul and the Add of its bias become a Gemm",
+    "rolls-as-gather": "a chain of rolls and window moves becomes one Gather",
+    "patches-as-conv": "unfolding or folding 2x2 patches becomes a Conv or a ConvTranspose",
+    "split-patch-conv": "a Conv over large patches becomes two with smaller kernels",
+}
 """The kinds that remove no Transpose, and so are used only for a target that lists them."""
 
 ALL_REWRITES = REWRITES | TARGET_REWRITES
@@ -29,7 +35,8 @@ TRAITS = {
     "reduction-off-last-axes": "a reduction over the last axes now runs over others",
     "mean-over-image-channels": "a ReduceMean, as in a norm, now runs over axis 1 of four",
     "softmax-off-last-axis": "a Softmax along the last axis now runs along another",
-    "slice-on-last-axis": "a Slice now cuts the last axis, and so copies in short runs",
+    "slice-on-last-axis": "a Slice or Split now cuts the last axis, and so copies in short runs",
+    "concat-axis-moved": "a Concat of other than images now joins the last axis, or no longer",
     "mirror-pad-off-last-axes": "a Pad that reflects or repeats leaves the last axes",
     "nearest-resize-channels-last": "a nearest Resize scales other axes than the last ones",
     "linear-shrink-channels-last": "a linear Resize shrinks channels-last data",
@@ -38,6 +45,8 @@ TRAITS = {
     "batch-axis-moved": "the batch is no longer a tensor's first axis",
     "high-rank-transpose": "a new Transpose has a rank above 4, or above 5 in a model of volumes",
     "high-rank-layer": "a layer takes a new layout of such a rank",
+    "layer-moved": "a layer runs in any other layout than it did",
+    "layer-reshaped": "a layer runs with axes merged or split, and not only reordered",
     "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
     "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
     "bare-quantized-gemm": "a Gemm with a quantized bias now reads its quantized weight directly",

@@ -16,7 +16,9 @@ class ModelOutput:
 
     def __init__(self, draft: Draft, source: object) -> None:
         self._draft = draft
-        if isinstance(source, onnx.ModelProto):  # the caller may edit it later, so copy it now
+        if not isinstance(
+            source, bytes | str | os.PathLike | Loaded
+        ):  # the caller may edit it later, so copy it now
             self.model = draft.build()
 
     @cached_property

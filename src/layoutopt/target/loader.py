@@ -27,7 +27,6 @@ _MAX_BASES = 8
 _CHOICES: dict[str, Collection[str]] = {
     "objective": ("count", "cost"),
     "kernel_layout": ("channels-first", "channels-last"),
-    "hint": ("", "channels-first", "channels-last"),
     "rewrites": ALL_REWRITES,
     "absorbs": ABSORBED,
     "mishandles": TRAITS | ALL_REWRITES,

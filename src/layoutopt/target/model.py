@@ -36,8 +36,6 @@ class Target:
     """The traits on which the consumer fails or gives wrong numbers. They are forbidden."""
     cpu_ops: tuple[str, ...] = ()
     cpu_perms: tuple[tuple[int, ...], ...] = ()
-    hint: str = ""
-    """The boundary flag that suits it, if any."""
     rates: Rates = Rates()
     traits: Mapping[str, float] = field(default_factory=dict)
     """The price of each trait, in Transposes of the same data."""

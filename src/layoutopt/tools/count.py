@@ -1,14 +1,25 @@
-"""`count_transposes`, which needs no shapes and no import."""
+"""`count_transposes`."""
+
+import os
 
 from layoutopt.files.load import ModelSource, load
-from layoutopt.serde.importer import graph_attributes
+from layoutopt.serde.importer import graph_attributes, import_model
 
 
-def count_transposes(model: ModelSource) -> int:
+def count_transposes(model: ModelSource, target: str | os.PathLike[str] | None = None) -> int:
     """The Transpose nodes in a model or model file, with those in subgraphs and functions.
 
+    With a `target`, it is those that the target is expected to execute.
     Raises ModelError if the file cannot be read. The argument is not changed.
     """
+    if target is not None:
+        from layoutopt.options import settle
+        from layoutopt.shapes.infer import infer_shapes
+        from layoutopt.strategy import executed
+
+        imported, options = import_model(load(model, lazy=True)), settle(target=target)
+        infer_shapes(imported, options)
+        return executed(imported, options).transposes
     proto = load(model, lazy=True).proto
     pending = [proto.graph.node, *(function.node for function in proto.functions)]
     count = 0

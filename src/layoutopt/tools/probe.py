@@ -3,6 +3,8 @@
 They use only ops whose form is the same in every opset from 7 on, so there is one recipe.
 """
 
+from __future__ import annotations
+
 import re
 from typing import Any
 

@@ -1,15 +1,19 @@
 """`layoutopt.check`: whether two models compute the same."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
+from layoutopt.interface.inputs import InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
 from layoutopt.tools.check.compare import compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
 from layoutopt.tools.check.result import CheckResult, Comparison, Difference
 from layoutopt.tools.check.tolerance import Tolerance, tolerance_for
 from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
+from layoutopt.tools.runtime.feeds import required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
 from layoutopt.tools.runtime.runner import runtime_name
 from layoutopt.tools.runtime.subject import Subject, Tensors
@@ -20,7 +24,8 @@ def check(
     a: ModelSource | Loaded,
     b: ModelSource | Loaded,
     *,
-    input_shape: Mapping[str, Sequence[int]] | None = None,
+    input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     inputs: Inputs | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -30,16 +35,16 @@ def check(
     """Runs two models, or model files, on the same inputs and compares their outputs.
 
     Inputs are random, from `seed`, and of two sizes where dims are dynamic. `input_shape` gives
-    sizes by input name, and `inputs` gives arrays by name, or an .npz file; both describe the
-    inputs of `a`. A change of layout that `optimize` made to the interface is followed. An
-    element passes within ``atol + rtol * abs(expected)``, and the defaults suit the models'
-    precision. `progress` is called with a line of text before each long step.
+    sizes by input name, `dim` by dim name, and `inputs` gives arrays by name, or an .npz file; all
+    describe the inputs of `a`. A change of layout that `optimize` made to the interface is
+    followed. An element passes within ``atol + rtol * abs(expected)``, and the defaults suit the
+    models' precision. `progress` is called with a line of text before each long step.
 
     The result is true only if the outputs are equal and could have differed. Raises RunError if
     a model cannot be run, ModelError if it cannot be read, and OptionError for a bad option.
     Neither model is changed.
     """
-    if inputs is not None and input_shape:
+    if inputs is not None and (input_shape or dim):
         raise OptionError("--inputs fixes the shapes, so it cannot be used with --input-shape")
     if seed < 0:
         raise OptionError(f"the seed must not be negative: {seed}")
@@ -52,7 +57,9 @@ def check(
     warnings = _interface_warnings(first, second)
     if inputs is None:
         search = RandomTrials(first, tolerance, seed, say)
-        trials = search.find(second, input_shape or {})
+        trials = search.find(
+            second, requested_shapes(required_inputs(first.graph), input_shape, dim)
+        )
         warnings += search.warnings
     else:
         trials = [given_trial(first, given_feeds(first.graph, inputs), seed)]

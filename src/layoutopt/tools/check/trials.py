@@ -1,7 +1,7 @@
 """Chooses the inputs of a check, and runs the first model on them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ import onnx
 from layoutopt.errors import RunError
 from layoutopt.files.payload import Array
 from layoutopt.interface.declarations import declared_shape, with_shape
+from layoutopt.interface.inputs import InputShapes, pinned
 from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.tools.check.compare import compare, overall
 from layoutopt.tools.check.tolerance import Tolerance
@@ -71,7 +72,7 @@ class RandomTrials:
         self.warnings: list[str] = []
         self._failures: list[tuple[Shapes, RunError]] = []
 
-    def find(self, second: Subject, given: Mapping[str, Sequence[int]]) -> list[Trial]:
+    def find(self, second: Subject, given: InputShapes) -> list[Trial]:
         """Two trials for each size. Raises RunError if the model takes none that was tried."""
         runner = self.first.start()
         inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
@@ -96,13 +97,13 @@ class RandomTrials:
         self,
         runner: Runner,
         inputs: list[onnx.ValueInfoProto],
-        given: Mapping[str, Sequence[int]],
+        given: InputShapes,
         pairs: list[list[Trial]],
         integers: range,
     ) -> list[Trial]:
         """Trials in which inputs disagree on a dim of one name, if the first model takes any."""
         found = []
-        free = [info for info in inputs if info.name not in given]
+        free = pinned(inputs, given)
         for shapes in unequal_namesakes(free, pairs[0][0].shapes, pairs[-1][0].shapes):
             with suppress(RunError):
                 found.append(self._telling_pair(runner, shapes, integers)[0])

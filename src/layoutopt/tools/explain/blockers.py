@@ -13,7 +13,7 @@ from typing import NamedTuple
 from layoutopt.ir.model import Model, Node, Value
 from layoutopt.ir.names import Perm
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
-from layoutopt.ops.registry import is_constant
+from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.options import Options
 from layoutopt.plan.candidates import Candidates, End, Layer
 from layoutopt.plan.edges import allowance, limits_of
@@ -88,7 +88,7 @@ class BlockerFinder:
         arrival, home = count(), demands[0].source
         queue = [(0, next(arrival), demand) for demand in demands]
         followed: dict[Layer, Layouts] = {}
-        found = circle = None
+        found = circle = product = None
         while queue and len(followed) < _MAX_STEPS:
             distance, _, demand = heapq.heappop(queue)
             source, use, layout = demand
@@ -102,8 +102,14 @@ class BlockerFinder:
             choice = _lightest_choice(end, layout) if end else None
             if end is None or choice is None:
                 blocker = self.reasons.blocker(source, use, end, layout)
-                found = found or (blocker if blocker != besides else None)
-                if blocker.kind in ("input", "output"):
+                is_interface = blocker.kind in ("input", "output")
+                named = (
+                    self.reasons.on_the_way(product, blocker)
+                    if product and is_interface
+                    else blocker
+                )
+                found = found or (named if named != besides else None)
+                if is_interface:
                     self._note_wish(
                         blocker.name, demand
                     )  # and go on: others may have to turn with it
@@ -111,6 +117,8 @@ class BlockerFinder:
                     return found
                 continue
             followed[end[0]] = choice
+            if (node := end[0].node) and OPS[node.op].mult_adds:
+                product = product or node
             for each in _consequences(end, choice):
                 if each.source is home:
                     circle = circle or self.reasons.end(source, use, _TORN)

@@ -10,6 +10,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.optimizer import Result, optimize, reason_to_leave
 from layoutopt.options import settle
+from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.explain.blockers import BlockerFinder
@@ -42,7 +43,11 @@ class Inquiry:
         accepted = signature(settle).parameters
         self.options = settle(**{key: v for key, v in keywords.items() if key in accepted})
         self.given, self.optimized = import_model(original), import_draft(result._draft)
+        self.optimized.trusts_names = not self.options.distinct_dims
         infer_shapes(self.optimized, self.options)
+        self.cancelled = cancelled_transposes(self.optimized, self.options.target)
+        for node in self.cancelled:
+            node.cancelled = True
         self.places = Places(self.given)
         self.survey = self.places.survey(self.optimized)
         trials = Trials(original, keywords, self.places, self.survey, say or (lambda line: None))
@@ -55,12 +60,15 @@ class Inquiry:
             nominal_sizes=rests_on_nominal_sizes(self.optimized),
             trials=tuple(trials.made),
             warnings=(*report.warnings, *trials.warnings),
+            cancelled=tuple(node.label for node in self.optimized.nodes() if node.cancelled),
+            target=report.target,
         )
 
     def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:
         """Each Transpose of the optimized model with its cause and fixes, the largest first."""
         model = self.optimized
-        sizes = dict(sorted(transposes(model), key=lambda entry: -entry[1]))
+        run = (entry for entry in transposes(model) if not entry[0].cancelled)
+        sizes = dict(sorted(run, key=lambda entry: -entry[1]))
         finder = BlockerFinder(model, self.options)
         conflicts = {node: finder.conflict(node) for node in sizes}
         left_alone = reason_to_leave(model)

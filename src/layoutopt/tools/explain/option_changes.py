@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+
 from layoutopt.files.load import Loaded
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
-from layoutopt.ir.model import Graph, Model
+from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
 from layoutopt.options import listed
-from layoutopt.plan.strip import DEFAULT_MAX_RANK
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
 Keywords = Mapping[str, Any]
@@ -24,7 +25,7 @@ _LIMITS = (
     *("channels_first", "channels_last", "permute", "distinct_dims"),
 )
 """The caller's own keywords that can cost a Transpose."""
-_HIGHER_RANK = DEFAULT_MAX_RANK + 2
+_ATTENTION_OPSET = 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +33,15 @@ class OptionChange:
     """A change to one keyword of `optimize`. A `setting` of None takes the keyword away."""
 
     keyword: str
-    setting: bool | int | tuple[str, ...] | dict[str, tuple[int, ...]] | None
+    setting: bool | int | tuple[str, ...] | dict[str, Any] | None
 
     def apply(self, keywords: Keywords) -> dict[str, Any]:
         """`keywords` with this change. Names and shapes add to those that are there."""
         changed, setting = dict(keywords), self.setting
         present = changed.pop(self.keyword, None)
-        if isinstance(setting, tuple):
+        if self.keyword == "target" and isinstance(setting, tuple):
+            changed[self.keyword] = setting[0]
+        elif isinstance(setting, tuple):
             changed[self.keyword] = present is True or (*listed(present or ()), *setting)
         elif isinstance(setting, dict):
             changed[self.keyword] = {**(present or {}), **setting}
@@ -53,7 +56,10 @@ class OptionChange:
         if isinstance(setting, int):
             return flag if setting is True else f"{flag} {setting}"
         if isinstance(setting, dict):
-            words = [f"{name}:{','.join(map(str, numbers))}" for name, numbers in setting.items()]
+            words = [
+                f"{name}={size}" if isinstance(size, int) else f"{name}:{','.join(map(str, size))}"
+                for name, size in setting.items()
+            ]
             return " ".join(f"{flag} {shlex.quote(word)}" for word in words)
         return shlex.join([flag, *setting])
 
@@ -81,16 +87,31 @@ def changes_for(original: Loaded, keywords: Keywords, optimized: Model) -> Itera
         yield OptionChange("freeze_initializers", True)
     if not keywords.get("rewrite_ops"):
         yield OptionChange("rewrite_ops", True)
-    if shapes := fixed_shapes(original, keywords.get("input_shape") or {}):
-        yield OptionChange("input_shape", shapes)
-    moved = (value for n in optimized.nodes() if n.op == "Transpose" for value in n.reads())
-    rank = max((len(value.shape or ()) for value in moved), default=0)
-    if not keywords.get("max_rank") and DEFAULT_MAX_RANK - 1 <= rank < _HIGHER_RANK:
-        yield OptionChange("max_rank", _HIGHER_RANK)
+        if keywords.get("target") is None:
+            yield OptionChange("target", ("fewest",))
+    if graph.opset < _ATTENTION_OPSET <= onnx.defs.onnx_opset_version() and _may_attend(optimized):
+        yield OptionChange("opset", _ATTENTION_OPSET)
+    for sizes in fixed_shapes(original, keywords):
+        by_name = all(isinstance(size, int) for size in sizes.values())
+        yield OptionChange("dim" if by_name else "input_shape", sizes)
     ruled = {*OPS, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
-    for op in dict.fromkeys(node.op for node in optimized.nodes() if not node.callee):
-        if op not in ruled and op.rpartition(".")[0] not in ("", *FIXED_DOMAINS):
+    unfit = {node.op for node in optimized.nodes() if not _may_be_elementwise(node)}
+    for op in dict.fromkeys(node.op for node in optimized.nodes() if node.op not in unfit):
+        if op not in ruled and op.rpartition(".")[0] not in ("", "com.microsoft", *FIXED_DOMAINS):
             yield OptionChange("elementwise", (op,))
+
+
+def _may_attend(model: Model) -> bool:
+    softmaxes = (node.input(0) for node in model.nodes() if node.op == "Softmax")
+    return any(scores and len(scores.shape or ()) == 4 for scores in softmaxes)
+
+
+def _may_be_elementwise(node: Node) -> bool:
+    """Whether nothing speaks against it. onnxruntime's elementwise ops all have rules already."""
+    if node.callee or node.bodies or len(node.outputs) != 1 or not node.reads():
+        return False
+    shapes = [value.shape for value in node.reads() if not value.weight and value.shape]
+    return len({len(shape) for shape in shapes}) <= 1
 
 
 def turns(

@@ -77,7 +77,7 @@ class Places:
                 pending += [(owner, body) for body in node.bodies]
                 for written in filter(None, node.outputs):
                     add(written, owner, node.input(0))
-                if node.op == "Transpose" and (read := node.input(0)):
+                if node.op == "Transpose" and not node.cancelled and (read := node.input(0)):
                     survey.transposes[node] = survey.places[read]
         return survey
 

@@ -8,6 +8,7 @@ from layoutopt.ops.registry import OPS
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
 from layoutopt.plan.strip import KEPT, Source, Use
 from layoutopt.rules.choices import Choice
+from layoutopt.target.model import FORBIDDEN
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.graphs import scope_titles
 
@@ -46,6 +47,12 @@ class Reasons:
         return self.end(source, use, reason)
 
     @staticmethod
+    def on_the_way(node: Node, end: Blocker) -> Blocker:
+        """A product that could follow only if an input or output turned too."""
+        need = OPS[node.op].needs(node) or "binds the axes of its operands"
+        return _layer(node, f"{need}, unless the model's {end.kind}s turn too")
+
+    @staticmethod
     def tied(weight: Value) -> Blocker:
         reason = "is also needed as it is, and is too large to store twice"
         return Blocker("weight", weight.name, None, reason)
@@ -76,6 +83,10 @@ class Reasons:
 
     def _fixed(self, node: Node) -> str:
         """Why a node has no rule."""
+        if node.cancelled:
+            return "is cancelled by the target, which runs the op beside it channels last"
+        if node.sealed:
+            return "is left as it is, since something refers to its tensors by name"
         if not self.stripped.may_change(node):
             return _EXCLUDED
         if node.callee or node.bodies:
@@ -96,7 +107,20 @@ class Reasons:
             return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
         offers, limit = self._offers(node, end, layout), self.stripped.max_rank
         if not offers:
-            return OPS[node.op].needs(node) or _misfit(end, layout)
+            need = OPS[node.op].needs(node) or _misfit(end, layout)
+            is_integer = OPS[node.op].mult_adds and (
+                OPS[node.op].dynamic_kernel or "QLinear" in node.op
+            )
+            return need + ", and being quantized it has no other form" * bool(is_integer)
+        costs, limits, own = (
+            self.candidates.costs,
+            self.candidates.limits,
+            end[0].choices[0].layouts,
+        )
+        traits = [each.traits + limits.traits(own, each, end[0].constant) for each in offers]
+        if all(costs.penalty(each) == FORBIDDEN for each in traits):
+            trait = next(each for each in traits[0] if costs.target.forbids(each))
+            return f"has a form for the other layout, but {costs.target.name} forbids {trait}"
         if all(choice.rewrites for choice in offers) and self.candidates.context_of(node).one_node:
             whole = "is not rewritten, so that its quantized group stays whole"
             return ", and ".join(filter(None, (OPS[node.op].needs(node), whole)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layoutopt.interface.declarations import DeclaredShape
+from layoutopt.report import TargetReport
 from layoutopt.util.serializing import Serializable
 from layoutopt.util.text import human_bytes, printable, shape_text
 
@@ -57,7 +58,7 @@ class Remaining:
     def advice(self) -> list[str]:
         """A line for each way to remove it, or one that says there is none."""
         return [
-            flags + ", if that op works element by element" * ("--elementwise" in flags)
+            flags + ", if that op works element by element" * ("--elementwise" in flags.split())
             for flags in self.fixes
         ] or ["nothing that was tried removes it"]
 
@@ -83,6 +84,9 @@ class Explanation(Serializable):
     nominal_sizes: bool = False
     trials: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
+    cancelled: tuple[str, ...] = ()
+    """The Transposes of the result that the target cancels. They are not among `transposes`."""
+    target: TargetReport | None = None
 
     @property
     def groups(self) -> list[list[Remaining]]:
@@ -105,6 +109,11 @@ class Explanation(Serializable):
         """How many Transposes go and stay, and whether fewer could."""
         given, left = self.given, len(self.transposes)
         has = f"The model has {_transposes(given)}"
+        if self.cancelled:
+            return [
+                f"{has}. The result has {left + len(self.cancelled):,}, of which the target "
+                f"cancels {len(self.cancelled):,} and executes {left:,}."
+            ]
         if not left:
             return [f"{has}, and optimizing leaves none." if given else f"{has}."]
         if left > given:
@@ -128,6 +137,8 @@ class Explanation(Serializable):
             width = max(len(f"{trial.transposes:,}") for trial in self.trials)
             lines += ["", "Tried, with the Transposes that each run left:"]
             lines += [f"  {trial.transposes:{width},}  {trial.flags}" for trial in self.trials]
+        for each in self.target.off_accelerator if self.target else ():
+            lines.append(f"off the accelerator: {each.op} {each.node!r}: {each.reason}")
         lines += [f"warning: {warning}" for warning in self.warnings]
         return "\n".join(map(printable, lines))
 

@@ -1,45 +1,61 @@
 """Finds sizes for a model's dynamic dims, with which to try ``--input-shape``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 import onnx
 
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.interface.declarations import declared_shape, with_shape
-from layoutopt.interface.inputs import pin_input_shapes
+from layoutopt.interface.inputs import pin_input_shapes, pinned
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes
+from layoutopt.tools.runtime.input_shapes import Decoder, Shapes, candidate_shapes
 
 _MAX_TRIES = 24
 
 
-def fixed_shapes(original: Loaded, given: Mapping[str, Sequence[int]]) -> Shapes:
-    """A shape for each input that is still dynamic. Empty if the graph fits none of those tried."""
+def fixed_shapes(
+    original: Loaded, keywords: Mapping[str, Any]
+) -> Iterator[dict[str, int] | Shapes]:
+    """Sizes for the dims that are still dynamic, at which the graph can run as far as shapes tell.
+
+    They go by dim name if every dim has one and there are several inputs. For a decoder, the sizes
+    for one new token follow.
+    """
     model = import_model(original)
+    pin_input_shapes(model, keywords.get("input_shape"), keywords.get("dim"))
     graph = model.graph
-    declared = graph.input_types
-    dynamic = [
-        (value, info)
-        for value, info in zip(graph.inputs, declared)
-        if info.name not in given and value not in graph.initializers and _is_dynamic(info)
+    fed = [
+        (v, info) for v, info in zip(graph.inputs, graph.input_types) if v not in graph.initializers
     ]
-    if any(declared_shape(info) is None for _, info in dynamic):
+    if any(declared_shape(info) is None for _, info in fed):
         infer_shapes(model)  # a Transpose may tell the rank
     ranked = [
         info if declared_shape(info) else with_shape(info, (None,) * len(value.shape or ()))
-        for value, info in dynamic
+        for value, info in fed
         if declared_shape(info) or value.shape
     ]
-    if not ranked:
-        return {}
-    pinned = [info for info in declared if info.name in given]
-    for shapes in islice(candidate_shapes([*pinned, *ranked], given), _MAX_TRIES):
-        if _can_run(original, shapes):
-            return {info.name: shapes[info.name] for info in ranked}
-    return {}
+    dynamic = {info.name: declared_shape(info) or () for info in ranked if _is_dynamic(info)}
+    decoder = Decoder.of(ranked)
+    length = dynamic.get(decoder.tokens, (0, 0))[1] if decoder else None
+    for dims in ({}, {length: 1}) if isinstance(length, str) else ({},) if dynamic else ():
+        tried = islice(candidate_shapes(pinned(ranked, None, dims), {}), _MAX_TRIES)
+        if shapes := next((each for each in tried if _can_run(original, each)), None):
+            pairs = {
+                pair
+                for name, own in dynamic.items()
+                for pair in zip(own, shapes[name])
+                if not isinstance(pair[0], int)
+            }
+            by_name = {dim: size for dim, size in sorted(pairs, key=str) if isinstance(dim, str)}
+            yield (
+                by_name
+                if len(by_name) == len(pairs) and len(dynamic) > 2
+                else {name: shapes[name] for name in dynamic}
+            )
 
 
 def _is_dynamic(info: onnx.ValueInfoProto) -> bool:

@@ -8,6 +8,9 @@ from layoutopt.errors import LayoutoptError, OptionError
 from layoutopt.files.load import Loaded
 from layoutopt.ir.model import Node
 from layoutopt.optimizer import optimize
+from layoutopt.rewrite.lowering import cancelled_transposes
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.loader import load_target
 from layoutopt.tools.explain.option_changes import Keywords, OptionChange, flags_of
 from layoutopt.tools.explain.places import Places, Survey
 from layoutopt.tools.explain.result import Trial
@@ -49,8 +52,10 @@ class Trials:
         ran = [change for change in changes if change in later or (change,) in self._left]
         count = len(self.base.transposes)
         harmless = [change for change in ran if self._left.get((change,), 0) <= count]
-        for usable in (harmless, ran):
+        for listed in (harmless, ran):
             # --permute and --channels-first refuse to name one tensor together.
+            sized = [x for x in listed if x.keyword in ("dim", "input_shape")]
+            usable = [x for x in listed if x not in sized[:-1] and x.keyword != "target"]
             kinds = [[x for x in usable if x.keyword.startswith(k)] for k in ("permute", "channel")]
             for left_out in kinds if all(kinds) else [[]]:
                 self._combine(tuple(change for change in usable if change not in left_out))
@@ -94,10 +99,16 @@ class Trials:
         except LayoutoptError as error:
             self.warnings.append(f"could not try {flags}: {error}")
             return removed
-        left, count = result.report.after.transposes, len(self.base.transposes)
+        target, count = result.report.target, len(self.base.transposes)
+        left = result.report.after.transposes - (target.after.cancelled if target else 0)
         self.made.append(Trial(flags, left))
         self._left[changes] = left
         if left < count:
-            survey = self.places.survey(import_draft(result._draft))
+            model = import_draft(result._draft)
+            if target and target.after.cancelled:
+                infer_shapes(model)
+                for node in cancelled_transposes(model, load_target(keywords["target"])):
+                    node.cancelled = True
+            survey = self.places.survey(model)
             removed.update(self.base.transposes.keys() - self.places.successors(self.base, survey))
         return removed

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from layoutopt.ir.counting import transposes
+from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import is_view
@@ -89,6 +90,9 @@ class Diagram:
         node = box.node
         if node in self.remaining:
             return data | self._remaining(node)
+        if node and node.cancelled:
+            why = Fact("Why", "The target runs the op beside it channels last, so it never runs.")
+            return data | _marked("cancelled", nominal_bytes(node.reads()[0]), [why], [])
         if node in self.successors:
             return data | {"mark": "stays", "successor": self.node_rows[self.successors[node]]}
         if node in self.sizes:

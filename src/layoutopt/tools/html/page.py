@@ -26,8 +26,7 @@ from layoutopt.util.text import printable
 def render_html(original: Loaded, result: Result, keywords: Keywords) -> str:
     """One self-contained page on `result`, which is what `keywords` made of `original`."""
     inquiry = Inquiry(original, result, keywords)
-    if shapes := keywords.get("input_shape"):
-        pin_input_shapes(inquiry.given, shapes)
+    pin_input_shapes(inquiry.given, keywords.get("input_shape"), keywords.get("dim"))
     infer_shapes(inquiry.given, inquiry.options)
     answer, script = inquiry.answer, _asset("page.js")
     notes = [

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import Array
 from layoutopt.interface.declarations import require_names
-from layoutopt.interface.inputs import named_sizes
+from layoutopt.interface.inputs import requested_shapes
 from layoutopt.ir.model import Graph
 from layoutopt.tools.runtime.feeds import Feeds, input_dtype, required_inputs
 
@@ -28,7 +28,7 @@ def given_feeds(graph: Graph, inputs: Inputs) -> Feeds:
         if info.name not in arrays:
             raise OptionError(f"the inputs lack an array named {info.name!r}")
     feeds = {name: _converted(np.asarray(array), infos[name]) for name, array in arrays.items()}
-    named_sizes(graph.input_types, {name: array.shape for name, array in feeds.items()})
+    requested_shapes(graph.input_types, {name: array.shape for name, array in feeds.items()})
     return feeds
 
 

@@ -1,16 +1,19 @@
 """Sizes to try for a model's dynamic dims, the likeliest first."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import onnx
 from onnx import TensorProto
 
 from layoutopt.errors import RunError
 from layoutopt.interface.declarations import DeclaredShape, declared_shape
-from layoutopt.interface.inputs import named_sizes
+from layoutopt.interface.inputs import InputShapes, pinned
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -32,24 +35,62 @@ _MOST_ELEMENTS = 2**22
 _MOST_NAMES = 4
 
 
-def candidate_shapes(
-    inputs: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
-) -> Iterator[Shapes]:
+def candidate_shapes(inputs: Sequence[onnx.ValueInfoProto], given: InputShapes) -> Iterator[Shapes]:
     """Distinct shapes for all of `inputs` that fit their declarations and agree with `given`.
 
     There is always at least one. Raises OptionError if `given` does not fit, and RunError if
     the rank of an input is unknown.
     """
-    pinned = named_sizes(inputs, given)
-    declared = {info.name: _starting_shape(info, given) for info in inputs}
+    declared: dict[str, DeclaredShape] = {}
+    for info in pinned(inputs, given):
+        if (shape := declared_shape(info)) is None:
+            raise RunError(
+                f"the input {info.name!r} declares no shape; give one with --input-shape"
+            )
+        declared[info.name] = shape
     seen: list[Shapes] = []
-    for row in _rows(inputs, list(declared.values())):
-        sizes = dict(pinned)
+    decoder = Decoder.of(inputs)
+    for row in _SEQUENCES * bool(decoder) + _rows(inputs, list(declared.values())):
+        sizes: dict[str, int] = {}
         shapes = {name: _filled(shape, row, sizes) for name, shape in declared.items()}
         limit = max(_MOST_ELEMENTS, 4 * _elements(seen[0] if seen else shapes))
-        if shapes not in seen and _elements(shapes) <= limit:
-            seen.append(shapes)
-            yield shapes
+        for each in (decoder.fitted(shapes, declared), shapes) if decoder else (shapes,):
+            if each not in seen and _elements(each) <= limit:
+                seen.append(each)
+                yield each
+
+
+class Decoder(NamedTuple):
+    """The inputs of a model with a cache, whose masks cover the past and the new tokens."""
+
+    tokens: str
+    cache: str
+    past_axis: int
+    masks: list[str]
+
+    @classmethod
+    def of(cls, inputs: Sequence[onnx.ValueInfoProto]) -> Decoder | None:
+        shapes = {info.name: declared_shape(info) or () for info in inputs}
+        masks = [
+            name
+            for name, shape in shapes.items()
+            if "mask" in name.lower() and "encoder" not in name and len(shape) > 1
+        ]
+        tokens = [
+            name for name, shape in shapes.items() if len(shape) in (2, 3) and name not in masks
+        ]
+        caches = [
+            (name, axis)
+            for name, shape in shapes.items()
+            for axis in (len(shape) - 2, len(shape) - 1)
+            if len(shape) > 3 and name not in masks and not isinstance(shape[axis], int)
+        ]
+        return cls(tokens[0], *caches[0], masks) if masks and tokens and caches else None
+
+    def fitted(self, shapes: Shapes, declared: Mapping[str, DeclaredShape]) -> Shapes:
+        total = shapes[self.tokens][1] + shapes[self.cache][self.past_axis]
+        free = (name for name in self.masks if not isinstance(declared[name][-1], int))
+        return shapes | {name: (*shapes[name][:-1], total) for name in free}
 
 
 def unequal_namesakes(
@@ -77,13 +118,6 @@ def unequal_namesakes(
 
 def _elements(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
-
-
-def _starting_shape(info: onnx.ValueInfoProto, given: Mapping[str, Sequence[int]]) -> DeclaredShape:
-    shape = tuple(given[info.name]) if info.name in given else declared_shape(info)
-    if shape is None:
-        raise RunError(f"the input {info.name!r} declares no shape; give one with --input-shape")
-    return shape
 
 
 def _rows(

@@ -1,18 +1,18 @@
 """`stats`: running statistics over a stream of batches."""
 
+from __future__ import annotations
+
 import itertools
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-import onnx
-
 from layoutopt.errors import OptionError
 from layoutopt.files.load import ModelSource
+from layoutopt.interface.inputs import InputShapes
 from layoutopt.options import Names, listed
 from layoutopt.tools.stats.accumulator import Accumulator, is_numeric
 from layoutopt.tools.stats.batches import Batch, SourceError
@@ -35,7 +35,8 @@ def stats(
     off_value: float = 0.0,
     include: Names = (),
     exclude: Names = (),
-    input_shape: Mapping[str, Sequence[int]] | None = None,
+    input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     every: int = 1,
@@ -50,7 +51,9 @@ def stats(
     for `timeout` seconds, and its subclass RunError if a model does not run.
     """
     gatherer = Gatherer(model, include, exclude, unbatched=unbatched, raw=raw, off_value=off_value)
-    for _ in gatherer.gather(source, count, input_shape, seed, timeout, every):
+    for _ in gatherer.gather(
+        source, count, gatherer.shapes(input_shape, dim), seed, timeout, every
+    ):
         if progress:
             progress(gatherer.result())
     return gatherer.result()
@@ -79,7 +82,7 @@ class Gatherer:
         raw: bool,
         off_value: float,
     ) -> None:
-        models = [model] if isinstance(model, onnx.ModelProto | str | os.PathLike) else model or ()
+        models = model if isinstance(model, list | tuple) else [] if model is None else [model]
         if len(models) > 2:
             raise OptionError(f"--model takes one model or two, not {len(models)}")
         if math.isnan(off_value):
@@ -92,11 +95,19 @@ class Gatherer:
         self._first = _Volume()
         self._state: tuple[_Volume, list[dict[str, Accumulator]]] = _Volume(), [{}, {}]
 
+    def shapes(
+        self, input_shape: InputShapes | None, dim: Mapping[str, int] | None
+    ) -> InputShapes | None:
+        """`input_shape`, with the sizes in `dim` filled in."""
+        if dim and self._watcher is None:
+            raise OptionError("--dim needs --model")
+        return self._watcher.requested(input_shape, dim) if self._watcher and dim else input_shape
+
     def gather(
         self,
         source: Source | None,
         count: int | None,
-        input_shape: Mapping[str, Sequence[int]] | None,
+        input_shape: InputShapes | None,
         seed: int,
         timeout: float,
         every: int,
@@ -143,7 +154,7 @@ class Gatherer:
         )
 
     def _open(
-        self, source: Source | None, shapes: Mapping[str, Sequence[int]], seed: int, timeout: float
+        self, source: Source | None, shapes: InputShapes, seed: int, timeout: float
     ) -> tuple[Generator[Batch, None, None], bool]:
         """The batches, and whether they go on for ever."""
         if source is None and self._watcher:

@@ -9,6 +9,7 @@ from onnx import helper
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
+from layoutopt.interface.inputs import InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import origin
@@ -63,9 +64,10 @@ class Watcher:
             arrays = {name: array[None] for name, array in arrays.items()}
         return given_feeds(self._graph, arrays)
 
-    def random_batches(
-        self, input_shape: Mapping[str, Sequence[int]], seed: int
-    ) -> Generator[Batch, None, None]:
+    def requested(self, input_shape: InputShapes | None, dim: Mapping[str, int]) -> InputShapes:
+        return requested_shapes(required_inputs(self._graph), input_shape, dim)
+
+    def random_batches(self, input_shape: InputShapes, seed: int) -> Generator[Batch, None, None]:
         """Without end, at the first size for dynamic dims that the model takes."""
         shapes = self._working_shapes(input_shape, seed)
         for number in itertools.count():
@@ -79,7 +81,7 @@ class Watcher:
             batches.append({name: _typed(results[v.name], v) for name, v in watched.items()})
         return batches
 
-    def _working_shapes(self, given: Mapping[str, Sequence[int]], seed: int) -> Shapes:
+    def _working_shapes(self, given: InputShapes, seed: int) -> Shapes:
         failures = []
         for shapes in candidate_shapes(required_inputs(self._graph), given):
             try:

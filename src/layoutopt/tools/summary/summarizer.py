@@ -1,16 +1,22 @@
 """`summary`: what each layer of a model holds and costs."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import overload
 
 import onnx.inliner
 
-from layoutopt.driver import measure
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.interface.inputs import make_initializers_constant, pin_input_shapes
+from layoutopt.interface.inputs import (
+    InputShapes,
+    make_initializers_constant,
+    pin_input_shapes,
+    requested_shapes,
+)
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.dims import Dim, Shape, divide, numel, static
@@ -19,6 +25,7 @@ from layoutopt.ir.operands import Unknown
 from layoutopt.ops.norms import RUNNING_STATISTICS
 from layoutopt.ops.registry import OPS, UNKNOWN
 from layoutopt.options import Names, listed
+from layoutopt.reporting import measure
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.summary.formulas import DimFormatter
@@ -26,14 +33,13 @@ from layoutopt.tools.summary.result import Layer, LayerWeight, Summary, SummaryP
 from layoutopt.tools.summary.tracing import Traced, data_inputs, trace
 from layoutopt.util.selection import Selection
 
-InputShapes = Mapping[str, Sequence[int]]
-
 
 @overload
 def summary(
     model: ModelSource,
     *,
     input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     include: Names = (),
     exclude: Names = (),
 ) -> Summary: ...
@@ -45,6 +51,7 @@ def summary(
     other: ModelSource,
     *,
     input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     include: Names = (),
     exclude: Names = (),
 ) -> SummaryPair: ...
@@ -55,17 +62,19 @@ def summary(
     other: ModelSource | None = None,
     *,
     input_shape: InputShapes | None = None,
+    dim: Mapping[str, int] | None = None,
     include: Names = (),
     exclude: Names = (),
 ) -> Summary | SummaryPair:
     """Each layer's shapes, parameters and mult-adds; with `other`, both models by op type.
 
-    `input_shape` pins dynamic dims, in the layout of `model`. `include` and `exclude` choose
-    layers by their own names or their outputs'. No model is run or changed. Raises ModelError
-    for a model that cannot be read, and OptionError for a shape that does not fit it.
+    `input_shape` and `dim` pin dynamic dims, in the layout of `model`. `include` and `exclude`
+    choose layers by their own names or their outputs'. No model is run or changed. Raises
+    ModelError for a model that cannot be read, and OptionError for a shape that does not fit it.
     """
     selection = Selection(listed(include), listed(exclude))
-    first, shapes = load(model, lazy=True), input_shape or {}
+    first = load(model, lazy=True)
+    shapes = requested_shapes(first.proto.graph.input, input_shape, dim)
     before = _summarize(first, shapes, selection)
     if other is None:
         return before

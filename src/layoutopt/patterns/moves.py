@@ -1,0 +1,165 @@
+"""Forms that only move data another way, for targets whose own layout kernels are poor."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from onnx import TensorProto as Types
+
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import Shape, static
+from layoutopt.ir.model import Node, Value
+from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
+from layoutopt.ir.orders import Order, between, compose, finest_move
+from layoutopt.ops.blocks import space_to_depth_order
+from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.patterns.matching import Site, contents, has_contents, pattern
+from layoutopt.rules.choices import Argument, In, Recipe, Step, itself
+from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.windows import Window
+
+_MOVES = ("Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_VIEWS = tuple(op for op in _MOVES if op not in ("Concat", "Slice"))
+_MOST_MOVES, _BLOCK, _PATCH = 32, 2, 4
+
+
+def _ends_a_chain(node: Node, site: Site, ops: Collection[str]) -> bool:
+    result = node.outputs[0]
+    if (
+        result is None
+        or result.dtype != Types.FLOAT
+        or not static(result.shape)
+        or is_constant(result)
+    ):
+        return False
+    readers = [each for each in site.readers[result] if each.op != "Shape"]
+    return not readers or any(each.op not in ops for each in readers)
+
+
+@pattern(" ".join(_MOVES), "rolls-as-gather")
+def _rolls(node: Node, site: Site) -> Recipe | None:
+    """A roll, with the window moves around it, becomes one Gather of whole rows."""
+    if not _ends_a_chain(node, site, (*_MOVES, "Pad")):
+        return None
+    positions: dict[Value, Array] = {}
+    origins: list[Value] = []
+
+    def trace(value: Value) -> Array:
+        """For each element, where in the chain's input it comes from."""
+        shape = static(value.shape)
+        if shape is None or len(positions) > _MOST_MOVES or len(origins) > 1:
+            raise Unknown("it is no chain of moves")
+        if value not in positions:
+            writer = site.writer(value, *_MOVES, shared=True)
+            if idle := _idle_pad(value, site):
+                positions[value] = trace(operand(idle, 0))
+            elif writer and (evaluate := OPS[writer.op].evaluate):
+                moved = writer.reads() if writer.op == "Concat" else writer.reads()[:1]
+                positions[value] = np.reshape(evaluate(writer, shape, *map(trace, moved)), shape)
+            else:
+                origins.append(value)
+                positions[value] = np.arange(math.prod(shape)).reshape(shape)
+        return positions[value]
+
+    result = trace(next(filter(None, node.outputs)))
+    (origin, *others), width = origins, result.shape[-1]
+    rolls = any(each.op == "Concat" for each in site.taken)
+    if (
+        others
+        or not rolls
+        or shape_of(origin, 2)[-1] != width
+        or result.size != positions[origin].size
+    ):
+        return None
+    rows = result.reshape(-1, width)
+    if (rows != rows[:, :1] + np.arange(width)).any() or (rows[:, 0] % width).any():
+        return None
+    writer = StepWriter(node)
+    flat = (1, len(rows), width)
+    data = writer.reshaped(origin, origin.shape, flat)
+    writer.add("Reshape", writer.add("Gather", data, rows[:, 0] // width, axis=1, shape=flat))
+    return writer.recipe()
+
+
+def _idle_pad(value: Value, site: Site) -> Node | None:
+    pad = site.writer(value, "Pad", shared=True)
+    return pad if pad and not any(numbers(pad, "pads", 1) or [1]) else None
+
+
+@pattern(" ".join(_VIEWS), "patches-as-conv")
+def _patches(node: Node, site: Site) -> Recipe | None:
+    """Unfolding an image into 2x2 patches becomes a strided Conv, and folding a ConvTranspose."""
+    result = node.outputs[0]
+    alias = (
+        site.stripped.aliases.get(result) if _ends_a_chain(node, site, _VIEWS) and result else None
+    )
+    if not result or not alias or alias.stage is not alias.source.value or len(alias.order) < 4:
+        return None
+    source, writer = alias.source.value, StepWriter(node)
+    for image, unfolds in ((source, True), (result, False)):
+        shape = static(image.shape) or ()
+        blocks = space_to_depth_order(shape, _BLOCK) if len(shape) == 4 else None
+        rest = blocks and (
+            between(blocks, alias.order) if unfolds else compose(alias.order, blocks)
+        )
+        if not blocks or rest is None or len(rest) > 3 + (shape[0] > 1):
+            continue
+        n, c, h, w = shape
+        deep = (n, c * _BLOCK**2, h // _BLOCK, w // _BLOCK)
+        kernel = np.tile(np.eye(_BLOCK**2, dtype=np.float32), (c, 1)).reshape(-1, 1, _BLOCK, _BLOCK)
+        window = {"group": c, "kernel_shape": [_BLOCK] * 2, "strides": [_BLOCK] * 2}
+        if unfolds:
+            data = writer.add("Conv", source, kernel, shape=deep, **window)
+            writer.add("Reshape", _reordered(writer, data, deep, rest))
+        else:
+            moved = _reordered(writer, source, shape_of(source), rest)
+            writer.add(
+                "ConvTranspose",
+                writer.add("Reshape", moved, shape=deep),
+                kernel,
+                shape=None,
+                **window,
+            )
+        return writer.recipe()
+    return None
+
+
+def _reordered(writer: StepWriter, data: Argument, shape: Shape, order: Order) -> Argument:
+    if not order:
+        return data
+    step = finest_move(order)
+    data = writer.reshaped(data, shape, step.shape)
+    return writer.add("Transpose", data, perm=list(step.perm), shape=step.result)
+
+
+@pattern("Conv", "split-patch-conv")
+def _large_patches(node: Node, site: Site) -> Recipe | None:
+    """A Conv over large patches becomes one that stacks 4x4 pixels, and a smaller one."""
+    weight = operand(node, 1)
+    shape = static(weight.shape) or ()
+    if (
+        len(shape) != 4
+        or weight.dtype != Types.FLOAT
+        or not has_contents(weight)
+        or not site.is_private(weight)
+    ):
+        return None
+    (filters, channels, *sizes), window = shape, Window(node, shape[2:])
+    plain = (
+        window.auto_pad in ("NOTSET", "VALID") and not any(window.pads) and window.reach == sizes
+    )
+    large = all(size >= 4 * _PATCH and not size % _PATCH for size in sizes) and channels <= 4
+    if not plain or not large or window.strides != sizes or node.attribute("group", 1) != 1:
+        return None
+    rows, columns, depth = sizes[0] // _PATCH, sizes[1] // _PATCH, channels * _PATCH**2
+    stacking = np.eye(depth, dtype=np.float32).reshape(depth, channels, _PATCH, _PATCH)
+    rest = contents(weight).reshape(filters, channels, rows, _PATCH, columns, _PATCH)
+    rest = rest.transpose(0, 1, 3, 5, 2, 4).reshape(filters, depth, rows, columns)
+    first = Step(
+        "Conv",
+        [In(0), stacking],
+        ["stacked"],
+        dict.fromkeys(("kernel_shape", "strides"), (_PATCH, _PATCH)),
+    )
+    attributes = dict.fromkeys(("kernel_shape", "strides"), (rows, columns))
+    return [first, itself(node, {0: "stacked", 1: rest}, attributes)]
