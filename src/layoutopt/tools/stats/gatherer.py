@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from layoutopt.errors import OptionError
 from layoutopt.files.load import ModelSource
@@ -82,7 +83,9 @@ class Gatherer:
         raw: bool,
         off_value: float,
     ) -> None:
-        models = model if isinstance(model, list | tuple) else [] if model is None else [model]
+        models: Sequence[Any] = (
+            model if isinstance(model, list | tuple) else [] if model is None else [model]
+        )
         if len(models) > 2:
             raise OptionError(f"--model takes one model or two, not {len(models)}")
         if math.isnan(off_value):
