@@ -1,10 +1,12 @@
 """Small models from text, and the comparison that every test of the pass makes."""
 
+import tempfile
 from collections import Counter
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import layoutopt
@@ -12,6 +14,25 @@ import layoutopt
 TO_LAST = "Transpose <perm = [0, 2, 3, 1]>"
 TO_FIRST = "Transpose <perm = [0, 3, 1, 2]>"
 SIZES = ({"n": 2, "h": 4, "w": 6, "t": 5}, {"n": 3, "h": 10, "w": 8, "t": 7})
+MICROSOFT = ', "com.microsoft" : 1'
+RUNTIME_VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+
+needs_attention = pytest.mark.skipif(
+    RUNTIME_VERSION < (1, 23), reason="this onnxruntime does not run opset 23"
+)
+
+
+def integers(*values):
+    return np.array(values, np.int64)
+
+
+def signed(*shape):
+    """A weight of both signs, under which a Softmax or a norm shows a wrong axis."""
+    return np.random.default_rng(shape).uniform(-1, 1, shape).astype("f")
+
+
+def codes(*shape, dtype=np.int8):
+    return np.random.default_rng(shape).integers(0, 60, shape).astype(dtype)
 
 
 def parse(text, opset=18, ir_version=8, imports="", **weights):
@@ -66,3 +87,35 @@ def left(model, **keywords):
 
 def ops(model):
     return Counter(node.op_type for node in model.graph.node)
+
+
+def kernels(model):
+    """The ops that onnxruntime runs for a model, after its own fusions."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.log_severity_level = 4
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/fused.onnx"
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        return ops(onnx.load(options.optimized_model_filepath))
+
+
+def tensors(model, sizes=SIZES[0]):
+    """Every tensor that a node of the main graph writes, by name, as onnxruntime computes it."""
+    exposed = onnx.ModelProto.FromString(model.SerializeToString())
+    names = [name for node in model.graph.node for name in node.output if name]
+    exposed.graph.ClearField("output")
+    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return dict(zip(names, run(exposed, feeds_for(model, sizes)), strict=True))
+
+
+def attribute(model, op, name):
+    """That of the only node of this type; None if it is not set."""
+    (node,) = (node for node in model.graph.node if node.op_type == op)
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), None)
+
+
+def target_file(folder, text, name="npu"):
+    path = folder / f"{name}.toml"
+    path.write_text(text, encoding="utf-8")
+    return path

@@ -3,21 +3,17 @@
 import numpy as np
 import pytest
 
-from models import left, ops, optimized, parse
+from models import integers, left, optimized, parse
 
 
 def op_types(model, **keywords):
     return [node.op_type for node in optimized(model, **keywords).model.graph.node]
 
 
-def integers(*values):
-    return np.array(values, np.int64)
-
-
 QUANTIZATION = {"scale": np.float32(0.05), "zero": np.int8(3)}
 
 
-def test_a_transpose_does_not_part_quantize_from_dequantize_to_save_bytes():
+def test_a_transpose_does_not_part_signed_quantize_from_dequantize_to_save_bytes():
     model = parse(
         """(float[2,4,5,3] x) => (float[2,6,4,5] y) {
             a = TO_FIRST (x)
@@ -31,7 +27,9 @@ def test_a_transpose_does_not_part_quantize_from_dequantize_to_save_bytes():
     assert op_types(model) == ["Transpose", "QuantizeLinear", "DequantizeLinear", "Conv"]
 
 
-def test_a_transpose_parts_quantize_from_dequantize_to_save_another():
+@pytest.mark.parametrize(("dtype", "kept"), [(np.uint8, 1), (np.int8, 2)])
+def test_only_unsigned_codes_at_a_product_are_transposed_to_save_a_transpose(dtype, kept):
+    """onnxruntime has no integer kernel for signed codes with a Transpose on them."""
     model = parse(
         """(float[2,4,5,3] x) => (float[2,6,4,5] y, float[2,6,4,5] z) {
             a = MatMul (x, m)
@@ -45,9 +43,9 @@ def test_a_transpose_parts_quantize_from_dequantize_to_save_another():
         }""",
         m=(3, 7),
         w=(6, 7, 1, 1),
-        **QUANTIZATION,
+        **QUANTIZATION | {"zero": dtype(3)},
     )
-    assert left(model) == 1
+    assert left(model) == kept
 
 
 def test_a_bias_stays_next_to_its_matmul():
@@ -65,7 +63,7 @@ def test_a_bias_stays_next_to_its_matmul():
         w=(10, 14),
         bias=(14,),
     )
-    types = op_types(model)
+    types = op_types(model, target="fewest")
     assert types.count("Transpose") == 1
     assert types[types.index("MatMul") + 1] == "Add"
 
@@ -91,7 +89,7 @@ def test_only_a_small_batched_projection_becomes_a_gemm(tokens, op):
         }}""",
         w=(16, 3),
     )
-    assert op in op_types(model)
+    assert op in op_types(model, target="fewest")
 
 
 def windowed_keys(side):
@@ -110,8 +108,8 @@ def windowed_keys(side):
 
 
 def test_two_fast_transposes_of_a_large_tensor_do_not_merge_into_a_slow_one():
-    assert left(windowed_keys(3)) == 1
-    assert left(windowed_keys(32)) == 2
+    assert left(windowed_keys(3), target="fewest") == 1
+    assert left(windowed_keys(32), target="fewest") == 2
     assert left(windowed_keys(32), rewrite_ops=True) == 1
 
 
@@ -132,7 +130,7 @@ def test_transposes_do_not_merge_behind_enlarging_resizes():
         w=(2, 6, 3, 3),
     )
     # The pair round the Mul frees enough bytes to pay for one Transpose of the enlarged data.
-    assert left(model) == 2
+    assert left(model, target="fewest") == 2
     assert left(model, rewrite_ops=True, skip_rewrite="first-conv") == 1
 
 
@@ -156,7 +154,7 @@ def test_a_pair_cancels_even_round_a_slower_order(layer):
         one=integers(1),
         last=integers(3),
     )
-    assert left(model) == 0
+    assert left(model, target="fewest") == 0
 
 
 @pytest.mark.parametrize("layer", ["ReduceMean (a, last)", "Slice (a, one, last, one)"])
@@ -173,15 +171,13 @@ def test_a_slower_order_is_not_taken_to_save_bytes(layer):
 
 
 @pytest.mark.parametrize(
-    ("data", "result", "there", "back", "op"),
-    [
-        ("2,3,4,5", "2,6,4,5", "0,2,3,1", "0,3,1,2", "Conv"),
-        ("2,3,4", "2,6,4", "0,2,1", "0,2,1", "MatMul"),
-    ],
+    ("data", "result", "there", "back"),
+    [("2,3,4,5", "2,6,4,5", "0,2,3,1", "0,3,1,2"), ("2,3,4", "2,6,4", "0,2,1", "0,2,1")],
 )
-def test_a_channels_first_projection_is_a_conv_only_in_two_dimensions(
-    data, result, there, back, op
+def test_a_channels_first_projection_is_a_conv_rather_than_a_swapped_matmul(
+    data, result, there, back
 ):
+    """A Conv keeps the weight as its second operand, where quantizers look for it."""
     model = parse(
         f"""(float[{data}] x) => (float[{result}] y) {{
             a = Transpose <perm = [{there}]> (x)
@@ -190,4 +186,4 @@ def test_a_channels_first_projection_is_a_conv_only_in_two_dimensions(
         }}""",
         w=(3, 6),
     )
-    assert ops(optimized(model, rewrite_ops=True).model) == {op: 1}
+    assert op_types(model, rewrite_ops=True) == ["Conv"]

@@ -184,13 +184,14 @@ def test_a_long_graph_needs_no_deep_recursion():
 
 
 def test_a_mesh_that_defeats_the_solver_still_improves_and_says_so():
+    """One Transpose stays, since a count of 0 would be proven by itself."""
     side = 24
     lines = [f"t0_{column} = TO_LAST (x{column})" for column in range(side)]
     lines += [f"x{column} = MaxPool <kernel_shape = [1, 1]> (x)" for column in range(side)]
     for row, column in itertools.product(range(1, side + 1), range(side)):
         before = f"t{row}_{column - 1}" if column else f"t{row - 1}_{side - 1}"
         lines.append(f"t{row}_{column} = Mean(t{row - 1}_{column}, {before})")
-    lines.append(f"y = TO_FIRST (t{side}_{side - 1})")
-    text = f"(float[n,3,4,5] x) => (float[n,3,4,5] y) {{ {' '.join(lines)} }}"
+    lines.append(f"y = Relu(t{side}_{side - 1})")
+    text = f"(float[n,3,4,5] x) => (float[n,4,5,3] y) {{ {' '.join(lines)} }}"
     report = optimized(parse(text)).report
-    assert (report.after.transposes, report.proven) == (0, False)
+    assert (report.after.transposes, report.proven) == (1, False)

@@ -3,7 +3,7 @@ import pytest
 
 import layoutopt
 from layoutopt.rules.traits import REWRITES
-from models import left, ops, optimized, parse
+from models import left, needs_attention, ops, optimized, parse
 
 INT = np.int64
 
@@ -51,10 +51,32 @@ MODELS = {
         a = TO_FIRST (x) y = Conv <strides = [1, 2], pads = [1, 0, 0, 1]> (a, k) }""",
         k=(7, 3, 2, 3),
     ),
+    "blocks-into-conv": parse(
+        """(float[n,5,8,21] x) => (float[n,6,4,7] y) {
+        a = Reshape(x, s) b = Transpose <perm = [0, 1, 3, 5, 2, 4]> (a) c = Reshape(b, r)
+        y = Conv <pads = [1, 1, 1, 1]> (c, k) }""",
+        s=INT([0, 5, 4, 2, 7, 3]),
+        r=INT([0, 30, 4, 7]),
+        k=(6, 30, 3, 3),
+    ),
+    "attention": parse(
+        """(float[2,5,3,4] p, float[2,7,3,4] q, float[2,7,3,6] r) => (float[2,5,3,6] y) {
+        a = Transpose <perm = [0, 2, 1, 3]> (p) b = TO_LAST (q)
+        c = Transpose <perm = [0, 2, 1, 3]> (r) s = MatMul(a, b) w = Softmax(s) m = MatMul(w, c)
+        y = Transpose <perm = [0, 2, 1, 3]> (m) }""",
+        opset=23,
+        ir_version=11,
+    ),
 }
 
 
-@pytest.mark.parametrize("kind", REWRITES)
+# These two remove nothing by themselves, and are tested with their patterns.
+KINDS = [kind for kind in REWRITES if kind not in ("compress", "split-projection")]
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[needs_attention] * (kind == "attention")) for kind in KINDS]
+)
 def test_each_kind_removes_what_the_default_cannot_and_can_be_switched_off(kind):
     model, others = MODELS[kind], set(REWRITES) - {kind}
     report = optimized(model, rewrite_ops=True, skip_rewrite=others).report
@@ -102,8 +124,8 @@ def test_max_rank_forbids_a_higher_rank():
         a = Transpose <perm = [0, 2, 1, 3]> (x) b = Reshape(a, s)
         c = Transpose <perm = [0, 1, 3, 2]> (b) y = Reshape(c, r) }"""
     model = parse(text, s=INT([0, 35, 2, 3]), r=INT([0, 35, 6]))
-    assert left(model) == 1
-    assert left(model, max_rank=4) == 2
+    assert left(model, target="fewest") == 1
+    assert left(model, target="fewest", max_rank=4) == 2
 
 
 def test_an_unknown_kind_is_refused_with_the_real_ones():

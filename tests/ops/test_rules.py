@@ -63,7 +63,7 @@ def test_leading_axes_go_in_any_order(body, weights):
     text = f"""(float[n,3,4,5,6] x) => (float[?,?,?,?,?] y) {{
         a = Transpose <perm = [1, 2, 0, 3, 4]> (x) {body}
         y = Transpose <perm = [2, 0, 1, 3, 4]> (b) }}"""
-    assert left(parse(text, **weights)) == 0
+    assert left(parse(text, **weights), target="fewest") == 0
 
 
 @pytest.mark.parametrize("op", ["MatMul", "Gemm"])
@@ -91,7 +91,7 @@ def test_a_quantized_group_stays_whole():
         c = Conv(d, k) r = QuantizeLinear(c, s) y = DequantizeLinear(r, s) }"""
     result = optimized(parse(text, s=np.float32(0.05), k=(2, 3, 1, 1)))
     assert [node.op_type[:3] for node in result.model.graph.node] == [
-        *("Tra", "Qua", "Deq", "Con", "Qua", "Deq")
+        *("Qua", "Tra", "Deq", "Con", "Qua", "Deq")
     ]
 
 

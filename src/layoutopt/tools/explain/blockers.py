@@ -117,7 +117,7 @@ class BlockerFinder:
                     return found
                 continue
             followed[end[0]] = choice
-            if (node := end[0].node) and OPS[node.op].mult_adds:
+            if (node := end[0].node) and OPS[node.op].mult_adds and _moves_last_axis(end, layout):
                 product = product or node
             for each in _consequences(end, choice):
                 if each.source is home:
@@ -173,6 +173,11 @@ class BlockerFinder:
         ports = [port for layer, _ in self.candidates.ends(source) for port in layer.ports]
         uses = [use for port in ports if port.source for use in port.source.uses]
         return any(allowance(use, self.stripped) is not EdgeOps.TRANSPOSE for use in uses)
+
+
+def _moves_last_axis(end: End, layout: Layout) -> bool:
+    order = between(end[0].layouts[0][end[1]].order, layout.order)
+    return bool(order and order[-1][1] != 1)
 
 
 def _lightest_choice(end: End, layout: Layout) -> Layouts | None:
