@@ -19,7 +19,7 @@ from .shrink import shrink
 
 def run(sandbox, args):
     judge = verdict_with_lost_gains if args.lost_gains else verdict_on
-    outcomes, rewrites = Counter(), Counter()
+    outcomes, rewrites, kinds = Counter(), Counter(), Counter()
     deadline = time.monotonic() + 60 * args.minutes
     seeds = itertools.islice(itertools.count(args.seed), args.count)
     try:
@@ -28,7 +28,10 @@ def run(sandbox, args):
             outcomes[verdict.outcome] += 1
             rewrites.update(verdict.rewrites)
             if verdict.failure:
-                case, failure = shrink(generate(seed, args.op), verdict.failure, sandbox, judge)
+                case, failure = generate(seed, args.op), verdict.failure
+                kinds[failure.kind] += 1
+                if kinds[failure.kind] <= args.shrink:
+                    case, failure = shrink(case, failure, sandbox, judge)
                 path = args.output / f"seed_{seed}.txt"
                 args.output.mkdir(parents=True, exist_ok=True)
                 path.write_text(case.to_text(f"seed {seed}: {failure}"))
@@ -37,7 +40,7 @@ def run(sandbox, args):
                 print(_tally(outcomes), flush=True)
     except KeyboardInterrupt:
         pass
-    print(f"{_tally(outcomes)}\nrewrites: {_listed(rewrites)}")
+    print(f"{_tally(outcomes)}\nrewrites: {_listed(rewrites)}\nfailures: {_listed(kinds)}")
     return outcomes["failed"]
 
 
@@ -70,6 +73,9 @@ def main():
     fuzz.add_argument("--minutes", type=float, default=float("inf"), help="stop after so long")
     fuzz.add_argument("--op", choices=sorted(GENERATORS), metavar="OP", help="the op under test")
     fuzz.add_argument("--lost-gains", action="store_true", help="also fail on a dropped plan")
+    fuzz.add_argument(
+        "--shrink", type=int, default=10, help="the most failures of a kind to shrink"
+    )
     fuzz.add_argument("--output", type=Path, default=REGRESSIONS, help="the folder for fixtures")
     breaking = commands.add_parser("sabotage", help="break each rule in turn, and see it caught")
     breaking.set_defaults(command=sabotage)

@@ -23,8 +23,10 @@ Trilu Unsqueeze Where Abs Neg Relu Max Min MaxPool ReduceMax ReduceMin"""
 _ROUNDS_ALIKE = "Add Cast CastLike Ceil Clip DequantizeLinear Floor Mul Round Sign Sub"
 _JUMPS = """ArgMax ArgMin BitCast Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual
 Hardmax Less LessOrEqual LpNormalization MeanVarianceNormalization Mod QuantizeLinear Round Shrink
-Sign ThresholdedRelu TopK"""
+Sign ThresholdedRelu TopK DynamicQuantizeMatMul NonZero"""
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
+UNOFFICIAL = ("SimplifiedLayerNormalization",)
+"""onnxruntime has these in the standard domain, and the standard does not."""
 MOVES, ROUNDS_ALIKE, JUMPS = (frozenset(ops.split()) for ops in (_MOVES, _ROUNDS_ALIKE, _JUMPS))
 
 
@@ -106,6 +108,8 @@ class Builder:
         self.failed = set()
         """The trials at whose sizes the graph is not valid."""
         self.fed, self.values, self.functions, self.keywords = [], {}, [], {}
+        self.invited = []
+        """The kinds of rewrite that the graph was written for."""
         self._numbers = itertools.count()
 
     def body(self):
@@ -126,7 +130,7 @@ class Builder:
 
     def attempt(self, step, *arguments):
         """The step's result, or None with all undone if it does not fit."""
-        lists = (self.graph.node, self.tensors, self.loose)
+        lists = (self.graph.node, self.tensors, self.loose, self.invited)
         lengths, failed = list(map(len, lists)), set(self.failed)
         try:
             return step(self, *arguments)
@@ -181,7 +185,7 @@ class Builder:
         given = [tensor for tensor in inputs if tensor]
         noisy = any(tensor.noisy for tensor in given)
         domain, _, op = op.rpartition(".")
-        require(domain or schema_of(op, self.opset))
+        require(domain or op in UNOFFICIAL or schema_of(op, self.opset))
         require(not (noisy and op in JUMPS))
         names = [self.name(op.lower()) for _ in range(len(like) if like else count)]
         proto = helper.make_node(

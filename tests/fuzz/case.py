@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from layoutopt import AxisRule
+from layoutopt.target.loader import load_target
 
 REGRESSIONS = Path(__file__).parents[2] / "fixtures" / "regressions"
 
@@ -39,7 +40,7 @@ class Case:
 
     def arguments(self):
         rules = {op: AxisRule(**rule) for op, rule in self.keywords.get("rules", {}).items()}
-        return {**self.keywords, "rules": rules}
+        return {**self.keywords, "rules": rules, "target": _target(self.keywords.get("target"))}
 
     def feeds(self, trial):
         graph, feeds = self.model.graph, {}
@@ -76,6 +77,14 @@ class Case:
             if np.prod(tensor.dims) > MAX_SPELLED > tensor.ByteSize():
                 tensor.CopyFrom(numpy_helper.from_array(_filling(tensor), tensor.name))
         return cls(model, **json.loads(header.removeprefix("# ")))
+
+
+def _target(given):
+    """A user's target is given as its base and the keys that differ."""
+    if not isinstance(given, dict):
+        return given
+    keys = {key: tuple(item) if isinstance(item, list) else item for key, item in given.items()}
+    return replace(load_target(keys.pop("base")), name="own", **keys)
 
 
 def _filling(tensor):

@@ -7,12 +7,11 @@ import onnx
 from onnx import TensorProto as Types
 from onnx import helper
 
-from layoutopt.rules.traits import REWRITES
-
-from . import axis_ops, integer_ops, layer_ops, pointwise_ops  # noqa: F401  (they fill GENERATORS)
-from .builder import DTYPES, Builder, as_dim, schema_of
-from .case import Case, all_nodes, bodies, prune_model, retain
-from .generators import GENERATORS
+from . import attention_ops, axis_ops, fused_ops, phrases  # noqa: F401  (they fill GENERATORS)
+from .builder import DTYPES, UNOFFICIAL, Builder, as_dim, schema_of
+from .case import Case, all_nodes, prune_model, retain
+from .generators import GENERATORS, PHRASES
+from .keywords import draw_keywords
 from .operands import away, fed, go_home, permutation, transpose, weight
 from .runtime import broadcasts_empty_products, newest_opset
 from .scopes import SCOPES, opset_imports, reuse_names
@@ -26,7 +25,9 @@ _ATTEMPTS = 400
 def opsets_of(op):
     """The opsets that have `op`: those that onnxruntime runs, or else the newer ones."""
     known = range(7, onnx.defs.onnx_opset_version() + 1)
-    opsets = [opset for opset in known if "." in op or schema_of(op, opset)]
+    if op in PHRASES:
+        return [opset for opset in PHRASES[op] if opset <= newest_opset()]
+    opsets = [opset for opset in known if "." in op or op in UNOFFICIAL or schema_of(op, opset)]
     has_kernel = op != "SwiGLU"
     return [opset for opset in opsets if (opset <= newest_opset()) == has_kernel] or opsets
 
@@ -36,13 +37,19 @@ def _families():
     """The ops of each generator. Drawing a generator first keeps the many activations rare."""
     groups = {}
     for op, generator in GENERATORS.items():
-        if opsets_of(op):
+        if opsets_of(op) and op not in PHRASES:
             groups.setdefault(generator, []).append(op)
     return list(groups.values())
 
 
 def _any_op(rng):
     return rng.choice(_COMMON if rng.random() < 0.3 else rng.choice(_families()))
+
+
+def _any_subject(rng):
+    if rng.random() < 0.3:
+        return rng.choice([*PHRASES, "Attention", "spelled-attention", "spelled-norm"])
+    return _any_op(rng)
 
 
 def _apply(b, x, op):
@@ -174,29 +181,6 @@ def _model(b, outputs):
     return model
 
 
-def _keywords(b, model):
-    keywords, nodes = dict(b.keywords), list(all_nodes(model))
-    if b.chance(0.45):
-        keywords["rewrite_ops"] = True
-        if b.chance(0.3):
-            keywords["skip_rewrite"] = b.rng.sample(list(REWRITES), b.pick(1, 3, 6))
-    if b.chance(0.3):
-        keywords["distinct_dims"] = True
-    if b.chance(0.08):
-        keywords["max_rank"] = b.pick(3, 4, 5, 8)
-    if nodes and b.chance(0.15):
-        node = b.pick(*nodes)
-        if node.name and b.chance(0.4):
-            keywords["exclude"] = [node.name]
-        elif node.name and b.chance(0.3):
-            keywords["include"] = [each.name for each in nodes if b.chance(0.8)]
-        elif b.chance(0.3) and not bodies(node):
-            keywords["exclude_op"] = [node.op_type]
-        else:
-            keywords["keep"] = [node.output[0]]
-    return keywords
-
-
 def _is_open(info):
     tensor = info.type.tensor_type
     sized = (dim.HasField("dim_value") for dim in tensor.shape.dim)
@@ -206,7 +190,7 @@ def _is_open(info):
 def generate(seed, op=None):
     """The case of a seed, which tests `op` if one is given."""
     rng = random.Random(seed)
-    op = op or _any_op(rng)
+    op = op or _any_subject(rng)
     for _ in range(_ATTEMPTS):
         opset = rng.choice(opsets_of(op))
         newest_ir = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
@@ -220,8 +204,8 @@ def generate(seed, op=None):
     names = {info.name: info for info in model.graph.input}
     dynamic = [t for t in b.fed if t.name in names and _is_open(names[t.name])]
     trials = [{t.name: t.shape_at(i) for t in dynamic} for i in b.trials if i not in b.failed]
-    keywords = _keywords(b, model)
+    keywords, trials = draw_keywords(b, model, trials)
     values = {name: contents for name, contents in b.values.items() if name in names}
-    if "rewrite_ops" in keywords and not broadcasts_empty_products():
+    if keywords.keys() & {"rewrite_ops", "target"} and not broadcasts_empty_products():
         trials[1:] = [t for t in trials[1:] if not any(0 in shape for shape in t.values())]
     return Case(model, keywords, trials if trials[1:] != trials[:-1] else trials[:1], values)

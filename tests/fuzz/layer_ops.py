@@ -22,7 +22,7 @@ from .operands import (
 )
 from .views import split_axis
 
-_EPSILON = 0.5  # large, so that a tensor that barely varies does not magnify rounding errors
+EPSILON = 0.5  # large, so that a tensor that barely varies does not magnify rounding errors
 
 
 def parameter(b, x, shape, dtype=None):
@@ -41,7 +41,7 @@ def layer_norm(b, x, op):
     count = b.pick(1, 1, 1, 3) if op == "LayerNormalization" else 1
     if op == "LayerNormalization" and b.chance(0.6):
         inputs.append(parameter(b, x, inputs[1].shape))
-    attributes = {"axis": spelled(b, axis, x.rank), "epsilon": _EPSILON}
+    attributes = {"axis": spelled(b, axis, x.rank), "epsilon": EPSILON}
     y, *statistics = b.node(op, inputs, attributes, count)
     if statistics and b.chance(0.3):
         b.graph.node[-1].output[1] = ""
@@ -67,7 +67,7 @@ def batch_norm(b, x, op):
     require(x.rank > 1 and isinstance(x.shape[1], int))
     variance = b.constant(noise(b.name("variance"), np.uint8, x.shape[1:2]), x.dtype)
     vectors = [parameter(b, x, x.shape[1:2]) for _ in range(3)]
-    return b.op(op, x, *vectors, variance, epsilon=_EPSILON)
+    return b.op(op, x, *vectors, variance, epsilon=EPSILON)
 
 
 @generates("GroupNormalization InstanceNormalization")
@@ -76,7 +76,7 @@ def channel_norm(b, x, op):
     if op == "GroupNormalization":
         groups = b.pick(*(size for size in (1, 2, 3) if count % size == 0))
     vectors = [parameter(b, x, [count]) for _ in range(2)]
-    return b.op(op, x, *vectors, num_groups=groups, epsilon=_EPSILON, like=x)
+    return b.op(op, x, *vectors, num_groups=groups, epsilon=EPSILON, like=x)
 
 
 @generates("LRN")

@@ -102,6 +102,18 @@ def operand(b, dtype, shape, home=None, constant=0.4):
     return away(b, fed, dtype, shape, home)
 
 
+def fitted(b, x, *shape):
+    """`x` if it has this shape, or else an operand that has. None stands for a dim of `x`."""
+    fitting = [dim for dim in x.shape if 0 < at(dim, 0) < 10]
+    spare = iter([*fitting, 2, 3, 4])
+    shape = tuple(next(spare) if dim is None else dim for dim in shape)
+    if shape == x.shape:
+        return x
+    b.loose += [x] * b.chance(0.3)
+    home = range(len(shape)) if b.chance(0.6) else None
+    return operand(b, Types.FLOAT, shape, home, constant=0.02)
+
+
 def partner(b, x, dtype=None, shape=None):
     """An operand that broadcasts to `x`, or to `shape` with the axes of `x`."""
     shape, first = list(x.shape if shape is None else shape), 0

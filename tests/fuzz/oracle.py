@@ -1,20 +1,25 @@
 """Optimizes a case, and checks every promise that `optimize` makes."""
 
+import copy
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto as Types
 from onnx import helper, numpy_helper
 
-from layoutopt import LayoutoptError, optimize
+from layoutopt import LayoutoptError, OptionError, optimize
 from layoutopt.files.load import load
+from layoutopt.interface.opset import with_opset
 from layoutopt.ir.dims import never_negative
+from layoutopt.options import settle
+from layoutopt.rules.traits import TARGET_REWRITES
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 
-from .case import all_nodes
+from .case import all_nodes, reads
 from .runtime import CannotRun, Runner
 
 _VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
@@ -22,7 +27,21 @@ _MAY_BE_ADDED = _VIEWS | {
     *("Add", "Concat", "Div", "Gather", "Mul", "Shape", "Slice", "Sub"),  # shape arithmetic
     *("Cast", "Constant", "ConstantOfShape", "DequantizeLinear", "QuantizeLinear"),  # copies
     *("Gemm", "MatMul"),
+    *("GatherND", "NonZero", "ScatterND"),  # with a flat mask
 }
+_TAKE_ANY_NUMBER = {
+    *_VIEWS,
+    "Add",
+    "Attention",
+    "Cast",
+    "Constant",
+    "Expand",
+    "IsInf",
+    "IsNaN",
+    "Softmax",
+    "Where",
+}
+"""The ops that a mask passes through. What they make of an infinity does not vary with layout."""
 
 
 class Failure(Exception):
@@ -58,10 +77,10 @@ def run_original(case):
 
 def check(case):
     """Returns the report. Raises Failure, or CannotRun if the model was no good to begin with."""
-    runs, model = run_original(case), case.model
-    serialized = model.SerializeToString()
-    result = _optimize(model, case)
-    expect(model.SerializeToString() == serialized, "argument changed")
+    given, (case, runs) = case.model, _with_opset(case, run_original(case))
+    model, serialized = case.model, given.SerializeToString()
+    result = _optimize(given, case)
+    expect(given.SerializeToString() == serialized, "argument changed")
     if result.model == model:
         expect(result.report.before == result.report.after, "report")
     else:
@@ -75,12 +94,54 @@ def check(case):
         ]
         _check_runs(case, result, agreeing if relies else runs)
         if len(serialized) % 4 == 0:  # a sample will do
-            expect(_optimize(model, case).model == result.model, "not deterministic")
+            expect(_optimize(given, case).model == result.model, "not deterministic")
         if not {"include", "exclude"} & set(case.keywords):  # those select among other nodes now
-            again = _optimize(result.model, case)
+            again = _optimize(result.model, _without(case, "dim"))
             expect(again.model == result.model, "second run", again.report)
     _check_inference(model, [tensors for _, tensors in runs])
     return result.report
+
+
+def _without(case, keyword):
+    return replace(case, keywords={k: v for k, v in case.keywords.items() if k != keyword})
+
+
+def _with_opset(case, runs):
+    """The case and its runs at the opset that it asks for, unless onnx cannot get there."""
+    if "opset" not in case.keywords:
+        return case, runs
+    try:
+        raised = replace(case, model=with_opset(load(case.model), case.keywords["opset"]).proto)
+    except OptionError:
+        return _without(case, "opset"), runs
+    try:
+        runner = Runner(raised.model)
+        later = [(feeds, runner.run(feeds)) for feeds, _ in runs]
+    except CannotRun as error:
+        if "NOT_IMPLEMENTED" in str(error):  # onnxruntime lacks the newer kernel
+            return _without(case, "opset"), runs
+        raise Failure("raised opset does not run", error) from error
+    for (_, old), (_, new) in zip(runs, later):
+        for name in (info.name for info in case.model.graph.output):
+            _compare(old[name], new[name], _tolerance(case.model, old), "raised opset", name)
+    return raised, later
+
+
+def _options(case):
+    return settle(**{k: v for k, v in case.arguments().items() if k not in ("dim", "opset")})
+
+
+def _may_pay_more(case):
+    """Whether a limit is set, which is worth any number of Transposes to keep."""
+    options = _options(case)
+    return bool(options.max_rank or options.target.axes)
+
+
+def _counts_the_file(case):
+    """Whether what must not grow is the number of Transposes in the file, and their bytes."""
+    target = _options(case).target
+    plain = target.objective == "count" and target.kernel_layout == "channels-first"
+    return plain and not _may_pay_more(case)
 
 
 def _optimize(model, case):
@@ -92,21 +153,18 @@ def _optimize(model, case):
 
 def _check_structure(case, result):
     before, after, report = case.model, result.model, result.report
-    expect(_interface(before) == _interface(after), "interface")
+    pinned, options = case.keywords.get("dim"), _options(case)
+    expect(_interface(before, pinned) == _interface(after, pinned), "interface")
     if (complaint := _complaint(after)) and not _complaint(before):
         raise Failure("checker", complaint)
     old, new = (Counter(node.op_type for node in all_nodes(model)) for model in (before, after))
     counted = old["Transpose"], new["Transpose"]
     expect(counted == (report.before.transposes, report.after.transposes), "report", counted)
-    expect(new["Transpose"] <= old["Transpose"], "more Transposes")
-    expect(report.after.bytes_transposed <= report.before.bytes_transposed, "more bytes")
+    _check_figures(case, report)
     added = set(new - old) - _MAY_BE_ADDED
     expect(not added or report.rewritten, "added ops", added)
     kinds = {each.kind for each in report.rewritten}
-    allowed = case.keywords.get("rewrite_ops") and kinds.isdisjoint(
-        case.keywords.get("skip_rewrite", ())
-    )
-    expect(allowed or not kinds, "forbidden rewrite", kinds)
+    expect(kinds <= options.rewrites, "forbidden rewrite", kinds)
     expect(after.ByteSize() <= 1.1 * before.ByteSize() + 65536, "file grew")
     names = Counter(node.name for node in after.graph.node if node.name)
     expect(len(names) == names.total(), "node names", names.most_common(1))
@@ -114,10 +172,33 @@ def _check_structure(case, result):
     _check_groups(case, after)
 
 
-def _interface(model):
+def _check_figures(case, report):
+    """The layout work is no more than it was, by the measure that the target has for it."""
+    options = _options(case)
+    if _may_pay_more(case) or {each.kind for each in report.rewritten} & TARGET_REWRITES.keys():
+        return
+    old, new = (
+        (report.target.before, report.target.after)
+        if report.target
+        else (report.before, report.after)
+    )
+    if options.target.objective == "count" or options.count_first:
+        expect(new.transposes <= old.transposes, "more Transposes")
+        expect(new.bytes_transposed <= old.bytes_transposed, "more bytes")
+
+
+def _interface(model, pinned):
+    """Where dims are `pinned`, the inputs have their sizes, and the outputs may be more exact."""
     baked = {tensor.name for tensor in model.graph.initializer if model.ir_version < 4}
     inputs = [info for info in model.graph.input if info.name not in baked]
-    return inputs, list(model.graph.output), list(model.opset_import), model.ir_version
+    inputs, outputs = copy.deepcopy((inputs, list(model.graph.output)))
+    for info in inputs if pinned else ():
+        for dim in info.type.tensor_type.shape.dim:
+            if dim.dim_param in pinned:
+                dim.dim_value = pinned[dim.dim_param]
+    for info in outputs if pinned else ():
+        info.type.tensor_type.ClearField("shape")
+    return inputs, outputs, list(model.opset_import), model.ir_version
 
 
 def _complaint(model):
@@ -179,13 +260,15 @@ def _check_runs(case, result, runs):
         pairs = [(old, runner.run(feeds)) for feeds, old in runs]
     except CannotRun as error:
         raise Failure("does not run", error) from error
-    tolerance = 0.05 if _has_halves(case.model) else 1e-3
-    tested = {n.input[0] for n in case.model.graph.node if n.op_type in ("IsInf", "IsNaN")}
+    counts_bytes = (
+        _counts_the_file(case)
+        and not report.nominal_sizes
+        and {each.kind for each in report.rewritten}.isdisjoint(TARGET_REWRITES)
+        and not any(map(_has_inner_transposes, (case.model, after)))
+    )
     for old, new in pairs:
         old, new = _constants(case.model) | old, _constants(after) | new
-        floats = [a for name, a in old.items() if a.dtype.kind == "f" and name not in tested]
-        # What an op makes of a NaN or an infinity is up to the runtime, and may vary with layout.
-        allowed = tolerance if all(np.isfinite(array).all() for array in floats) else None
+        allowed = _tolerance(case.model, old)
         for info in after.graph.output:
             _compare(old[info.name], new[info.name], allowed, "wrong output", info.name)
         for name in old.keys() & new.keys():
@@ -196,11 +279,22 @@ def _check_runs(case, result, runs):
         for info in after.graph.value_info:
             if info.name in new and info not in case.model.graph.value_info:
                 _check_declaration(info, new[info.name], after, new)
-        if limit := case.keywords.get("max_rank"):
+        if limit := _options(case).max_rank:
             highest = max(limit, *(array.ndim for array in old.values()))
             expect(all(array.ndim <= highest for array in new.values()), "max_rank")
-        if not report.nominal_sizes and not any(map(_has_inner_transposes, (case.model, after))):
+        if counts_bytes:
             expect(not _bytes_moved(after, new) > _bytes_moved(case.model, old), "more bytes")
+
+
+def _tolerance(model, tensors):
+    """None if an op meets a NaN or an infinity, whose effect may vary with the layout."""
+    odd = {name for name, a in tensors.items() if a.dtype.kind == "f" and not np.isfinite(a).all()}
+    for node in model.graph.node if odd else ():
+        if node.op_type not in _TAKE_ANY_NUMBER and not odd.isdisjoint(
+            (*reads(node), *node.output)
+        ):
+            return None
+    return 0.05 if _has_halves(model) else 1e-3
 
 
 def _has_halves(model):

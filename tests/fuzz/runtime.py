@@ -9,6 +9,8 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
+from .case import bodies
+
 onnxruntime.set_default_logger_severity(4)
 
 _NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2", "seq(", "optional(")
@@ -77,6 +79,17 @@ def kernel_types(op, opset):
     return types | {"tensor(float16)"} if "tensor(float)" in types else types
 
 
+def _spell_out(scope):
+    """GemmFastGelu has no kernel for a CPU, so it runs as the two ops that define it."""
+    for index, node in reversed(list(enumerate(scope.node))):
+        for body in bodies(node):
+            _spell_out(body)
+        if node.op_type == "GemmFastGelu":
+            product = onnx.helper.make_node("MatMul", node.input[:2], [f"{node.output[0]} product"])
+            node.op_type, node.input[:2] = "FastGelu", product.output
+            scope.node.insert(index, product)
+
+
 class Runner:
     """onnxruntime with its optimizer off, or onnx's own evaluator for an opset beyond it."""
 
@@ -88,6 +101,8 @@ class Runner:
             for name in node.output:
                 if name not in listed:
                     exposed.graph.output.add(name=name)
+        for scope in (exposed.graph, *exposed.functions):
+            _spell_out(scope)
         try:
             if in_onnxruntime or model.opset_import[0].version <= newest_opset():
                 self._runtime = _session(exposed)

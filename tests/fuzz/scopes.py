@@ -240,9 +240,9 @@ def call(b, x, inner):
 
 def reuse_names(model):
     """Gives the tensors of sibling bodies, and those of functions, the same names."""
-    outer = [name for node in model.graph.node for name in node.output]
+    outer = [name for node in model.graph.node for name in node.output if name]
     for function in model.functions:
-        local = [*function.input, *(name for node in function.node for name in node.output)]
+        local = [*function.input, *(name for node in function.node for name in node.output if name)]
         spare = [name for name in outer if name not in local]
         names = dict(zip(local, spare))
         _rename(function, names)
@@ -250,7 +250,7 @@ def reuse_names(model):
             listed[:] = [names.get(name, name) for name in listed]
     for node in model.graph.node:
         for body in bodies(node):
-            local = [name for inner in body.node for name in inner.output]
+            local = [name for inner in body.node for name in inner.output if name]
             _rename(body, {name: f"local{index}" for index, name in enumerate(local)})
 
 

@@ -23,7 +23,8 @@ def shrink(case, failure, sandbox, judge):
 
 def _size(case):
     nodes = list(all_nodes(case.model))
-    extras = len(case.keywords) + len(case.trials) + sum(bool(node.name) for node in nodes)
+    extras = len(case.keywords) + len(_own_keys(case)) + len(case.trials)
+    extras += sum(bool(node.name) for node in nodes)
     return len(nodes), len(case.model.graph.output), extras, len(case.model.graph.value_info)
 
 
@@ -62,6 +63,8 @@ def _edits(case, runs):
         yield _keep_trials, case.trials[:index] + case.trials[index + 1 :]
     for name in case.keywords:
         yield _drop_keyword, name
+    for name in _own_keys(case):
+        yield _drop_target_key, name
     yield (lambda case: case.model.graph.ClearField("value_info"),)
     yield (_drop_names,)
 
@@ -111,6 +114,15 @@ def _keep_trials(case, trials):
 
 def _drop_keyword(case, name):
     del case.keywords[name]
+
+
+def _own_keys(case):
+    target = case.keywords.get("target")
+    return sorted(target.keys() - {"base"}) if isinstance(target, dict) else []
+
+
+def _drop_target_key(case, name):
+    del case.keywords["target"][name]
 
 
 def _drop_names(case):
