@@ -57,6 +57,8 @@ def _tokens_first(node: Node, inputs: tuple[int, ...], counts: Mapping[str, int]
 def _attention(node: Node, context: Context) -> Rule:
     if len(input_shape(node)) != 4:
         raise Unknown("reads tokens first already")
+    if shape_of(node.input(1), 4)[1] != shape_of(node.input(2), 4)[1]:
+        raise Unknown("its keys and values differ in their number of heads")
     return _tokens_first(node, (0, 1, 2), {"q_num_heads": 0, "kv_num_heads": 1})
 
 

@@ -46,11 +46,12 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
     (queries, first), (keys, second) = (_behind_scaling(each, site) for each in product.reads())
     q, kt, v = map(shape_of, (queries, keys, values))
     scale *= first * second
-    if not len(q) == len(kt) == len(v) == 4 or not q[:2] == kt[:2] == v[:2] or not 0 < scale < 1e6:
+    if not len(q) == len(kt) == len(v) == 4 or not q[:2] == kt[:2] == v[:2] or not 1e-6 < scale < 1e6:
         return None
     if static((q[1], q[3], v[3])) is None or 0 in (*q, *kt, *v) or is_quantized(node):
         return None
-    if mask and (mask.dtype != Types.FLOAT or shape_of(weights)[1] != q[1]):
+    # A mask may be larger than the scores, but the op never broadcasts its queries to it.
+    if mask and (mask.dtype != Types.FLOAT or shape_of(weights) != (*q[:3], kt[3])):
         return None
     writer = StepWriter(node)
     inputs: list[Argument] = [queries, writer.add("Transpose", keys, perm=[0, 1, 3, 2]), values]
@@ -84,6 +85,7 @@ def _behind_nan_guard(value: Value, site: Site) -> tuple[Value, bool]:
             is_nan
             and is_nan.input(0) is weights
             and scalar(fill) == 0
+            and value.shape == weights.shape
             and site.is_private(weights, 2)
         ):
             return weights, True
@@ -148,9 +150,10 @@ def _before_repeating(value: Value, site: Site) -> Value | None:
 def _cache(node: Node, site: Site) -> Recipe | None:
     """The op appends the new keys and values to the past ones by itself.
 
-    A causal mask would then be aligned differently, so such a layer stays as it is.
+    A causal mask or a window would then be aligned differently, so such a layer stays as it is.
     """
-    if any(node.inputs[4:]) or any(node.outputs[1:3]) or node.attribute("is_causal", 0):
+    windowed = any(node.attribute(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+    if any(node.inputs[4:]) or any(node.outputs[1:3]) or node.attribute("is_causal") or windowed:
         return None
     joins = [site.writer(node.input(index), "Concat", shared=True) for index in (1, 2)]
     keys, values = joins
@@ -171,6 +174,8 @@ def _cache(node: Node, site: Site) -> Recipe | None:
         ):
             return None
         site.others[join] = []
+    if all(input_shape(keys, index)[2] != input_shape(values, index)[2] for index in (0, 1)):
+        return None  # only the sums of their lengths are sure to agree
     step = itself(
         node, {1: keys.inputs[1], 2: values.inputs[1], 4: keys.inputs[0], 5: values.inputs[0]}
     )

@@ -43,6 +43,8 @@ class Moments:
             node = value.producer
             if has_contents(value):
                 found = {ONE: contents(value).astype(np.float64)}
+                if not np.isfinite(found[ONE]).all():
+                    raise Unknown("it holds an infinity or a NaN")
             elif node is None or len(self.nodes) > _MOST_NODES or not self.site.may_change(node):
                 raise Unknown("it is no part of a norm")
             else:

@@ -13,7 +13,7 @@ from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
 from layoutopt.ir.orders import Order, between, compose, finest_move
 from layoutopt.ops.blocks import space_to_depth_order
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.patterns.matching import Site, contents, has_contents, pattern
+from layoutopt.patterns.matching import Site, contents, has_contents, is_quantized, pattern
 from layoutopt.rules.choices import Argument, In, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.windows import Window
@@ -21,6 +21,7 @@ from layoutopt.rules.windows import Window
 _MOVES = ("Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _VIEWS = tuple(op for op in _MOVES if op not in ("Concat", "Slice"))
 _MOST_MOVES, _BLOCK, _PATCH = 32, 2, 4
+_MOST_TRACED = 1 << 24
 
 
 def _ends_a_chain(node: Node, site: Site, ops: Collection[str]) -> bool:
@@ -28,7 +29,7 @@ def _ends_a_chain(node: Node, site: Site, ops: Collection[str]) -> bool:
     if (
         result is None
         or result.dtype != Types.FLOAT
-        or not static(result.shape)
+        or not all(static(result.shape) or [0])
         or is_constant(result)
     ):
         return False
@@ -49,6 +50,8 @@ def _rolls(node: Node, site: Site) -> Recipe | None:
         shape = static(value.shape)
         if shape is None or len(positions) > _MOST_MOVES or len(origins) > 1:
             raise Unknown("it is no chain of moves")
+        if math.prod(shape) > _MOST_TRACED:
+            raise Unknown("it is too large to trace")
         if value not in positions:
             writer = site.writer(value, *_MOVES, shared=True)
             if idle := _idle_pad(value, site):
@@ -141,6 +144,7 @@ def _large_patches(node: Node, site: Site) -> Recipe | None:
         len(shape) != 4
         or weight.dtype != Types.FLOAT
         or not has_contents(weight)
+        or is_quantized(node)
         or not site.is_private(weight)
     ):
         return None

@@ -255,7 +255,11 @@ class _Scope:
     def _apply_recipe(self, node: Node, recipe: Recipe) -> None:
         """Its last step writes the node's outputs, and takes its name."""
         builder, written = self.builder, dict[str, Value]()
-        subject = node.input(0) and self._read((node, 0), node.reads()[0]) if recipe else None
+        # To measure a tensor that the recipe does not read would keep it alive.
+        reads_data = any(
+            isinstance(each, In) and not each.position for step in recipe for each in step.inputs
+        )
+        subject = node.input(0) and self._read((node, 0), node.reads()[0]) if reads_data else None
 
         def read(argument: Argument) -> Value | None:
             if isinstance(argument, In):
