@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from layoutopt.tools.summary.result import Summary as Summary
     from layoutopt.tools.summary.result import SummaryPair as SummaryPair
     from layoutopt.tools.summary.summarizer import summary as summary
+    from layoutopt.tools.tune.result import Tuned as Tuned
+    from layoutopt.tools.tune.tuner import tune as tune
 
 _HOMES = {
     "AxisRule": "options",
@@ -47,6 +49,7 @@ _HOMES = {
     "Stats": "tools.stats.result",
     "Summary": "tools.summary.result",
     "SummaryPair": "tools.summary.result",
+    "Tuned": "tools.tune.result",
     "check": "tools.check.checker",
     "count_transposes": "tools.count",
     "explain": "tools.explain.explainer",
@@ -55,6 +58,7 @@ _HOMES = {
     "probe": "tools.probe",
     "stats": "tools.stats.gatherer",
     "summary": "tools.summary.summarizer",
+    "tune": "tools.tune.tuner",
 }
 
 __all__ = sorted(_HOMES)

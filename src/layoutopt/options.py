@@ -98,7 +98,7 @@ def settle(
     return Options(
         target=chosen,
         rewrites=frozenset(kind for kind in wanted - {*skipped} if not chosen.forbids(kind)),
-        count_first=rewrite_ops,
+        count_first=rewrite_ops or chosen.objective == "count-first",
         max_rank=max_rank or chosen.max_rank,
         distinct_dims=distinct_dims,
         selection=Selection(listed(include), listed(exclude)),

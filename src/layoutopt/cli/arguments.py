@@ -38,6 +38,38 @@ def output_path(given: str | None, path: str, tag: str) -> str:
     return str(model.with_name(f"{model.stem if form_for(model) else model.name}.{tag}.onnx"))
 
 
+def check_distinct(
+    args: argparse.Namespace, path: str, output: str | None, extra: tuple[str, str | None]
+) -> None:
+    """No file is written over another of this run's, but for a model over its own input.
+
+    `extra` is the flag that names a second file to write, and that file.
+    """
+    from layoutopt.files.sidecar import is_data_path
+
+    flag, second = extra
+    if second in ("", "-"):
+        raise OptionError(f"{flag} needs the name of a file")
+    read = {args.inputs: "the inputs"}
+    if args.target and os.path.isfile(args.target) and flag != "--save-target":
+        read[args.target] = "the target"
+    for option, written, others in (
+        (flag, second, {**read, path: "the model", output: "the model"}),
+        ("--output", output, read),
+    ):
+        for other, what in others.items():
+            if written and other and is_same(written, other):
+                raise OptionError(f"{option} {written} would overwrite {what}")
+    if second and output and is_data_path(Path(second), Path(output)):
+        raise OptionError(f"{flag} {second} would overwrite the model's weights")
+
+
+def is_same(first: str | Path, second: str | Path) -> bool:
+    if os.path.exists(first) and os.path.exists(second):
+        return os.path.samefile(first, second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
 def add_seed(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--seed", type=natural, metavar="N", help="the seed of the random inputs (default: 0)"

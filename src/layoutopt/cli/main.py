@@ -17,6 +17,8 @@ from layoutopt.cli import terminal
 from layoutopt.errors import InternalError, LayoutoptError, OptionError
 
 COMMANDS = {
+    "targets": "list the runtimes and compilers that --target can plan for",
+    "tune": "choose among plans by measuring them with your own toolchain",
     "check": "run two models on the same inputs and compare their outputs",
     "explain": "say why each remaining Transpose is there, and what would remove it",
     "summary": "list a model's layers, with their shapes and sizes",
@@ -32,9 +34,6 @@ _BROKEN_PIPE = 141
 
 
 class _Parser(argparse.ArgumentParser):
-    advice = ""
-    """Follows the complaint about a word too many."""
-
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(
             prog,
@@ -52,7 +51,7 @@ class _Parser(argparse.ArgumentParser):
         if hasattr(args, "paths"):
             args.paths = [*args.paths, *extra]
         elif extra:
-            self.error(f"unrecognized arguments: {' '.join(extra)}{self.advice}")
+            self.error(f"unrecognized arguments: {' '.join(extra)}")
         return args
 
     def error(self, message: str) -> NoReturn:
@@ -71,11 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         terminal.abandon_stdout()
         return _BROKEN_PIPE
-    except MemoryError:
-        terminal.print_error("out of memory")
-        return _BAD_INPUT
     except Exception as error:
-        return _report(error)
+        message, code = error_and_exit_code(error)
+        terminal.print_error(message)
     return code
 
 
@@ -95,18 +92,18 @@ def _run(words: list[str]) -> int:
     command.add_arguments(parser)
     if name not in COMMANDS:
         parser.add_argument("--version", action="version", version=f"layoutopt {__version__}")
-        parser.advice = "; a command comes first, and the output follows -o"
         listing = "".join(f"\n  {other:9}{purpose}" for other, purpose in COMMANDS.items())
         parser.epilog = f"other commands, each with its own --help:{listing}\n\n{parser.epilog}"
     code: int = command.run(parser.parse(words))
     return code
 
 
-def _report(error: Exception) -> int:
+def error_and_exit_code(error: Exception) -> tuple[str, int]:
+    if isinstance(error, MemoryError):
+        return "out of memory", _BAD_INPUT
     if os.environ.get("LAYOUTOPT_DEBUG"):
         traceback.print_exception(error)
     if not isinstance(error, LayoutoptError):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         error = InternalError(f"{Path(frame.filename).name}:{frame.lineno}", repr(error))
-    terminal.print_error(str(error))
-    return _INTERNAL_ERROR if isinstance(error, InternalError) else _BAD_INPUT
+    return str(error), _INTERNAL_ERROR if isinstance(error, InternalError) else _BAD_INPUT

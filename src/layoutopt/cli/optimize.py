@@ -6,10 +6,10 @@ import argparse
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layoutopt.cli import arguments, check, terminal
+from layoutopt.cli.one_file import Done, optimize_file
 from layoutopt.errors import OptionError
 
 if TYPE_CHECKING:
@@ -19,17 +19,23 @@ _EPILOG = """\
 examples:
   layoutopt model.onnx                       write model.opt.onnx
   layoutopt model.onnx -o fast.onnx --check  write it only if the outputs agree
+  layoutopt model.onnx --target qnn          plan for one runtime or compiler
+  layoutopt exported -o optimized            every model in a folder, in parallel
   layoutopt model.onnx --dry-run --json      only print the figures
   layoutopt model.onnx --channels-first      take and give NCHW, not NHWC
   layoutopt model.onnx --rewrite-ops --report report.html
   layoutopt explain model.onnx               see why each Transpose is left
 
-exit codes: 0 done, 1 --check differs or --max-transposes is exceeded,
+exit codes: 0 done, 1 --check differs or a gate fails,
 2 bad input or usage, 3 --check could not run, 4 --check was inconclusive"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL [-o OUT] [options]\n       %(prog)s COMMAND ..."
+    parser.usage = (
+        "%(prog)s MODEL [-o OUT] [options]\n"
+        "       %(prog)s (MODEL ... | FOLDER) [-o OUT_FOLDER] [options]\n"
+        "       %(prog)s COMMAND ..."
+    )
     parser.description = "Remove Transposes from an ONNX model, leaving its results the same."
     parser.epilog = _EPILOG
     arguments.add_output(parser, "opt")
@@ -39,110 +45,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-transposes",
         type=arguments.natural,
         metavar="N",
-        help="exit with 1 if more than N are left",
+        help="exit with 1 if more than N are left, or with --target are executed",
+    )
+    parser.add_argument(
+        "--fail-if-improvable",
+        action="store_true",
+        help="write no model, and exit with 1 if a run with these flags would change it",
     )
     arguments.add_json(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     arguments.add_pass_arguments(parser)
     check.add_check_arguments(parser)
+    parser.set_defaults(paths=[])
 
 
 def run(args: argparse.Namespace) -> int:
     path, keywords = arguments.pass_arguments(args)
     check.refuse_idle_tuning(args)
+    if args.fail_if_improvable and args.output:
+        raise OptionError("--fail-if-improvable writes no model, so it cannot be used with -o")
+    args.dry_run |= args.fail_if_improvable
+    if args.paths or os.path.isdir(path):
+        from layoutopt.cli import batch
 
-    from layoutopt.files.atomic import write_bytes
-    from layoutopt.files.load import load
-    from layoutopt.files.save import check_destination, save
-    from layoutopt.optimizer import optimize
-
-    page = None
-    with terminal.progress(not args.quiet) as say:
-        say(f"reading {path}")
-        original = load(path, lazy=not args.check)  # a runtime needs the whole proto
-        output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
-        if output is not None:
-            check_destination(output, original.folder)
-        _check_distinct(args, path, output)
-        if args.report is not None:
-            check_destination(args.report, original.folder)
-        result = optimize(original, progress=say, **keywords)
-        if args.report:
-            from layoutopt.tools.html.page import render_html
-
-            say("drawing the report")
-            page = render_html(original, result, keywords)
-
-    outcome = check.check_before_saving(args, original, result._draft)
-    refused = outcome.exit_code if outcome else 0
-    data_file = None
-    if output and not refused:
-        with terminal.progress(not args.quiet) as say:
-            say(f"writing {output}")
-            data_file = save(result._draft, output)
-    if page and not refused:
-        write_bytes(args.report, page.encode())
-
+        return batch.run(args, [path, *args.paths], keywords)
+    output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
+    done = optimize_file(args, path, output, keywords, hints=not args.quiet)
     with terminal.clear_of(output):
-        _show(args, result.report, outcome, None if refused else output, data_file)
-    if outcome and refused:
-        terminal.print_error(f"the check did not pass ({outcome.status}), so nothing was written")
-        return refused
-    left = result.report.after.transposes
-    if args.max_transposes is not None and left > args.max_transposes:
-        terminal.print_error(
-            f"Transposes left: {left}, more than --max-transposes {args.max_transposes} allows; "
-            "'layoutopt explain' says why"
-        )
-        return 1
-    return 0
+        _show(args, done)
+    if done.failure:
+        terminal.print_error(done.failure)
+    return done.exit_code
 
 
-def _check_distinct(args: argparse.Namespace, path: str, output: str | None) -> None:
-    """No file is written over another of this run's, but for a model over its own input."""
-    from layoutopt.files.sidecar import is_data_path
-
-    if args.report in ("", "-"):
-        raise OptionError("--report needs the name of a file")
-    for flag, written, others in (
-        ("--report", args.report, (path, output, args.inputs)),
-        ("--output", output, (args.inputs,)),
-    ):
-        for other in filter(None, others if written else ()):
-            if _is_same(str(written), other):
-                what = "the inputs" if other == args.inputs else "the model"
-                raise OptionError(f"{flag} {written} would overwrite {what}")
-    if args.report and output and is_data_path(Path(args.report), Path(output)):
-        raise OptionError(f"--report {args.report} would overwrite the model's weights")
-
-
-def _is_same(first: str, second: str) -> bool:
-    exist = os.path.exists(first) and os.path.exists(second)
-    return (
-        os.path.samefile(first, second)
-        if exist
-        else os.path.realpath(first) == os.path.realpath(second)
-    )
-
-
-def _show(
-    args: argparse.Namespace,
-    report: Report,
-    outcome: check.Outcome | None,
-    output: str | None,
-    data_file: Path | None,
-) -> None:
-    silent = args.json or args.quiet
+def _show(args: argparse.Namespace, done: Done) -> None:
+    silent, outcome = args.json or args.quiet, done.check
     if args.json:
-        extra = {"output": output, "data_file": data_file and str(data_file)}
-        terminal.print_json({**report.to_dict(), **extra, "check": outcome and outcome.to_dict()})
+        terminal.print_json(done.to_dict())
     if not silent:
-        _show_figures(replace(report, warnings=()))
+        _show_figures(replace(done.report, warnings=()))
     if outcome:
         outcome.show(quiet=args.json or (args.quiet and not outcome.exit_code))
     if not silent and not (outcome and outcome.exit_code):
-        terminal.print_written(output, data_file, args.report)
-    terminal.print_warnings(report.warnings)
+        terminal.print_written(done.output, done.data_file, args.report)
+    terminal.print_warnings(done.report.warnings)
 
 
 def _show_figures(report: Report) -> None:

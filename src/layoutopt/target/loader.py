@@ -23,14 +23,14 @@ else:
 
 FORMAT_VERSION = 1
 _FOLDER = Path(__file__).with_name("builtin")
-_MAX_BASES = 8
 _CHOICES: dict[str, Collection[str]] = {
-    "objective": ("count", "cost"),
+    "objective": ("count", "count-first", "cost"),
     "kernel_layout": ("channels-first", "channels-last"),
     "rewrites": ALL_REWRITES,
     "absorbs": ABSORBED,
     "mishandles": TRAITS | ALL_REWRITES,
 }
+_KEYS = ("base", "format_version", *(each.name for each in fields(Target)))
 _PRICES = {"free": 0.0, "forbidden": FORBIDDEN}
 
 TargetSource = str | os.PathLike[str]
@@ -47,34 +47,35 @@ def load_target(source: TargetSource | Target) -> Target:
         return source
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"a target is a name or the path of a file, not {source!r}")
-    return _builtin(str(source)) if source in builtin_names() else _read(Path(source), 0)
+    return _builtin(str(source)) if source in builtin_names() else _read(Path(source))
 
 
 @cache
 def _builtin(name: str) -> Target:
-    return _read(_FOLDER / f"{name}.toml", 0)
+    return _read(_FOLDER / f"{name}.toml")
 
 
-def _read(path: Path, depth: int) -> Target:
-    if not path.suffix and not path.exists():
-        raise OptionError(_unknown("target", str(path), builtin_names()))
+def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
+    """`heirs` are the files that start from this one."""
+    if not path.suffix and not path.is_file():
+        raise OptionError(_unknown("target", str(path) if path.name else "", builtin_names()))
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if depth > _MAX_BASES:
-            raise OptionError("its bases go round in a circle")
-        if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        version = _checked("format_version", table.pop("format_version", FORMAT_VERSION), int)
+        if version != FORMAT_VERSION:
             raise OptionError(
                 f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
             )
         base = _checked("base", table.pop("base", "portable"), str)
         if base in builtin_names():
             start = _builtin(base)
+        elif base:
+            heirs = (*heirs, path.resolve())
+            if (path.parent / base).resolve() in heirs:
+                raise OptionError("its bases go round in a circle")
+            start = _read(path.parent / base if Path(base).suffix else Path(base), heirs)
         else:
-            start = (
-                _read(path.parent / base if Path(base).suffix else Path(base), depth + 1)
-                if base
-                else Target()
-            )
+            start = Target()
         start = replace(start, name=path.stem, description="", measured_with="", consumer="")
         return replace(start, **{key: _setting(key, given, start) for key, given in table.items()})
     except OSError as error:
@@ -82,14 +83,14 @@ def _read(path: Path, depth: int) -> Target:
     except UnicodeDecodeError as error:
         raise OptionError(f"cannot use {path}: it is not UTF-8 text") from error
     except (tomllib.TOMLDecodeError, OptionError) as error:
-        if depth:
-            raise OptionError(str(error)) from error
         raise OptionError(f"cannot use {path}: {error}") from error
 
 
 def _setting(key: str, given: Any, base: Target) -> Any:
     """Tables add to those of the base. Everything else replaces."""
-    _one_of("key", key, ["base", "format_version", *(each.name for each in fields(Target))])
+    _one_of("key", key, _KEYS)
+    if isinstance(given, dict) and (stray := [name for name in given if name in _KEYS]):
+        raise OptionError(f"{stray[0]} belongs above [{key}], since a table runs to the next one")
     if key == "rates":
         names = [each.name for each in fields(Rates)]
         rates = {
@@ -163,8 +164,11 @@ def _one_of(what: str, given: str, known: Collection[str]) -> str:
 
 
 def _unknown(what: str, given: str, known: Collection[str]) -> str:
-    (nearest,) = difflib.get_close_matches(given, list(known), n=1, cutoff=0)
-    return f"there is no {what} {given!r}; the nearest is {nearest!r}"
+    names = {name.lower(): name for name in known}
+    (nearest,) = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0)
+    if len(names) == 2 and not difflib.get_close_matches(given.lower(), names):
+        return f"there is no {what} {given!r}; use {' or '.join(map(repr, known))}"
+    return f"there is no {what} {given!r}; the nearest is {names[nearest]!r}"
 
 
 def target_text(target: Target) -> str:
@@ -176,12 +180,17 @@ def target_text(target: Target) -> str:
     del table["name"]
     lines = [f"format_version = {FORMAT_VERSION}", 'base = ""']
     for key, setting in table.items():
-        if isinstance(setting, dict):  # JSON writes these values as TOML does
-            lines += ["", f"[{key}]", *(f"{_key(k)} = {json.dumps(v)}" for k, v in setting.items())]
+        if isinstance(setting, dict):
+            lines += ["", f"[{key}]", *(f"{_key(k)} = {_toml(v)}" for k, v in setting.items())]
         else:
-            lines.append(f"{key} = {json.dumps(setting, ensure_ascii=False)}")
+            lines.append(f"{key} = {_toml(setting)}")
     return "\n".join(lines) + "\n"
 
 
 def _key(name: str) -> str:
-    return json.dumps(name) if "." in name else name
+    return _toml(name) if "." in name else name
+
+
+def _toml(setting: object) -> str:
+    """JSON writes numbers, text and lists as TOML does, but leaves DEL unescaped."""
+    return json.dumps(setting, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -25,7 +25,8 @@ class Target:
     consumer: str = ""
     """The runtime or compiler that it stands for, if it is one."""
     objective: str = "count"
-    """``"count"`` for the fewest Transposes, or ``"cost"`` for the least by `rates`."""
+    """``"count"`` for the fewest Transposes, ``"count-first"`` for the same even where a trait is
+    priced higher, as under ``--rewrite-ops``, or ``"cost"`` for the least by `rates`."""
     kernel_layout: str = "channels-first"
     kernel_ops: tuple[str, ...] = ()
     """The ops that a channels-last consumer turns, cancelling the Transposes beside them."""

@@ -1,12 +1,16 @@
 """`count_transposes`."""
 
+from __future__ import annotations
+
 import os
 
-from layoutopt.files.load import ModelSource, load
+from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.serde.importer import graph_attributes, import_model
 
 
-def count_transposes(model: ModelSource, target: str | os.PathLike[str] | None = None) -> int:
+def count_transposes(
+    model: ModelSource | Loaded, target: str | os.PathLike[str] | None = None
+) -> int:
     """The Transpose nodes in a model or model file, with those in subgraphs and functions.
 
     With a `target`, it is those that the target is expected to execute.

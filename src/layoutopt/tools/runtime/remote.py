@@ -16,8 +16,9 @@ from typing import Any
 from layoutopt.errors import RunError
 
 
-class _Worker:
-    def __init__(self) -> None:
+class Worker:
+    def __init__(self, runtime: str = "onnxruntime") -> None:
+        self.runtime = runtime
         self.owner, self.closed = os.getpid(), list[int]()
         self.process = subprocess.Popen(
             [sys.executable, str(Path(__file__).with_name("worker.py"))],
@@ -47,7 +48,7 @@ class _Worker:
             code = self.process.wait()
             self.stop()
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            raise RunError(f"onnxruntime crashed ({cause})") from None
+            raise RunError(f"{self.runtime} crashed ({cause})") from None
         except BaseException:  # such as Ctrl-C, after which questions and answers are out of step
             self.stop()
             raise
@@ -62,7 +63,7 @@ class _Worker:
                 pass
 
 
-_worker: _Worker | None = None
+_worker: Worker | None = None
 _lock, _numbers = threading.Lock(), count()
 
 
@@ -73,9 +74,9 @@ class RemoteSession:
         global _worker
         with _lock:
             if _worker is None or not _worker.is_alive:
-                _worker = _Worker()
+                _worker = Worker()
             self.worker, self.number = _worker, next(_numbers)
-            self.worker.ask(self.number, serialized, folder and str(folder))
+            self.worker.ask(self.number, "as written", serialized, folder and str(folder))
         weakref.finalize(self, self.worker.closed.append, self.number)
 
     def __call__(self, names: list[str], feeds: dict[str, Any]) -> list[Any]:

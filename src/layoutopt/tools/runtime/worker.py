@@ -1,4 +1,4 @@
-"""A process that holds onnxruntime sessions, so that a crash of the runtime ends only this.
+"""A process that holds the sessions of a runtime, so that a crash of the runtime ends only this.
 
 It is run as a script, and imports nothing of layoutopt. Requests and answers are pickles.
 """
@@ -6,24 +6,54 @@ It is run as a script, and imports nothing of layoutopt. Requests and answers ar
 import os
 import pickle
 import signal
+import statistics
+import sys
+import time
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 
-def _open(serialized: bytes, folder: str | None) -> Any:
+def _onnxruntime(model: bytes | str, folder: str | None = None, optimize: bool = False) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(3)  # some kernels warn past the session's own logger
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if folder is not None:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, folder)
     return onnxruntime.InferenceSession(
-        serialized, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+class _Stopwatch:
+    """A model as a user would load it, with all of the runtime's own optimizations."""
+
+    def __init__(self, runtime: str, path: str) -> None:
+        if runtime == "openvino":
+            sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it then sends none
+            compiled = import_module("openvino").Core().compile_model(path, "CPU")
+            self.infer = compiled.create_infer_request().infer
+        else:
+            self.infer = partial(_onnxruntime(path, optimize=True).run, None)
+
+    def run(self, feeds: dict[str, Any], seconds: float) -> float:
+        """The median milliseconds of the runs that fit in `seconds`, or of just one."""
+        times = list[float]()
+        while not times or sum(times) < seconds:
+            start = time.perf_counter()
+            self.infer(feeds)
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times)
+
+
+_SESSIONS: dict[str, Any] = {"as written": _onnxruntime, "timed": _Stopwatch}
 
 
 def main() -> None:
@@ -41,7 +71,7 @@ def main() -> None:
             if number in sessions:
                 result = sessions[number].run(*arguments)
             else:
-                sessions[number] = _open(*arguments)
+                sessions[number] = _SESSIONS[arguments[0]](*arguments[1:])
         except Exception as caught:  # the runtime has no base class for its errors
             error = str(caught) or type(caught).__name__
         pickle.dump((result, error), answers, pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,102 @@
+"""``layoutopt tune``: chooses among plans by measuring them with the user's own toolchain."""
+
+import argparse
+
+from layoutopt.cli import arguments, terminal
+from layoutopt.errors import RunError
+
+_EPILOG = """\
+It tries the original, each built-in target, and then single changes to the best so far.
+The result is never worse than the original by the measure given. Ctrl-C keeps the best so far.
+With --target, it starts from that target alone and keeps its prohibitions.
+
+examples:
+  layoutopt tune model.onnx -o best.onnx --runtime onnxruntime
+  layoutopt tune model.onnx -o best.onnx --run './cost.sh {model}' --save-target mine.toml
+  layoutopt tune model.onnx --run 'compile {model}' --pattern 'cycles: ([0-9]+)'
+
+exit codes: 0 done, 2 bad input or usage, 3 no candidate could be measured, 130 interrupted"""
+
+_FLAGS = ("runtime", "run", "pattern", "budget", "timeout", "inputs", "check")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [-o OUT] (--runtime NAME | --run COMMAND) [options]"
+    parser.epilog = _EPILOG
+    arguments.add_output(parser, "opt")
+    parser.add_argument(
+        "--save-target", metavar="FILE.toml", help="also write the winning settings"
+    )
+    arguments.add_json(parser)
+    group = parser.add_argument_group("what to measure")
+    how = group.add_mutually_exclusive_group(required=True)
+    how.add_argument(
+        "--runtime", choices=("onnxruntime", "openvino"), help="milliseconds on this machine's CPU"
+    )
+    how.add_argument(
+        "--run",
+        metavar="COMMAND",
+        help="run this, without a shell, with the path for {model}; "
+        "its last line is a number, and lower is better",
+    )
+    group.add_argument(
+        "--pattern", metavar="REGEX", help="take the number from the last match's first group"
+    )
+    group.add_argument(
+        "--budget",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="try no new plan after this long (default: %(default)s)",
+    )
+    group.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="a run that takes longer fails (default: what is left of the budget)",
+    )
+    group.add_argument(
+        "--inputs", metavar="FILE.npz", help="time and check with these arrays, not random ones"
+    )
+    group.add_argument(
+        "--no-check",
+        dest="check",
+        action="store_false",
+        help="take the winner without comparing its outputs, as when only your runtime can run it",
+    )
+    arguments.add_pass_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    path, keywords = arguments.pass_arguments(args)
+
+    from layoutopt.files.load import load
+    from layoutopt.files.save import check_destination
+    from layoutopt.tools.tune.tuner import tune
+
+    output, original = arguments.output_path(args.output, path, "opt"), load(path, lazy=True)
+    check_destination(output, original.folder)
+    arguments.check_distinct(args, path, output, ("--save-target", args.save_target))
+    if args.save_target:
+        check_destination(args.save_target, original.folder)
+    try:
+        with terminal.progress() as say:
+            tuned = tune(
+                original, progress=say, **{f: getattr(args, f) for f in _FLAGS}, **keywords
+            )
+    except RunError as error:
+        terminal.print_error(f"{error}; nothing was written")
+        return 3
+    tuned.save(output)
+    report, warnings = tuned.report, [*tuned.report.warnings]
+    saved = args.save_target if args.save_target and tuned.save_target(args.save_target) else None
+    if args.save_target and not saved:
+        warnings.append("the original won, so there are no settings to save")
+    with terminal.clear_of(output):
+        if args.json:
+            terminal.print_json({**report.to_dict(), "output": output, "target_file": saved})
+        else:
+            terminal.print_tables([report.table()], report.notes())
+            terminal.print_written(output, saved)
+        terminal.print_warnings(warnings)
+    return 130 if report.stopped == "interrupted" else 0

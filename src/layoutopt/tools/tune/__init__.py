@@ -1,0 +1,1 @@
+"""`layoutopt.tune`: chooses among plans by measuring them."""

@@ -1,0 +1,178 @@
+"""The search itself: writes each plan, measures it, and keeps those that beat the best so far."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from shutil import copyfile, rmtree
+
+from layoutopt.errors import OptionError, RunError
+from layoutopt.files.draft import Draft
+from layoutopt.files.save import save
+from layoutopt.optimizer import Result
+from layoutopt.target.model import Target
+from layoutopt.tools.tune.candidates import single_changes, starting_points
+from layoutopt.tools.tune.duel import challenger_wins
+from layoutopt.tools.tune.result import Candidate
+
+Measure = Callable[[Path], float]
+
+_LARGEST_HASHED = 1 << 16
+_LONGEST_ERROR = 240
+_LEAST_SECONDS = 5
+
+
+class Clock:
+    """The budget of a search, and the time limit of each run in it."""
+
+    def __init__(self, budget: float, timeout: float | None) -> None:
+        for flag, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
+            if not 0 < seconds < 1e9:
+                raise OptionError(f"the {flag} must be a positive number of seconds, not {seconds}")
+        self.end, self.timeout, self.longest = time.monotonic() + budget, timeout, 0.0
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self.end
+
+    def limit(self) -> float:
+        """By default what is left, but so much that an ordinary run is not cut short."""
+        return self.timeout or max(self.end - time.monotonic(), 3 * self.longest, _LEAST_SECONDS)
+
+
+@dataclass
+class Entry:
+    name: str
+    target: Target | None
+    draft: Draft
+    transposes: int
+    risks: tuple[str, ...] = ()
+    file: Path | None = None
+    """Holds exactly this model already."""
+    path: Path = field(default_factory=Path)
+    figures: list[float] = field(default_factory=list)
+    error: str | None = None
+    same_file: list[str] = field(default_factory=list)
+
+    def candidate(self) -> Candidate:
+        figure = statistics.median(self.figures) if self.figures and not self.error else None
+        return Candidate(
+            self.name, self.transposes, figure, len(self.figures), self.error, (*self.same_file,)
+        )
+
+
+class Search:
+    def __init__(
+        self,
+        plan: Callable[[Target], Result],
+        measure: Measure,
+        clock: Clock,
+        folder: Path,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.plan, self.measure, self.clock = plan, measure, clock
+        self.folder, self.progress = folder, progress
+        self.entries: list[Entry] = []
+        self.champions: list[Entry] = []
+        """Each beat the one before it."""
+        self._by_content: dict[bytes, Entry] = {}
+
+    def run(self, original: Entry, given: Target | None) -> bool:
+        """Whether the search came to its end within the budget."""
+        self._enter(original, _fingerprint(original.draft))
+        points = starting_points(given)
+        if not self._try(points, are_named=True):
+            return False
+        if not self.champions:
+            return True  # the measure fails on every plan, and would on their variants too
+        explored = None
+        # If the original is still the best, a change to the first plan may yet beat it.
+        while (best := self.champions[-1].target or points[0]) is not explored:
+            explored = best
+            if not self._try(single_changes(best, given is not None), are_named=False):
+                return False
+        return True
+
+    def _try(self, targets: Iterable[Target], are_named: bool) -> bool:
+        """Single changes are tried up to the first that wins, as the rest are then stale."""
+        champions = len(self.champions)
+        for target in targets:
+            if not self.clock.has_time():
+                return False
+            self._say(f"planning {target.name}")
+            result = self.plan(target)
+            report, key = result.report, _fingerprint(result._draft)
+            if twin := self._by_content.get(key) if report.changed else self.entries[0]:
+                twin.same_file += [target.name] * are_named
+                continue
+            self._enter(
+                Entry(target.name, target, result._draft, report.after.transposes, report.risks),
+                key,
+            )
+            if len(self.champions) > champions and not are_named:
+                break
+        return True
+
+    def _enter(self, entry: Entry, key: bytes) -> None:
+        entry.path = self.folder / str(len(self.entries)) / "model.onnx"
+        entry.path.parent.mkdir()
+        if entry.file:
+            copyfile(entry.file, entry.path)
+        else:
+            save(entry.draft, entry.path)
+        self.entries.append(entry)
+        self._by_content[key] = entry
+        try:
+            self._measure(entry)
+            wins = not self.champions or self._beats(entry, self.champions[-1])
+        except RunError:  # the entry's own failure, or one that leaves the duel undecided
+            wins = False
+        if wins:
+            self.champions.append(entry)
+        elif entry is not self.entries[0]:
+            rmtree(entry.path.parent, ignore_errors=True)
+
+    def _beats(self, entry: Entry, champion: Entry) -> bool:
+        def again(figures: list[float]) -> None:
+            try:
+                self._measure(entry if figures is entry.figures else champion)
+            finally:
+                champion.error = None  # it has run before, so it stays the best so far
+
+        return entry.figures[0] < statistics.median(champion.figures[-5:]) and challenger_wins(
+            champion.figures, entry.figures, again, self.clock.has_time
+        )
+
+    def _measure(self, entry: Entry) -> None:
+        self._say(f"measuring {entry.name}")
+        start = time.monotonic()
+        try:
+            figure = float(self.measure(entry.path))
+            if not math.isfinite(figure):
+                raise RunError(f"the figure is {figure}")
+        except OptionError:
+            raise
+        except Exception as error:  # the measure is the user's code, and may fail in any way
+            cause = str(error) if isinstance(error, RunError) else repr(error)
+            entry.error = " ".join(cause.split())[:_LONGEST_ERROR]
+            raise RunError(entry.error) from error
+        self.clock.longest = max(self.clock.longest, time.monotonic() - start)
+        entry.figures.append(figure)
+
+    def _say(self, doing: str) -> None:
+        best = f", best {self.champions[-1].candidate().figure:.6g}" if self.champions else ""
+        self.progress(f"{len(self.entries)} tried{best}: {doing}")
+
+
+def _fingerprint(draft: Draft) -> bytes:
+    """Equal files have equal ones. Large weights count by their shape, so that none is read."""
+    outline, detached = draft.outline()
+    digest = hashlib.sha256(outline.SerializeToString(deterministic=True))
+    for _, payload in detached:
+        for chunk in payload.chunks() if payload.size <= _LARGEST_HASHED else ():
+            digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,142 @@
+import json
+import random
+import shlex
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import layoutopt
+from layoutopt.cli.main import main
+from layoutopt.tools.tune import tuner
+
+EXPORT = Path(__file__).parents[3] / "fixtures/exports/tf2onnx_raw.onnx"
+COUNT = "count = open(sys.argv[1], 'rb').read().count(b'\\x22\\x09Transpose')"
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    """With a field out of order at its end, so that a model written anew has other bytes."""
+    monkeypatch.chdir(tmp_path)
+    Path("m.onnx").write_bytes(
+        EXPORT.read_bytes() + onnx.ModelProto(doc_string="a").SerializeToString()
+    )
+
+
+def script(*lines):
+    Path("a b.py").write_text("\n".join(("import os, sys, time", COUNT, *lines)))
+    return f"{shlex.quote(sys.executable)} -S 'a b.py' {{model}}"
+
+
+def tune(*words):
+    return main(["tune", "m.onnx", "-o", "best.onnx", *words])
+
+
+def test_counting_finds_the_lowest_count_and_its_settings_give_the_same_file(capsys):
+    assert tune("--run", script("print('log'); print(count)"), "--save-target", "t.toml") == 0
+    lowest = layoutopt.optimize("m.onnx", rewrite_ops=True).report.after.transposes
+    assert layoutopt.count_transposes("best.onnx") <= lowest
+    assert lowest < layoutopt.optimize("m.onnx").report.after.transposes
+    assert "its outputs are equal" in capsys.readouterr().out
+    assert layoutopt.optimize("m.onnx", target="t.toml").model == onnx.load("best.onnx")
+
+
+def test_an_original_that_wins_comes_back_byte_for_byte(capsys):
+    command = script("print(f'cost: {-count} cycles, 7 ms')")
+    assert (
+        tune("--run", command, "--pattern", r"cost: (\S+)", "--json", "--save-target", "t.toml")
+        == 0
+    )
+    assert Path("best.onnx").read_bytes() == Path("m.onnx").read_bytes()
+    data = json.loads(capsys.readouterr().out)
+    assert (data["best"], data["target_file"]) == ("original", None)
+    assert {each["runs"] for each in data["candidates"]} == {1}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("sys.exit('no licence')", "exited with 1: no licence"),
+        ("print('done')", "not a number: 'done'"),
+        ("print('nan')", "the figure is nan"),
+        ("os.kill(os.getpid(), 9)", "crashed"),
+        ("time.sleep(60)", "timed out"),
+    ],
+)
+def test_a_command_that_always_fails_is_named_and_nothing_is_written(capsys, line, cause):
+    timeout = "0.2" if "sleep" in line else "60"
+    assert tune("--run", script(line), "--timeout", timeout, "--target", "fewest") == 3
+    assert cause in capsys.readouterr().err
+    assert not Path("best.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--run", "echo 1"], "must hold {model}"),
+        (["--run", "./nowhere {model}"], "cannot run './nowhere'"),
+        (["--run", "echo '{model}"], "no closing quotation"),
+        (["--run", "echo {model}", "--pattern", "("], "no regular expression"),
+        (["--runtime", "onnxruntime", "--budget", "0"], "positive number of seconds"),
+        (["--runtime", "onnxruntime", "--save-target", "m.onnx"], "would overwrite the model"),
+        ([], "--runtime --run is required"),
+    ],
+)
+def test_bad_usage_names_its_cause(capsys, words, cause):
+    assert tune(*words) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_candidate_that_fails_just_loses_and_equal_files_are_entered_once():
+    contents = {}
+
+    def measure(path):
+        contents[path] = path.read_bytes()
+        return -1 / (layoutopt.count_transposes(path) - 1)
+
+    tuned = layoutopt.tune("m.onnx", measure=measure)
+    assert layoutopt.count_transposes(tuned.model) == 2
+    assert any("ZeroDivisionError" in (each.error or "") for each in tuned.report.candidates)
+    assert len(set(contents.values())) == len(contents) > 2
+
+
+@pytest.mark.parametrize(("gain", "original_wins"), [(0, True), (5, False)])
+def test_a_win_must_exceed_the_noise(gain, original_wins):
+    rng, before = random.Random(0), layoutopt.count_transposes("m.onnx")
+
+    def measure(path):
+        return rng.gauss(100, 1) - gain * (layoutopt.count_transposes(path) < before)
+
+    report = layoutopt.tune("m.onnx", measure=measure, check=False).report
+    assert (report.best == "original") == original_wins
+
+
+def test_an_interrupt_keeps_the_best_so_far():
+    def measure(path):
+        if (count := layoutopt.count_transposes(path)) == 1:
+            raise KeyboardInterrupt
+        return count
+
+    report = layoutopt.tune("m.onnx", measure=measure).report
+    assert (report.best, report.stopped, report.checked) == ("portable", "interrupted", True)
+
+
+def test_a_winner_with_other_outputs_is_refused(monkeypatch):
+    def spoiled(loaded, **keywords):
+        model = layoutopt.optimize(loaded).model
+        output = model.graph.output[0].name
+        next(node for node in model.graph.node if output in node.output).output[0] = "right"
+        model.graph.node.append(onnx.helper.make_node("Neg", ["right"], [output]))
+        return layoutopt.optimize(model, rewrite_ops=True)
+
+    monkeypatch.setattr(tuner, "optimize", spoiled)
+    report = layoutopt.tune("m.onnx", measure=layoutopt.count_transposes, target="mnn").report
+    assert report.best == "original"
+    assert "the check did not pass (differs)" in report.warnings[0]
+
+
+def test_latency_is_measured_in_a_runtime():
+    tuned = layoutopt.tune("m.onnx", runtime="onnxruntime", budget=1)
+    assert tuned.report.candidates[0].figure > 0
+    assert layoutopt.check("m.onnx", tuned.model)
