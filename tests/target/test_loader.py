@@ -1,0 +1,136 @@
+"""Target files: what they can say, and what a mistake in one is answered with."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from layoutopt import OptionError
+from layoutopt.target.loader import builtin_names, load_target, target_text
+from layoutopt.target.model import FORBIDDEN, Rates, Target
+from models import target_file
+
+VERSION_1 = Path(__file__).with_name("version_1.toml")
+
+
+def test_a_file_of_the_first_format_keeps_its_meaning():
+    """Users keep such files, so this one is never edited."""
+    assert load_target(VERSION_1) == Target(
+        name="version_1",
+        description="An imaginary NPU, for the café's camera.",
+        measured_with="its manual",
+        consumer="Acme",
+        objective="cost",
+        kernel_layout="channels-last",
+        kernel_ops=("Conv", "MaxPool"),
+        max_rank=4,
+        rewrites=("fuse-norm", "swap-matmul"),
+        absorbs=("matmul-operand",),
+        mishandles=("prelu-channels-last",),
+        cpu_ops=("Erf", "com.acme.Odd"),
+        cpu_perms=((1, 0, 2, 3),),
+        rates=Rates(transpose=512, reshape=64, reshape_byte=0.25),
+        traits={"layer-moved": 0.5, "batch-axis-moved": FORBIDDEN, "separate-bias": 0},
+        axes={"Softmax": (-1,), "Concat": (1,), "com.acme.Odd": (0, 2)},
+    )
+
+
+@pytest.mark.parametrize("source", [*builtin_names(), VERSION_1], ids=lambda each: Path(each).stem)
+def test_a_printed_target_reads_back_the_same(tmp_path, source):
+    target = load_target(source)
+    assert target.description and target.measured_with
+    assert load_target(target_file(tmp_path, target_text(target), target.name)) == target
+
+
+def test_any_text_survives_printing(tmp_path):
+    target = Target("npu", description='"a\\b"\n\t\x7f \U0001f600', axes={"my.Öp\U0001f600": (1,)})
+    assert load_target(target_file(tmp_path, target_text(target))) == target
+
+
+def test_a_file_starts_from_the_default_target(tmp_path):
+    own = {"name": "npu", "description": "", "measured_with": "", "max_rank": 4}
+    expected = replace(load_target("portable"), **own)
+    assert load_target(target_file(tmp_path, "max_rank = 4")) == expected
+
+
+def test_tables_add_to_those_of_the_base_and_all_else_replaces(tmp_path):
+    target_file(tmp_path, VERSION_1.read_text(encoding="utf-8"), "vendor")
+    text = """base = "vendor.toml"
+        max_rank = 0
+        cpu_ops = ["Tanh"]
+        rates.reshape = 7
+        traits.batch-axis-moved = 2
+        axes.Concat = [3]"""
+    target = load_target(target_file(tmp_path, text))
+    assert (target.max_rank, target.cpu_ops, target.consumer) == (None, ("Tanh",), "")
+    assert target.rates == Rates(512, 7, 0.25)
+    assert (target.price("layer-moved"), target.price("batch-axis-moved")) == (0.5, 2)
+    assert (target.axes["Softmax"], target.axes["Concat"]) == ((-1,), (3,))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_as_windows_saves_it(tmp_path, encoding, newline):
+    path = tmp_path / VERSION_1.name
+    path.write_text(VERSION_1.read_text(encoding="utf-8"), encoding=encoding, newline=newline)
+    assert load_target(path) == load_target(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_rnak = 4", "no key 'max_rnak'; the nearest is 'max_rank'"),
+        ("base = 'qnm'", "no target 'qnm'; the nearest is 'qnn'"),
+        ("base = 'npu.toml'", "go round in a circle"),
+        ("base = 'gone.toml'", "cannot read .*gone.toml"),
+        ("format_version = 2", "format_version is 2"),
+        ("format_version = true", "format_version"),
+        ("max_rank = '4'", "max_rank must be a whole number"),
+        ("max_rank = -1", "max_rank must be a rank"),
+        ("kernel_layout = 'channels_last'", "the nearest is 'channels-last'"),
+        ("kernel_layout = 'NHWC'", "'channels-first' or 'channels-last'"),
+        ("rewrites = ['fuse-nrom']", "the nearest is 'fuse-norm'"),
+        ("cpu_ops = 'Erf'", "cpu_ops must be a list"),
+        ("cpu_ops = ['softmax']", "the nearest is 'Softmax'"),
+        ("cpu_ops = ['LRN', 'lstm']", "the nearest is 'LSTM'"),
+        ("cpu_perms = [[0, 2, 2]]", "each axis once"),
+        ("cpu_perms = [1, 0]", "each entry of cpu_perms must be a list"),
+        ("rates.transpos = 1", "the nearest is 'transpose'"),
+        ("rates.reshape = nan", "must be a number from 0"),
+        ("traits.layer-moved = 'forbiden'", "the nearest is 'forbidden'"),
+        ("traits.layer-moved = -1", "must be a number from 0"),
+        ("axes.Softmax = -1", "axes.Softmax must be a list"),
+        ("[traits]\nmax_rank = 4", r"max_rank belongs above \[traits\]"),
+        ("\nmax_rank: 4", "line 2"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
+    with pytest.raises(OptionError, match=f"npu.toml: .*{message}"):
+        load_target(target_file(tmp_path, text))
+
+
+def test_a_mistake_in_a_base_is_named_with_that_file(tmp_path):
+    target_file(tmp_path, "max_rnak = 4", "vendor")
+    with pytest.raises(OptionError, match=r"vendor\.toml: .*max_rnak"):
+        load_target(target_file(tmp_path, "base = 'vendor.toml'"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("webgl", "the nearest is 'webgpu'"),
+        ("QNN", "the nearest is 'qnn'"),
+        ("", "no target ''"),
+        ("gone.toml", "cannot read gone.toml"),
+        (4, "a name or the path"),
+    ],
+)
+def test_a_target_that_is_not_there(source, message):
+    with pytest.raises(OptionError, match=message):
+        load_target(source)
+
+
+def test_a_file_that_is_not_utf_8(tmp_path):
+    (path := tmp_path / "npu.toml").write_text("max_rank = 4", encoding="utf-16")
+    with pytest.raises(OptionError, match="not UTF-8"):
+        load_target(path)
