@@ -1,3 +1,4 @@
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
@@ -47,3 +48,45 @@ def test_frozen_initializers_are_constants():
     assert (count_transposes(optimize(model).model), count_transposes(frozen)) == (1, 0)
     assert [info.name for info in frozen.graph.input] == ["x"]
     assert_allclose(run(frozen, x=x)[0], run(model, x=x)[0])
+
+
+def cached():
+    return parse(
+        """(float[n,t,3] x, float[n,p,3] past_0, float[n,p,3] past_1) => (float[n,t,3] y)
+        { y = Concat <axis = 1> (past_0, past_1, x) }"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"dim": {"n": 2, "p": 0}}, [[2, "t", 3], [2, 0, 3], [2, 0, 3]]),
+        ({"input_shape": {"past*": (None, 7, None)}}, [["n", "t", 3], ["n", 7, 3], ["n", 7, 3]]),
+        (
+            {"input_shape": {"past_1": (2, 4, 3), "past*": (2, 7, 3)}, "dim": {"t": 5}},
+            [[2, 5, 3], [2, 7, 3], [2, 4, 3]],
+        ),
+    ],
+)
+def test_dims_are_pinned_by_name_and_by_glob(keywords, expected):
+    assert list(map(dims, optimize(cached(), **keywords).model.graph.input)) == expected
+
+
+def test_an_output_that_only_shares_a_name_gets_its_real_size():
+    after = optimize(cached(), dim={"n": 2, "t": 5, "p": 4}).model
+    assert dims(after.graph.output[0]) == [2, 13, 3]
+    onnx.checker.check_model(after, full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"dim": {"batch": 1}}, "no dim 'batch'; it has 'n', 't', 'p'"),
+        ({"dim": {"n": -1}}, "each name to a size"),
+        ({"dim": ["n"]}, "each name to a size"),
+        ({"input_shape": {"cache*": (1, 2, 3)}}, r"no input 'cache\*'"),
+    ],
+)
+def test_names_and_globs_that_do_not_fit(keywords, message):
+    with pytest.raises(OptionError, match=message):
+        optimize(cached(), **keywords)

@@ -180,3 +180,39 @@ def test_value_info_for_a_changed_output_does_not_go_stale():
 def test_bad_requests(keywords, message):
     with pytest.raises(OptionError, match=message):
         optimize(keras_style(), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("flag", "declared", "head"),
+    [
+        ("channels_first", "2,20,7", "r = Reshape(c, s) y = Transpose <perm = [0, 2, 1]> (r)"),
+        ("channels_last", "2,7,20", "y = Reshape(c, s)"),
+    ],
+    ids=["tokens", "detections"],
+)
+def test_a_bare_flag_skips_what_is_no_image_and_says_so(flag, declared, head):
+    model = parse(
+        f"""(float[2,3,4,5] x) => (float[{declared}] y)
+        {{ c = Conv(x, w) s = Constant <value_ints = [2, 7, 20]> () {head} }}""",
+        w=(7, 3, 1, 1),
+    )
+    bare, named = (optimize(model, **{flag: names}).report for names in (True, "y"))
+    assert "y" not in [change.name for change in bare.interface]
+    assert "'y' is no image or signal" in bare.warnings[0]
+    assert [change.name for change in named.interface] == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("element", "op", "domain", "message"),
+    [
+        ("float8e5m2", "Identity", "", "at opset 19, Transpose does not take float8e5m2"),
+        ("float", "my.Copy", "my", "does not import the standard domain"),
+    ],
+)
+def test_no_transpose_is_added_that_the_model_cannot_hold(element, op, domain, message):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["{domain}" : 19]>
+        g ({element}[2,3,4] x) => ({element}[2,3,4] y) {{ y = {op}(x) }}"""
+    )
+    with pytest.raises(OptionError, match=message):
+        optimize(model, permute={"x": (1, 2, 0)})

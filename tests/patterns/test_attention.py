@@ -1,0 +1,140 @@
+"""Attention from opset 23: its rank-3 form, and the spelled-out form that becomes the op."""
+
+import numpy as np
+import pytest
+
+import layoutopt
+from models import (
+    attribute,
+    feeds_for,
+    integers,
+    needs_attention,
+    ops,
+    optimized,
+    parse,
+    run,
+    signed,
+)
+
+pytestmark = needs_attention
+
+HEADS = "Transpose <perm = [0, 2, 1, 3]>"
+SIZES = ({"n": 2, "t": 5, "s": 7, "p": 9}, {"n": 1, "t": 3, "s": 11, "p": 5})
+
+
+def layer(core, kv_heads=6, memory="x", inputs="", outputs="", opset=23, **weights):
+    """`core` leads from the heads q, k and v, each of depth 4, to o."""
+    sources = {"q": ("x", 6), "k": (memory, kv_heads), "v": (memory, kv_heads)}
+    lines = []
+    for index, (name, (source, heads)) in enumerate(sources.items()):
+        weights |= {
+            f"{name}_w": np.roll(signed(10, 4 * heads), index),
+            f"{name}_s": integers(0, 0, heads, 4),
+        }
+        lines.append(
+            f"""{name}_p = MatMul({source}, {name}_w) {name}_r = Reshape({name}_p, {name}_s)
+            {name} = {HEADS} ({name}_r)"""
+        )
+    return parse(
+        f"""(float[n,t,10] x {inputs}) => (float[n,t,24] y {outputs})
+        {{ {" ".join(lines)} {core} back = {HEADS} (o) y = Reshape(back, merged) }}""",
+        opset=opset,
+        ir_version=11 if opset > 22 else 8,
+        merged=integers(0, 0, 24),
+        **weights,
+    )
+
+
+def repeated(name):
+    return f"""{name}_u = Unsqueeze({name}, two) {name}_e = Expand({name}_u, group)
+        {name}_m = Shape(q) {name}_all = Reshape({name}_e, {name}_m)"""
+
+
+CACHE = {
+    "inputs": ", float[n,2,p,4] past_k, float[n,2,p,4] past_v",
+    "outputs": ", float[n,2,?,4] all_k, float[n,2,?,4] all_v",
+    "kv_heads": 2,
+}
+APPEND = "all_k = Concat <axis = 2> (past_k, k) all_v = Concat <axis = 2> (past_v, v)"
+LAYERS = {
+    "plain": layer("o = Attention(q, k, v)"),
+    "grouped": layer("o = Attention(q, k, v)", kv_heads=2),
+    "causal": layer("o = Attention <is_causal = 1, scale = 0.3> (q, k, v)"),
+    "masked": layer("o = Attention(q, k, v, mask)", inputs=", float[n,1,t,t] mask"),
+    "cross": layer("o = Attention(q, k, v)", memory="m", inputs=", float[n,s,10] m"),
+    "own cache": layer('o, all_k, all_v = Attention(q, k, v, "", past_k, past_v)', **CACHE),
+    "appended cache": layer(f"{APPEND} o = Attention(q, all_k, all_v)", **CACHE),
+    "repeated heads": layer(
+        f"{repeated('k')} {repeated('v')} o = Attention(q, k_all, v_all)",
+        kv_heads=2,
+        two=integers(2),
+        group=integers(3, 1, 1),
+    ),
+    "rotary": layer(
+        """a = RotaryEmbedding(q, cos, sin, places) b = RotaryEmbedding(k, cos, sin, places)
+        o = Attention(a, b, v)""",
+        inputs=", int64[n,t] places",
+        cos=(9, 2),
+        sin=(9, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_op_parts_the_heads_itself_by_default(name):
+    model = LAYERS[name]
+    after = optimized(model, SIZES).model
+    assert ops(after).keys() <= {"Attention", "MatMul", "RotaryEmbedding"}
+    assert attribute(after, "Attention", "q_num_heads") == 6
+    weights = [each for each in model.graph.initializer if each.name.endswith("_w")]
+    assert all(each in after.graph.initializer for each in weights)
+
+
+def test_a_causal_layer_does_not_take_over_its_cache():
+    """The op would align its mask with the end of the cache, and not with the start."""
+    model = layer(f"{APPEND} o = Attention <is_causal = 1> (q, all_k, all_v)", **CACHE)
+    assert ops(optimized(model, SIZES).model)["Concat"] == 2
+
+
+def spelled_out(mask=None, guard=False, opset=23, softmax="Softmax"):
+    return layer(
+        f"""kt = Transpose <perm = [0, 1, 3, 2]> (k) raw = MatMul(q, kt) scores = Div(raw, root)
+        masked = {"Add(scores, mask)" if mask else "Identity(scores)"} p = {softmax} (masked)
+        {"nan = IsNaN(p) safe = Where(nan, zero, p)" if guard else "safe = Identity(p)"}
+        o = MatMul(safe, v)""",
+        inputs=f", float[{mask}] mask" if mask else "",
+        opset=opset,
+        root=np.float32(3),
+        zero=np.float32(0),
+    )
+
+
+@pytest.mark.parametrize("mask", [None, "n,1,1,t", "t,t", "n,6,t,t"])
+def test_spelled_out_attention_becomes_the_op_only_when_asked(mask):
+    model = spelled_out(mask)
+    found = ops(optimized(model, SIZES, rewrite_ops=True).model)
+    assert (found["Attention"], found["Softmax"], found["Transpose"]) == (1, 0, 0)
+    assert "Attention" not in ops(layoutopt.optimize(model).model)
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("fill", [-np.inf, np.finfo("f").min, -1e4])
+def test_a_wholly_masked_row_gives_what_it_gave(fill, guard):
+    model = spelled_out("n,1,t,t", guard)
+    after = layoutopt.optimize(model, rewrite_ops=True).model
+    feeds = feeds_for(model, SIZES[0])
+    feeds["mask"][1, 0, 3] = feeds["mask"][0, 0, :, 4] = fill
+    assert ops(after)["Attention"] == 1
+    np.testing.assert_allclose(run(after, feeds), run(model, feeds), atol=5e-3)
+
+
+def test_a_softmax_over_the_queries_is_no_attention():
+    model = spelled_out(softmax="Softmax <axis = 2>")
+    assert "Attention" not in ops(optimized(model, SIZES, rewrite_ops=True).model)
+
+
+def test_an_older_export_gets_the_op_once_its_opset_is_raised():
+    model = spelled_out("n,1,1,t", opset=14)
+    assert "Attention" not in ops(layoutopt.optimize(model, rewrite_ops=True).model)
+    after = optimized(model, SIZES, rewrite_ops=True, opset=23).model
+    assert (ops(after)["Attention"], after.opset_import[0].version) == (1, 23)

@@ -1,0 +1,28 @@
+"""``x[mask]`` needs no Transpose of its indices, even where the mask selects nothing."""
+
+import numpy as np
+import pytest
+
+from models import SIZES, feeds_for, ops, optimized, parse, run
+
+READERS = {
+    "read": ("?,3", "y = GatherND(x, indices)"),
+    "write": ("n,t,3", "a = GatherND(x, indices) b = Neg(a) y = ScatterND(x, indices, b)"),
+}
+
+
+@pytest.mark.parametrize("rewrite_ops", [False, True])
+@pytest.mark.parametrize("name", READERS)
+def test_boolean_indexing(name, rewrite_ops):
+    shape, body = READERS[name]
+    model = parse(
+        f"""(float[n,t,3] x) => (float[{shape}] y) {{
+        top = ReduceMax <keepdims = 0> (x, last) mask = Greater(top, least)
+        found = NonZero(mask) indices = Transpose(found) {body} }}""",
+        last=np.int64([2]),
+        least=np.float32(1.2),
+    )
+    after = optimized(model, rewrite_ops=rewrite_ops).model
+    assert (ops(after)["Transpose"], ops(after)["Compress"]) == (0, rewrite_ops)
+    nothing = {"x": feeds_for(model, SIZES[0])["x"] / 2}
+    np.testing.assert_array_equal(run(after, nothing)[0], run(model, nothing)[0], strict=True)
