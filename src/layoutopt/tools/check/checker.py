@@ -45,7 +45,9 @@ def check(
     Neither model is changed.
     """
     if inputs is not None and (input_shape or dim):
-        raise OptionError("--inputs fixes the shapes, so it cannot be used with --input-shape")
+        raise OptionError(
+            "--inputs fixes the shapes, so it cannot be used with --input-shape or --dim"
+        )
     if seed < 0:
         raise OptionError(f"the seed must not be negative: {seed}")
     say = progress or (lambda _: None)
@@ -70,6 +72,7 @@ def check(
     if failed := next(
         (pair for pair in zip(trials, judged) if overall(pair[1]) == "differs"), None
     ):
+        warnings += [failed[0].disagreement] * bool(failed[0].unequal_dims)
         say("looking for the first tensor that differs")
         try:
             difference = _locate(first, second, *failed, tolerance)
@@ -111,9 +114,11 @@ def _judge(second: Subject, trials: list[Trial], tolerance: Tolerance) -> list[l
     for trial in trials:
         try:
             actual = second.run(runner, trial.feeds)
-        except RunError:
+        except RunError as error:
             if any(overall(comparisons) == "differs" for comparisons in judged):
                 break  # a difference that was seen says more than a later size that fails
+            if trial.unequal_dims:
+                raise RunError(f"{trial.disagreement}: {error}") from error
             raise
         judged.append([_compare_output(name, trial, actual, tolerance) for name in trial.expected])
     return judged

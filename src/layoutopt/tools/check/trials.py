@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -40,10 +40,25 @@ class Trial:
     feeds: Feeds
     expected: Tensors
     contrast: Tensors
+    unequal_dims: tuple[str, ...] = ()
+    """The names of the dims in which the inputs disagree."""
 
     @property
     def shapes(self) -> Shapes:
         return {name: array.shape for name, array in self.feeds.items()}
+
+    @property
+    def disagreement(self) -> str:
+        """What to say if only this trial fails, whose inputs disagree in some dims."""
+        return (
+            f"the first model takes inputs that disagree in the dims named "
+            f"{some_of(self.unequal_dims)} ({_fed(self.shapes)}), and the second does not; "
+            "optimize with --distinct-dims to keep that"
+        )
+
+
+def _fed(shapes: Shapes) -> str:
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
 
 
 def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
@@ -89,9 +104,8 @@ class RandomTrials:
                 overridden = self._overriding(runner, pairs[0][0], second)
                 return [*(trial for pair in pairs for trial in pair), *unequal, *overridden]
         shapes, error = self._failures[0]
-        fed = ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
-        advice = "--input-shape or --inputs" if len(candidates) > 1 else "--inputs"
-        raise RunError(f"{error} (on random {fed}; {advice} may help)") from error
+        advice = "--dim, --input-shape or --inputs" if len(candidates) > 1 else "--inputs"
+        raise RunError(f"{error} (on random {_fed(shapes)}; {advice} may help)") from error
 
     def _unequal_namesakes(
         self,
@@ -104,9 +118,10 @@ class RandomTrials:
         """Trials in which inputs disagree on a dim of one name, if the first model takes any."""
         found = []
         free = pinned(inputs, given)
-        for shapes in unequal_namesakes(free, pairs[0][0].shapes, pairs[-1][0].shapes):
+        for names, shapes in unequal_namesakes(free, pairs[0][0].shapes, pairs[-1][0].shapes):
             with suppress(RunError):
-                found.append(self._telling_pair(runner, shapes, integers)[0])
+                trial = self._telling_pair(runner, shapes, integers)[0]
+                found.append(replace(trial, unequal_dims=names))
         return found
 
     def _overriding(self, runner: Runner, trial: Trial, second: Subject) -> list[Trial]:

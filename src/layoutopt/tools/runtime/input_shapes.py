@@ -95,8 +95,8 @@ class Decoder(NamedTuple):
 
 def unequal_namesakes(
     inputs: Sequence[onnx.ValueInfoProto], base: Shapes, other: Shapes
-) -> Iterator[Shapes]:
-    """Variants of `base` in which inputs give different sizes to dims of one name.
+) -> Iterator[tuple[tuple[str, ...], Shapes]]:
+    """Variants of `base` in which inputs give different sizes to dims of one name, with the names.
 
     For each name, the first input that has it differs from the rest. Then all names do at once.
     The size is taken from `other`, which is known to run, or else is 1, which broadcasts.
@@ -106,14 +106,14 @@ def unequal_namesakes(
         for axis, dim in enumerate(declared_shape(info) or ()):
             if isinstance(dim, str):
                 places[dim].append((info.name, axis))
-    firsts = [each[0] for each in places.values() if len({name for name, _ in each}) > 1]
-    groups = [[place] for place in firsts[:_MOST_NAMES]] + [firsts] * (len(firsts) > 1)
+    shared = tuple(dim for dim, each in places.items() if len({name for name, _ in each}) > 1)
+    groups = [(dim,) for dim in shared[:_MOST_NAMES]] + [shared] * (len(shared) > 1)
     for group, (start, source) in product(groups, ((base, other), (other, base))):
         shapes = {name: list(shape) for name, shape in start.items()}
-        for name, axis in group:
+        for name, axis in (places[dim][0] for dim in group):
             size = source[name][axis]
             shapes[name][axis] = size if size != start[name][axis] else 1 + (size == 1)
-        yield {name: tuple(shape) for name, shape in shapes.items()}
+        yield group, {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def _elements(shapes: Shapes) -> int:
