@@ -1,6 +1,4 @@
-"""Writes docs/operators.md from the op records."""
-
-from pathlib import Path
+"""Makes docs/operators.md from the op records."""
 
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
@@ -9,12 +7,12 @@ from layoutopt.serde.importer import NEWEST_OPSET, OLDEST_OPSET
 INTRO = f"""\
 # Operators
 
-<!-- Generated from src/layoutopt/ops by `python docs/make_operators.py`. -->
+<!-- Generated from src/layoutopt/ops by `python docs/make_pages.py`. -->
 
 The rules cover opsets {OLDEST_OPSET} to {NEWEST_OPSET}. An op version newer than that keeps its
 layout, and so does any op that is not listed here, until you
-[describe it](pipelines.md#custom-ops). [`--rewrite-ops`](rewrite-ops.md) frees several of the ops
-that need a certain order.
+[describe it](usage.md#custom-ops). [`--rewrite-ops`](targets.md#rewriting-ops) frees
+several of the ops that need a certain order.
 """
 
 
@@ -42,7 +40,3 @@ def page():
             section("Fixed", rows(lambda family: not (family.rule or family.structural)) + domains),
         ]
     )
-
-
-if __name__ == "__main__":
-    Path(__file__).with_name("operators.md").write_text(page())
