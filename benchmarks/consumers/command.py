@@ -1,0 +1,53 @@
+"""What the commands in this folder share. Importing it puts the other benchmarks on the path."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from consumer import CONSUMERS, HERE
+
+sys.path.append(str(HERE.parent))
+
+import running
+
+
+def add_home_argument(parser):
+    parser.add_argument(
+        "--home",
+        type=lambda text: Path(text).resolve(),
+        default=os.environ.get("CONSUMERS"),
+        metavar="FOLDER",
+        help="where `install` put the consumers (default: $CONSUMERS, or else this environment)",
+    )
+
+
+def add_consumers_argument(parser):
+    parser.add_argument(
+        "--consumers",
+        nargs="+",
+        choices=CONSUMERS,
+        default=list(CONSUMERS),
+        metavar="NAME",
+        help=f"any of {', '.join(CONSUMERS)} (default: all)",
+    )
+
+
+def require_installed(home, names):
+    for environment in {CONSUMERS[name].environment for name in names} if home else ():
+        if not (home / environment / "ready").exists():
+            sys.exit(
+                f"{environment} is not installed; run: {HERE / 'install'} {home} {environment}"
+            )
+
+
+def sample(source):
+    """For a model or its path: the model, inputs for it, and onnxruntime's outputs for those."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = source if isinstance(source, Path) else Path(scratch, "model.onnx")
+        if path is not source:
+            onnx.save(source, path)
+        feeds = running.feeds_for(path)
+        return onnx.load(path), feeds, running.open_session(path, "DISABLE_ALL").run(None, feeds)

@@ -1,0 +1,31 @@
+"""The default target avoids every form that a built-in target knows its consumer to mishandle."""
+
+import pytest
+
+import layoutopt
+from hazards import HAZARDS, tempted
+from layoutopt.rules.traits import ALL_REWRITES
+from layoutopt.target.loader import builtin_names, load_target
+from models import feeds_for, run
+
+MISHANDLED = {trait for name in builtin_names() for trait in load_target(name).mishandles}
+
+
+def test_portable_forbids_whatever_a_consumer_mishandles():
+    portable = load_target("portable")
+    unused_rewrites = ALL_REWRITES.keys() - portable.rewrites
+    assert MISHANDLED
+    assert not {trait for trait in MISHANDLED - unused_rewrites if not portable.forbids(trait)}
+
+
+def test_each_prohibition_has_a_model():
+    portable = load_target("portable")
+    assert MISHANDLED | set(filter(portable.forbids, portable.traits)) == set(HAZARDS)
+
+
+@pytest.mark.parametrize("trait", HAZARDS)
+def test_the_default_avoids_a_form_that_is_valid_and_would_pay(trait):
+    model, risky = HAZARDS[trait].model, tempted(trait)
+    assert risky != layoutopt.optimize(model).model
+    feeds = feeds_for(model, {})
+    assert run(risky, feeds)[0] == pytest.approx(run(model, feeds)[0], abs=1e-5)
