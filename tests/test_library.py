@@ -79,3 +79,21 @@ def test_bytes_that_are_not_known_are_not_shown_as_zero():
     result = layoutopt.summary(parse("(float[] x) => (float[] y) { y = Transpose(x) }"))
     assert (result.transposes, result.bytes_transposed) == (1, None)
     assert "0 B" not in str(result)
+
+
+def test_a_model_may_be_bytes_or_an_onnx_ir_model():
+    onnx_ir = pytest.importorskip("onnx_ir")
+    model = sandwich()
+    expected, given = layoutopt.optimize(model).model, onnx_ir.from_proto(model)
+    assert expected != model
+    assert layoutopt.optimize(model.SerializeToString()).model == expected
+    result = layoutopt.optimize(given)
+    assert layoutopt.count_transposes(result.model) == layoutopt.count_transposes(expected)
+    assert layoutopt.count_transposes(given) == layoutopt.count_transposes(model)
+    assert layoutopt.check(given, result.model.SerializeToString())
+
+
+@pytest.mark.parametrize("data", [b"", b"model.onnx", b"\x08\x08:\xff\x01"])
+def test_bytes_that_are_no_model(data):
+    with pytest.raises(layoutopt.ModelError, match="cannot use the bytes"):
+        layoutopt.optimize(data)

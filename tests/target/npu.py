@@ -1,6 +1,6 @@
 """A target with channels-last kernels, and a block that it runs with needless Transposes."""
 
-from models import parse, target_file
+from models import integers, parse, target_file
 
 CHANNELS_LAST = """
 objective = "cost"
@@ -26,4 +26,15 @@ def grouped_block():
         ["second"] y = Conv(e, m) }""",
         k=(6, 3, 1, 1),
         m=(4, 6, 1, 1),
+    )
+
+
+def with_a_flat_output():
+    """Its Transpose can wait until the data has shrunk."""
+    return parse(
+        """(float[2,3,5,7] x) => (float[2,6,4] y) { ["conv"] a = Conv(x, k)
+        flat = Constant <value_ints = [2, 6, 35]> () b = Reshape(a, flat)
+        y = Gather <axis = 2> (b, places) }""",
+        k=(6, 3, 1, 1),
+        places=integers(30, 2, 9, 17),
     )

@@ -49,7 +49,7 @@ def test_a_matmul_that_only_sees_its_batch_axes_move_is_no_pin():
         y = Relu(product) }""",
         w=(7, 4),
     )
-    assert pins(layoutopt.explain(model)) == [("x", "y")]
+    assert pins(layoutopt.explain(model, target="fewest")) == [("x", "y")]
 
 
 def test_a_reshape_that_cuts_across_moved_axes_is_a_pin():

@@ -4,6 +4,7 @@ import json
 
 import layoutopt
 from layoutopt.cli.main import main
+from target.npu import grouped_block, npu, with_a_flat_output
 from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
 
 
@@ -70,3 +71,24 @@ def test_the_command(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == [path]
 
     assert main(["explain", str(tmp_path / "missing.onnx")]) == 2
+
+
+def test_with_a_target_it_tells_the_cancelled_from_the_executed(tmp_path):
+    explanation = layoutopt.explain(grouped_block(), target=npu(tmp_path))
+    assert (len(explanation.cancelled), explanation.transposes) == (2, ())
+    assert explanation.to_dict()["target"]["after"]["transposes"] == 2
+    assert str(explanation).splitlines() == [
+        "The model has no Transposes. The result has 2, of which the target cancels 2. "
+        "That leaves 0.",
+        "With those that it adds and moves by itself, npu is expected to execute 2, "
+        "and 4 for the model as given.",
+        "off the accelerator: Erf 'erf': the target has no kernel for it",
+        "hint: --channels-last x y would give the target the layout of its kernels",
+    ]
+
+
+def test_the_kernel_is_named_and_not_the_transpose_that_is_cancelled_beside_it(tmp_path):
+    explanation = layoutopt.explain(with_a_flat_output(), target=npu(tmp_path))
+    (left,) = explanation.transposes
+    assert str(left.before) == "Conv 'conv': runs channels last on the target"
+    assert (left.after.name, left.name in explanation.cancelled) == ("y", False)

@@ -6,6 +6,8 @@ import re
 import pytest
 
 from layoutopt.cli.main import main
+from models import target_file
+from target.npu import grouped_block, npu, with_a_flat_output
 from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, looped
 from tools.html.browser import CHROMIUM, Browser
 
@@ -143,3 +145,22 @@ def test_five_thousand_nodes_fold_and_only_those_in_view_are_drawn(browser, show
 
     browser.evaluate("fold.value = 'settled'; fold.dispatchEvent(new Event('change'))")
     assert any("1,000 removed Transposes" in text for text in browser.texts(".fold"))
+
+
+def test_with_a_target_the_page_tells_the_cancelled_from_the_executed(report, tmp_path):
+    html = report(grouped_block(), "--target", str(npu(tmp_path))).read_text()
+    assert "<dt>Transposes run by npu</dt><dd><span>4</span> &rarr; <b>2</b>" in html
+    assert "<li>off the accelerator: Erf &#x27;erf&#x27;: " in html
+    assert (html.count('"mark":"cancelled"'), html.count('"mark":"remains"')) == (2, 0)
+
+
+def test_a_click_explains_a_cancelled_transpose(browser, show, tmp_path):
+    show(with_a_flat_output(), "--target", str(npu(tmp_path)))
+    assert len(browser.texts(".box.cancelled")) == len(browser.texts(".box.remains")) == 1
+    browser.click(".box.cancelled")
+    assert "never runs" in browser.texts("#detail")[0]
+
+
+def test_the_name_of_a_target_is_text(report, tmp_path):
+    html = report(mixed(), "--target", str(target_file(tmp_path, "", "a&b"))).read_text()
+    assert "<dt>Transposes run by a&amp;b</dt>" in html

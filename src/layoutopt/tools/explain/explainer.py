@@ -62,6 +62,7 @@ class Inquiry:
             warnings=(*report.warnings, *trials.warnings),
             cancelled=tuple(node.label for node in self.optimized.nodes() if node.cancelled),
             target=report.target,
+            hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),
         )
 
     def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:
@@ -79,7 +80,7 @@ class Inquiry:
             turned = {change.name for change in result.report.interface}
             changes = [
                 *turns(model.graph, finder.wishes, turned),
-                *changes_for(trials.original, trials.keywords, model),
+                *changes_for(trials.original, trials.keywords, self.options, model),
             ]
             changes.sort(key=lambda change: change.keyword == "permute")  # the last resort
             trials.search(changes, {blocker.op for blocker in blockers})

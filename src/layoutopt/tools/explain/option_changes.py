@@ -15,7 +15,7 @@ from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
-from layoutopt.options import listed
+from layoutopt.options import Options, listed
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
 Keywords = Mapping[str, Any]
@@ -26,6 +26,7 @@ _LIMITS = (
 )
 """The caller's own keywords that can cost a Transpose."""
 _ATTENTION_OPSET = 23
+_AXIS_OPSET = 13  # from which a Softmax works along one axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,8 @@ class OptionChange:
 
     keyword: str
     setting: bool | int | tuple[str, ...] | dict[str, Any] | None
+    needs: str | None = None
+    """The keyword of another change, without which this one can remove nothing."""
 
     def apply(self, keywords: Keywords) -> dict[str, Any]:
         """`keywords` with this change. Names and shapes add to those that are there."""
@@ -79,7 +82,9 @@ def flags_of(changes: Sequence[OptionChange]) -> str:
     return ", ".join(filter(None, [added, *(str(x) for x in changes if x.setting is None)]))
 
 
-def changes_for(original: Loaded, keywords: Keywords, optimized: Model) -> Iterator[OptionChange]:
+def changes_for(
+    original: Loaded, keywords: Keywords, options: Options, optimized: Model
+) -> Iterator[OptionChange]:
     """Every change that bears on the model, but for those that turn its inputs and outputs."""
     graph = optimized.graph
     yield from (OptionChange(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
@@ -90,7 +95,8 @@ def changes_for(original: Loaded, keywords: Keywords, optimized: Model) -> Itera
         if keywords.get("target") is None:
             yield OptionChange("target", ("fewest",))
     if graph.opset < _ATTENTION_OPSET <= onnx.defs.onnx_opset_version() and _may_attend(optimized):
-        yield OptionChange("opset", _ATTENTION_OPSET)
+        has_own_use = graph.opset < _AXIS_OPSET or "attention" in options.rewrites
+        yield OptionChange("opset", _ATTENTION_OPSET, None if has_own_use else "rewrite_ops")
     for sizes in fixed_shapes(original, keywords):
         by_name = all(isinstance(size, int) for size in sizes.values())
         yield OptionChange("dim" if by_name else "input_shape", sizes)

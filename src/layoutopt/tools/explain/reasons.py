@@ -1,5 +1,10 @@
 """Puts into words why a layer, an input, an output or a weight keeps its layout."""
 
+from copy import copy
+from dataclasses import replace
+
+from onnx import TensorProto
+
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.orders import Layout, between, dims_of, shape_after
@@ -7,7 +12,8 @@ from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
 from layoutopt.plan.strip import KEPT, Source, Use
-from layoutopt.rules.choices import Choice
+from layoutopt.rules.choices import Choice, Context
+from layoutopt.rules.traits import REWRITES
 from layoutopt.target.model import FORBIDDEN
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.graphs import scope_titles
@@ -15,6 +21,7 @@ from layoutopt.tools.graphs import scope_titles
 _INTERFACE = "its layout is part of the model's interface"
 _EXCLUDED = "--include, --exclude or --exclude-op keeps it as it is"
 _BOUNDARY = "the other layout cannot pass in or out"
+_WHOLE = "is not rewritten, so that its quantized group stays whole"
 
 
 class Reasons:
@@ -23,6 +30,9 @@ class Reasons:
         self.model = self.stripped.model
         self.titles = scope_titles(self.model)
         self.readers = readers_of(self.model.nodes())
+        self.rewriting = copy(candidates)
+        """Tells what each layer would be allowed under ``--rewrite-ops``."""
+        self.rewriting.context = replace(candidates.context, rewrites=frozenset(REWRITES))
 
     def blocker(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Blocker:
         """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
@@ -32,6 +42,8 @@ class Reasons:
             return Blocker(
                 "weight", value.name, None, "is stored in a form that cannot be permuted"
             )
+        if isinstance(owner, Node) and owner.cancelled:
+            return _layer(self._kernel_beside(owner, use), "runs channels last on the target")
         if isinstance(owner, Node):
             reason = self._limit(owner, end, layout) if end else self._fixed(owner)
         elif use and use.slot[1] == KEPT:
@@ -45,6 +57,11 @@ class Reasons:
         else:
             reason = _INTERFACE
         return self.end(source, use, reason)
+
+    def _kernel_beside(self, cancelled: Node, use: Use | None) -> Node:
+        """The op on the far side of a Transpose that the target cancels."""
+        after = [node for value in cancelled.outputs if value for node in self.readers[value]]
+        return (after[0] if use and after else cancelled.reads()[0].producer) or cancelled
 
     @staticmethod
     def on_the_way(node: Node, end: Blocker) -> Blocker:
@@ -83,8 +100,6 @@ class Reasons:
 
     def _fixed(self, node: Node) -> str:
         """Why a node has no rule."""
-        if node.cancelled:
-            return "is cancelled by the target, which runs the op beside it channels last"
         if node.sealed:
             return "is left as it is, since something refers to its tensors by name"
         if not self.stripped.may_change(node):
@@ -105,13 +120,13 @@ class Reasons:
         if node.callee or node.bodies:
             stacks = len({len(port.value.shape or ()) for port in end[0].ports}) > 1
             return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
-        offers, limit = self._offers(node, end, layout), self.stripped.max_rank
+        offers = self._offers(node, end, layout, self.candidates.context)
+        limit = self.stripped.max_rank
         if not offers:
             need = OPS[node.op].needs(node) or _misfit(end, layout)
-            is_integer = OPS[node.op].mult_adds and (
-                OPS[node.op].dynamic_kernel or "QLinear" in node.op
-            )
-            return need + ", and being quantized it has no other form" * bool(is_integer)
+            if _is_integer_product(node):
+                return f"{need}, and being quantized it has no other form"
+            return need + f", and {_WHOLE}" * self._is_held_by_its_group(node, end, layout)
         costs, limits, own = (
             self.candidates.costs,
             self.candidates.limits,
@@ -122,8 +137,7 @@ class Reasons:
             trait = next(each for each in traits[0] if costs.target.forbids(each))
             return f"has a form for the other layout, but {costs.target.name} forbids {trait}"
         if all(choice.rewrites for choice in offers) and self.candidates.context_of(node).one_node:
-            whole = "is not rewritten, so that its quantized group stays whole"
-            return ", and ".join(filter(None, (OPS[node.op].needs(node), whole)))
+            return ", and ".join(filter(None, (OPS[node.op].needs(node), _WHOLE)))
         rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
         if rank > limit:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
@@ -131,13 +145,22 @@ class Reasons:
             return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
         return "has no candidate in the other layout that its other operands can reach"
 
-    def _offers(self, node: Node, end: End, layout: Layout) -> list[Choice]:
+    def _is_held_by_its_group(self, node: Node, end: End, layout: Layout) -> bool:
+        """Whether some rewrite would give it `layout`, were it not quantized."""
+        free, held = self.rewriting.context, self.rewriting.context_of(node)
+        return (
+            held != free
+            and bool(self._offers(node, end, layout, free))
+            and not self._offers(node, end, layout, held)
+        )
+
+    def _offers(self, node: Node, end: End, layout: Layout, context: Context) -> list[Choice]:
         """What the node's rule has for `layout`, asked afresh and with no limits."""
         layer, index = end
         order = between(layer.ports[index].view, layout.order)
         if order is None:
             return []
-        rule = rule_for(node, self.candidates.context, self.candidates.custom)
+        rule = rule_for(node, context, self.candidates.custom)
         return [
             choice
             for proposer in rule.proposers
@@ -179,6 +202,11 @@ class Reasons:
         """Why a Transpose stays although one side of it is free."""
         no_gain = "the planner found no way to move it that saves a Transpose and adds no bytes"
         return no_gain + ", given that no node may enter a quantized group" * quantized
+
+
+def _is_integer_product(node: Node) -> bool:
+    factors = map(node.input, OPS[node.op].weights if OPS[node.op].mult_adds else ())
+    return any(each and each.dtype in (TensorProto.INT8, TensorProto.UINT8) for each in factors)
 
 
 def _misfit(end: End, layout: Layout) -> str:

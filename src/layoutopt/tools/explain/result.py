@@ -69,7 +69,7 @@ class Trial:
 
     flags: str
     transposes: int
-    """How many it left."""
+    """How many it left; with a target, how many that is expected to execute."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ class Explanation(Serializable):
     cancelled: tuple[str, ...] = ()
     """The Transposes of the result that the target cancels. They are not among `transposes`."""
     target: TargetReport | None = None
+    hints: tuple[str, ...] = ()
+    """What would spare the target the Transposes that it adds by itself."""
 
     @property
     def groups(self) -> list[list[Remaining]]:
@@ -107,12 +109,24 @@ class Explanation(Serializable):
 
     def verdict(self) -> list[str]:
         """How many Transposes go and stay, and whether fewer could."""
+        lines, run = self._on_the_file(), self.target
+        if run and (run.before.transposes, run.after.transposes) != (
+            self.given,
+            len(self.transposes),
+        ):
+            lines.append(
+                f"With those that it adds and moves by itself, {run.name} is expected to execute "
+                f"{run.after.transposes:,}, and {run.before.transposes:,} for the model as given."
+            )
+        return lines
+
+    def _on_the_file(self) -> list[str]:
         given, left = self.given, len(self.transposes)
         has = f"The model has {_transposes(given)}"
         if self.cancelled:
             return [
                 f"{has}. The result has {left + len(self.cancelled):,}, of which the target "
-                f"cancels {len(self.cancelled):,} and executes {left:,}."
+                f"cancels {len(self.cancelled):,}. That leaves {left:,}."
             ]
         if not left:
             return [f"{has}, and optimizing leaves none." if given else f"{has}."]
@@ -139,6 +153,7 @@ class Explanation(Serializable):
             lines += [f"  {trial.transposes:{width},}  {trial.flags}" for trial in self.trials]
         for each in self.target.off_accelerator if self.target else ():
             lines.append(f"off the accelerator: {each.op} {each.node!r}: {each.reason}")
+        lines += [f"hint: {hint}" for hint in self.hints]
         lines += [f"warning: {warning}" for warning in self.warnings]
         return "\n".join(map(printable, lines))
 

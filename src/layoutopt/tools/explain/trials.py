@@ -18,6 +18,8 @@ from layoutopt.tools.graphs import import_draft
 
 MAX_TRIALS = 40
 _MAX_PARTS = 6
+_SMALL = 500
+"""In a model of up to so many tensors, even the trials that seldom help take little time."""
 
 Changes = tuple[OptionChange, ...]
 
@@ -41,12 +43,14 @@ class Trials:
         named = [(op,) for op in blocking_ops]
         # A custom op that blocks nothing can matter only once some blocker has given way.
         later = [x for x in changes if x.keyword == "elementwise" and x.setting not in named]
+        later += [change for change in changes if change.needs]
         singles = [change for change in changes if change not in later]
         for change in singles:
             self._run((change,))
+        is_small = len(self.base.places) <= _SMALL
         for change in singles:
             # Turning one tensor may be enough, or may help where turning them all does not.
-            parts = change.parts()[:_MAX_PARTS]
+            parts = change.parts()[:_MAX_PARTS] if is_small or self._run((change,)) else []
             by_parts = {node for part in parts for node in self._credit(part)}
             self._credit(change, besides=by_parts)
         ran = [change for change in changes if change in later or (change,) in self._left]
@@ -71,7 +75,7 @@ class Trials:
             if node in self._run(changes) and node not in self.fixes:
                 needed = changes
                 for spared in reversed(changes):
-                    rest = tuple(change for change in needed if change is not spared)
+                    rest = tuple(x for x in needed if x is not spared and x.needs != spared.keyword)
                     if len(rest) > 1 and node in self._run(rest):
                         needed = rest
                 for each in self._run(needed).intersection(self._open()):
@@ -101,7 +105,7 @@ class Trials:
             return removed
         target, count = result.report.target, len(self.base.transposes)
         left = result.report.after.transposes - (target.after.cancelled if target else 0)
-        self.made.append(Trial(flags, left))
+        self.made.append(Trial(flags, result.report.transposes_run))
         self._left[changes] = left
         if left < count:
             model = import_draft(result._draft)

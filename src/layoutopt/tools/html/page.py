@@ -64,7 +64,8 @@ def _title(original: Loaded) -> str:
 
 def _figures(report: Report) -> Iterator[str]:
     for label, before, after in report.rows():
-        yield f"<div><dt>{label}</dt><dd><span>{before}</span> &rarr; <b>{after}</b></dd></div>"
+        figures = f"<span>{before}</span> &rarr; <b>{after}</b>"
+        yield f"<div><dt>{_text(label)}</dt><dd>{figures}</dd></div>"
 
 
 def _op_counts(given: Model, optimized: Model) -> Iterator[tuple[str, ...]]:
