@@ -101,7 +101,9 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding, newline):
         ("traits.layer-moved = -1", "must be a number from 0"),
         ("axes.Softmax = -1", "axes.Softmax must be a list"),
         ("[traits]\nmax_rank = 4", r"max_rank belongs above \[traits\]"),
-        ("\nmax_rank: 4", "line 2"),
+        ("\nmax_rank: 4", "line 2.*'max_rank: 4'"),
+        ("max_rank =\xa04", r"'max_rank =\\xa04'"),
+        ("cpu_ops = ['Erf'", "end of document"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(tmp_path, text, message):

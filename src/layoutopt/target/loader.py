@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import sys
 from collections.abc import Collection
 from dataclasses import asdict, fields, replace
@@ -60,7 +61,7 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
     if not path.suffix and not path.is_file():
         raise OptionError(_unknown("target", str(path) if path.name else "", builtin_names()))
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _parsed(path.read_text(encoding="utf-8-sig"))
         version = _checked("format_version", table.pop("format_version", FORMAT_VERSION), int)
         if version != FORMAT_VERSION:
             raise OptionError(
@@ -82,8 +83,18 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
         raise OptionError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise OptionError(f"cannot use {path}: it is not UTF-8 text") from error
-    except (tomllib.TOMLDecodeError, OptionError) as error:
+    except OptionError as error:
         raise OptionError(f"cannot use {path}: {error}") from error
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # Quoted, the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else None
+        raise OptionError(f"{error}: {line!a:.100}" if line else str(error)) from error
 
 
 def _setting(key: str, given: Any, base: Target) -> Any:
