@@ -22,7 +22,7 @@ from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, itself
 from layoutopt.rules.decompose import StepWriter
 
 
-@pattern("MatMul", "attention")
+@pattern("MatMul", "attention", after="Cast Identity Softmax Where")
 def _decomposed(node: Node, site: Site) -> Recipe | None:
     """``softmax(scale * q @ kᵀ + mask) @ v``"""
     weights, values = node.inputs
@@ -46,7 +46,11 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
     (queries, first), (keys, second) = (_behind_scaling(each, site) for each in product.reads())
     q, kt, v = map(shape_of, (queries, keys, values))
     scale *= first * second
-    if not len(q) == len(kt) == len(v) == 4 or not q[:2] == kt[:2] == v[:2] or not 1e-6 < scale < 1e6:
+    if (
+        not len(q) == len(kt) == len(v) == 4
+        or not q[:2] == kt[:2] == v[:2]
+        or not 1e-6 < scale < 1e6
+    ):
         return None
     if static((q[1], q[3], v[3])) is None or 0 in (*q, *kt, *v) or is_quantized(node):
         return None
@@ -115,12 +119,14 @@ def _as_attention_mask(writer: StepWriter, mask: Value, size: Shape, keeps_nan: 
         if keeps_nan:
             highest = writer.add("ReduceMax", mask, np.array([-1], np.int64))
             result = writer.add("Add", result, writer.add("Sub", highest, highest))
-    if shape_of(mask, 1)[-2:] != size:  # the op does not broadcast these two axes
-        result = writer.add("Expand", result, Sizes(size))
+    own = shape_of(mask, 1)[-2:]
+    if own != size:  # the op does not broadcast these two axes
+        lacking = tuple(1 if has == dim else dim for has, dim in zip((1, *own)[-2:], size))
+        result = writer.add("Expand", result, Sizes(lacking))
     return result
 
 
-@pattern("Attention", SAME_OPS)
+@pattern("Attention", SAME_OPS, after="Reshape")
 def _repeated_heads(node: Node, site: Site) -> Recipe | None:
     """The op repeats each key and value head for its group of query heads by itself."""
     keys, values = (_before_repeating(operand(node, index), site) for index in (1, 2))
@@ -146,7 +152,7 @@ def _before_repeating(value: Value, site: Site) -> Value | None:
     return source if fits else None
 
 
-@pattern("Attention", SAME_OPS)
+@pattern("Attention", SAME_OPS, after="Concat")
 def _cache(node: Node, site: Site) -> Recipe | None:
     """The op appends the new keys and values to the past ones by itself.
 

@@ -36,7 +36,7 @@ from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.shapes import replaced
 
 
-@pattern("Gemm MatMul", SAME_OPS)
+@pattern("Gemm MatMul", SAME_OPS, after="Concat")
 def _joined_features(node: Node, site: Site) -> Recipe | None:
     """Flatten, Concat, dense: each part stays as it was written, and the weight's rows move."""
     data, weight = operand(node, 0), operand(node, 1)
@@ -190,7 +190,7 @@ def _part(
     return [*writer.steps, Step("Reshape", [result], [Out(index)])]
 
 
-@pattern("Add", "fuse-bias")
+@pattern("Add", "fuse-bias", after="MatMul")
 def _bias(node: Node, site: Site) -> Recipe | None:
     """A MatMul and the Add of its bias become one Gemm over all rows."""
     result = node.outputs[0]

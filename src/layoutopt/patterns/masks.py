@@ -15,7 +15,7 @@ from layoutopt.rules.choices import Recipe
 from layoutopt.rules.decompose import StepWriter
 
 
-@pattern("GatherND ScatterND", SAME_OPS)
+@pattern("GatherND ScatterND", SAME_OPS, after="Transpose")
 def _boolean_index(node: Node, site: Site) -> Recipe | None:
     indices = operand(node, 1)
     readers = list(dict.fromkeys(site.readers[indices]))

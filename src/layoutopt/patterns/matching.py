@@ -7,7 +7,7 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.blame import blame
 from layoutopt.ir.dims import numel
 from layoutopt.ir.dtypes import NUMPY_TYPES
-from layoutopt.ir.model import Graph, Node, Value, readers_of
+from layoutopt.ir.model import Graph, Model, Node, Value, readers_of
 from layoutopt.ir.operands import Unknown
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.planner import Plan
@@ -98,13 +98,32 @@ SAME_OPS = ""
 """The kind of a pattern that brings in no other op, and so is always allowed."""
 
 
-def pattern(ops: str, kind: str) -> Callable[[Matcher], Matcher]:
+_WRITERS: dict[Matcher, list[str]] = {}
+
+
+def pattern(ops: str, kind: str, after: str = "") -> Callable[[Matcher], Matcher]:
+    """With `after`, it can match only a node that reads the result of one of those ops."""
+
     def register(matcher: Matcher) -> Matcher:
+        _WRITERS[matcher] = after.split()
         for op in ops.split():
             PATTERNS[op].append((kind, matcher))
         return matcher
 
     return register
+
+
+def may_match(model: Model, kinds: Collection[str]) -> bool:
+    """A quick look, which saves stripping a model in which no pattern of these kinds can match."""
+    return any(
+        kind in kinds and _follows(node, _WRITERS[matcher])
+        for node in model.nodes()
+        for kind, matcher in PATTERNS.get(node.op, ())
+    )
+
+
+def _follows(node: Node, ops: Collection[str]) -> bool:
+    return not ops or any(value.producer and value.producer.op in ops for value in node.reads())
 
 
 def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:

@@ -40,7 +40,7 @@ def _fused(node: Node, site: Site) -> Recipe | None:
     for x in _inputs_to_try(node):
         with suppress(Unknown):
             norm = _norm_of(x, node, site)
-            if norm and (recipe := _as_one_op(norm)):
+            if norm and (recipe := _as_one_op(norm, site)):
                 site.others[norm.last] = recipe
                 return [itself(node)]  # which nothing reads any more
     return None
@@ -89,7 +89,7 @@ def _norm_of(x: Value, root: Node, site: Site) -> _Norm | None:
     return found
 
 
-def _as_one_op(norm: _Norm) -> Recipe | None:
+def _as_one_op(norm: _Norm, site: Site) -> Recipe | None:
     """A LayerNormalization if only the normalized axes have weights, or else, as for a group norm,
     an InstanceNormalization."""
     shape, writer = shape_of(norm.x), StepWriter(norm.last)
@@ -105,6 +105,8 @@ def _as_one_op(norm: _Norm) -> Recipe | None:
         return None
     perm = (*kept, *sorted(norm.axes, key=lambda axis: axis < kept[-1]))
     moved, stays = tuple(shape[axis] for axis in perm), list(perm) == sorted(perm)
+    if not stays and ("layer-norm" if is_layer_norm else "instance-norm") in site.kinds:
+        return None  # the planner would decompose it again, to be rid of the Transposes
     data: Argument = (
         norm.x if stays else writer.add("Transpose", norm.x, perm=list(perm), shape=moved)
     )
