@@ -85,7 +85,7 @@ def check(case):
         expect(result.report.before == result.report.after, "report")
     else:
         _check_structure(case, result)
-        relies = any("--distinct-dims" in warning for warning in result.report.warnings)
+        relies = _relies_on_names(result.report)
         expect(not (relies and case.keywords.get("distinct_dims")), "relies on names")
         agreeing = [
             run
@@ -184,7 +184,13 @@ def _check_figures(case, report):
     )
     if options.target.objective == "count" or options.count_first:
         expect(new.transposes <= old.transposes, "more Transposes")
-        expect(new.bytes_transposed <= old.bytes_transposed, "more bytes")
+        # Once dims of one name count as equal, so do their nominal sizes.
+        comparable = not (report.nominal_sizes and _relies_on_names(report))
+        expect(new.bytes_transposed <= old.bytes_transposed or not comparable, "more bytes")
+
+
+def _relies_on_names(report):
+    return any("--distinct-dims" in warning for warning in report.warnings)
 
 
 def _interface(model, pinned):

@@ -54,12 +54,15 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
         return None
     if static((q[1], q[3], v[3])) is None or 0 in (*q, *kt, *v) or is_quantized(node):
         return None
-    # A mask may be larger than the scores, but the op never broadcasts its queries to it.
-    if mask and (mask.dtype != Types.FLOAT or shape_of(weights) != (*q[:3], kt[3])):
+    # A mask may be larger than the scores, but the op never broadcasts its operands to it.
+    batch, heads, length, total = shape_of(weights)
+    if mask and (mask.dtype != Types.FLOAT or (batch, heads, total) != (*q[:2], kt[3])):
         return None
     writer = StepWriter(node)
     inputs: list[Argument] = [queries, writer.add("Transpose", keys, perm=[0, 1, 3, 2]), values]
     if mask:
+        if length != q[2]:
+            inputs[0] = writer.add("Expand", queries, Sizes((1, 1, shape_of(mask, 2)[-2], 1)))
         inputs.append(_as_attention_mask(writer, mask, (q[2], kt[3]), keeps_nan=not guarded))
     writer.add("Attention", *inputs, scale=scale)
     return writer.recipe()
