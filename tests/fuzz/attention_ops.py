@@ -140,9 +140,7 @@ def attention(b, x, op):
         attributes |= {"q_num_heads": heads, "kv_num_heads": count}
         q, k, v = (_tokens(b, tensor) for tensor in (q, k, v))
     like = [replace(q, shape=shape) for shape in shapes]
-    for trial in b.trials:  # onnxruntime crashes on some empty operands
-        if any(0 in tensor.shape_at(trial) for tensor in (q, k, v)):
-            b.give_up(trial)
+    b.avoid_empty(q, k, v)  # onnxruntime's Attention fails on those
     y, *others = b.node(op, [q, k, v, mask, *pasts, filled], attributes, like=like)
     b.loose += others
     return y if flat else _merged(b, y)
@@ -205,6 +203,7 @@ def spelled_attention(b, x):
     q = cast(b, q, Types.DOUBLE) if b.chance(0.03) else q
     count = q.shape[1] if b.chance(0.9) else 1
     k, v = _keys_and_values(b, q, count, b.pick(q.shape[2], q.shape[2], _another_length(b)))
+    b.avoid_empty(q, k, v)
     q, kt = (_scaled(b, t) if b.chance(0.3) else t for t in (q, transpose(b, k, [0, 1, 3, 2])))
     scores = b.op("MatMul", q, kt)
     scores = _scaled(b, scores) if b.chance(0.5) else scores

@@ -145,6 +145,11 @@ class Builder:
         require(trial)
         self.failed.add(trial)
 
+    def avoid_empty(self, *tensors):
+        for trial in self.trials:
+            if any(0 in tensor.shape_at(trial) for tensor in tensors):
+                self.give_up(trial)
+
     def declare(self, tensor, exact=True):
         dims = [dim if exact and isinstance(dim, int) else None for dim in tensor.shape]
         return helper.make_tensor_value_info(tensor.name, tensor.dtype, dims)

@@ -17,9 +17,7 @@ from .pointwise_ops import MICROSOFT
 def _rows(b, x):
     """The length of the rows of `x`, which must be fixed. None of them may be missing."""
     require(x.rank > 1 and isinstance(x.shape[-1], int))
-    for trial in b.trials:
-        if 0 in x.shape_at(trial):
-            b.give_up(trial)
+    b.avoid_empty(x)
     return x.shape[-1]
 
 

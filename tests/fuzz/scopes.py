@@ -162,9 +162,7 @@ def growing_loop(b, x, inner):
 def scan(b, x, inner):
     require(b.opset >= 9 and x.rank > 1)
     body, axis = _open(b), b.pick(0, 0, any_axis(b, x.rank))
-    for trial in b.trials:
-        if 0 in x.shape_at(trial):
-            b.give_up(trial)
+    b.avoid_empty(x)
     shape, home = (each[:axis] + each[axis + 1 :] for each in (x.shape, x.home))
     initial = [operand(b, x.dtype, shape, home)] if b.chance(0.5) else []
     states = [_formal(body, tensor) for tensor in initial]

@@ -338,5 +338,8 @@ def _retyped(info: onnx.ValueInfoProto, old: Value, new: Value) -> onnx.ValueInf
     tensor = info.type.tensor_type
     if (new.name, new.shape) == (old.name, old.shape) or not tensor.HasField("shape"):
         return info
-    dims = [dim if isinstance(dim, int) else None for dim in new.shape or ()]
+    # A Loop that makes no trip takes the shape of a scan output from its declaration alone.
+    pairs = zip(old.shape or (), tensor.shape.dim)
+    declared = {dim: given.dim_value for dim, given in pairs if given.dim_value > 0}
+    dims = [dim if isinstance(dim, int) else declared.get(dim) for dim in new.shape or ()]
     return helper.make_tensor_value_info(new.name, tensor.elem_type, dims, info.doc_string)
