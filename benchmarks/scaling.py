@@ -1,4 +1,4 @@
-"""Show how time and memory grow with the size of the graph, for six shapes of graph.
+"""Show how time and memory grow with the size of the graph, for seven shapes of graph.
 
 Memory is the peak beyond what the process held once its imports were done.
 """
@@ -85,6 +85,15 @@ def fan_out(graph, size):
     return graph.add("Sum", *branches)
 
 
+def wide_joins(graph, size):
+    """One tensor that every node reads. Half of them meet in a Sum, and half in a Concat."""
+    hub = graph.to_last(graph.pool("x"))
+    branches = [graph.add("LeakyRelu", hub, alpha=index / size) for index in range(size)]
+    joined = graph.add("Concat", *branches[::2], axis=3)
+    mean = graph.add("ReduceMean", joined, axes=[3])
+    return graph.pool(graph.to_first(graph.add("Sum", mean, *branches[1::2])))
+
+
 def many_regions(graph, size):
     """Small regions between fixed layers, as in a converted network."""
     x = "x"
@@ -116,7 +125,8 @@ def grid(graph, size):
 
 
 GRAPHS = {
-    build.__name__: build for build in (chain, region, fan_out, many_regions, many_bodies, grid)
+    build.__name__: build
+    for build in (chain, region, fan_out, wide_joins, many_regions, many_bodies, grid)
 }
 
 

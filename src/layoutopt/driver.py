@@ -11,8 +11,9 @@ from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
-from layoutopt.patterns.matching import PATTERNS, find_patterns
-from layoutopt.plan.cost_model import CostModel
+from layoutopt.patterns.matching import find_patterns, may_match
+from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.plan.limits import faults_of
 from layoutopt.plan.planner import Plan, make_plan
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.report import Renamed, Rewritten
@@ -24,9 +25,6 @@ from layoutopt.shapes.infer import infer_shapes
 from layoutopt.shapes.values import MAX_COMPUTED_BYTES
 
 Progress = Callable[[str], None]
-
-_MAX_MENDING = 8
-"""After so many rounds, one is no longer kept just because its plan mends a fault."""
 
 _FRUGAL_BYTES = 256
 """If a round would store too much, it is planned again with only so small constants folded."""
@@ -41,8 +39,6 @@ class Outcome:
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
     traits: Counter[str] = field(default_factory=Counter)
-    mended: bool = False
-    """Some round brought a layer or an edge within the limits of the target."""
     trusted_names: list[str] = field(default_factory=list)
     """The result is right only if the input dims that share one of these names are equal."""
 
@@ -68,13 +64,13 @@ class Driver:
         self.namer = Namer([*self.names, *(node.name for node in model.nodes())])
         self.keep = options.keep | annotated_names(model)
 
+    def price_of(self, model: Model) -> Price:
+        return self.costs.price_of(model)._replace(faults=faults_of(model, self.options))
+
     def replace_patterns(self, start: Outcome, kinds: Collection[str]) -> Outcome:
         """With every pattern of these kinds replaced; `start` itself, unedited, if none matches."""
         outcome, frozen = start, set[Node]()
-        ends = {
-            op for op, patterns in PATTERNS.items() if any(kind in kinds for kind, _ in patterns)
-        }
-        while any(node.op in ends for node in outcome.model.nodes()):
+        while may_match(outcome.model, kinds):
             stripped = LayerGraph(outcome.model, self.options, frozen)
             plan = find_patterns(stripped, kinds)
             step = rewrite(stripped, plan, self.namer) if plan.recipes else None
@@ -83,7 +79,7 @@ class Driver:
                 break
             frozen = frozen | step.stuck
             if not step.stuck:
-                infer_shapes(step.model, self.options)
+                infer_shapes(step.model, self.options, again=True)
                 check_invariants(step.model, "patterns", outcome.model)
                 outcome, frozen = outcome.after(step, self.shared), set()
         return outcome
@@ -95,7 +91,7 @@ class Driver:
         and each that is not narrows the next. So they end, and a second run changes nothing.
         """
         model, options, costs = outcome.model, self.options, self.costs
-        price, has_limits = costs.price_of(model), bool(options.max_rank or options.target.axes)
+        price, has_limits = self.price_of(model), bool(options.max_rank or options.target.axes)
         frozen, copied, spare_bytes = set[Node](), set[int](), 0
         while price.transposes or has_limits:
             self.progress(f"choosing layouts: {price.transposes:,} Transposes left")
@@ -103,6 +99,7 @@ class Driver:
             check_invariants(model, "unshare")
             stripped = LayerGraph(model, options, frozen)
             plan = make_plan(stripped, spare_bytes)
+            plan.regions.clear()  # the candidates take more memory than the rewrite will
             step = rewrite(stripped, plan, self.namer) if plan.changes else None
             stripped.release()
             outcome = replace(outcome, proven=plan.proven and not frozen and not step)
@@ -114,17 +111,11 @@ class Driver:
                 step.model.largest_folded = MAX_COMPUTED_BYTES
                 infer_shapes(step.model, options, again=True)
                 check_invariants(step.model, "rewrite", model)
-                after, mends = (
-                    costs.price_of(step.model),
-                    plan.mends and outcome.rounds < _MAX_MENDING,
-                )
-                better = costs.is_better(after, price._replace(faults=mends), spare_bytes)
-                if better and not step.grows_too_much:
+                after = self.price_of(step.model)
+                if costs.is_better(after, price, spare_bytes) and not step.grows_too_much:
                     release(model)
                     model, price, frozen, spare_bytes = step.model, after, set(), plan.spare_bytes
-                    outcome = replace(
-                        outcome.after(step, self.shared), mended=outcome.mended or mends
-                    )
+                    outcome = outcome.after(step, self.shared)
                     continue
             # Without a node that constrained a dim, that dim counts at its nominal size, which can
             # spoil a round. Leaving such nodes alone saves the gains of all other regions.

@@ -70,9 +70,10 @@ def optimize(
 ) -> Result:
     """Removes Transposes from a model: a path, bytes, a ModelProto or an ``onnx_ir.Model``.
 
-    By default the result is a drop-in replacement, with no more Transposes and no more bytes
-    transposed than the argument, which is never changed. The same model and keywords always give
-    the same bytes, and optimizing the result changes nothing.
+    By default the result is portable: it has the same ops and interface, in forms that every
+    measured runtime handles, with no more Transposes and no more bytes transposed. The argument is
+    never changed. The same model and keywords always give the same bytes, and optimizing the
+    result changes nothing.
 
     Args:
         target: The runtime or compiler to plan for: a built-in name, or the path of a TOML file.

@@ -9,8 +9,9 @@ from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
-from layoutopt.patterns.matching import SAME_OPS
+from layoutopt.patterns.matching import SAME_OPS, may_match
 from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.plan.limits import faults_of
 from layoutopt.rewrite.lowering import kernel_nodes, lowered
 from layoutopt.rules.traits import TARGET_REWRITES
 from layoutopt.shapes.declared import shared_names
@@ -59,35 +60,45 @@ def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
     model = lowered(start.model, options.target, driver.namer)
     check_invariants(model, "lower", start.model)
     result = driver.raise_kernels(_with_patterns(driver, replace(start, model=model)))
-    new, old = executed(result.model, options), executed(start.model, options)
-    return result if driver.costs.is_better(new, old._replace(faults=result.mended)) else start
+    new, old = (
+        executed(each, options)._replace(faults=faults_of(each, options))
+        for each in (result.model, start.model)
+    )
+    return result if driver.costs.is_better(new, old) else start
 
 
 def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
     """Patterns are replaced first, since planning would change them past recognition."""
     costs, kinds = driver.costs, driver.options.rewrites
-    price = costs.price_of(start.model)
+    price = driver.price_of(start.model)
     if not price.transposes:
         return driver.remove_transposes(start)
     sure = driver.replace_patterns(start, {SAME_OPS, *kinds} - {*_GAMBLES, *TARGET_REWRITES})
     bold = driver.replace_patterns(sure, kinds & _GAMBLES)
     best = driver.remove_transposes(sure)
-    if sure is not start and not costs.is_better(costs.price_of(best.model), price):
+    if sure is not start and not costs.is_better(driver.price_of(best.model), price):
         best = driver.remove_transposes(start)
     if bold is not sure:
         other = driver.remove_transposes(bold)
-        new, old = costs.price_of(other.model), costs.price_of(best.model)
+        new, old = driver.price_of(other.model), driver.price_of(best.model)
         if costs.is_better(new, price) and costs.rank(new)[:2] < costs.rank(old)[:2]:
             return other
     return best
 
 
 def _trusting_names(driver: Driver, start: Outcome) -> Outcome:
-    """The last resort, which the report owns up to: input dims of one name count as equal."""
+    """The last resort, which the report owns up to: input dims of one name count as equal.
+
+    It is for a cache, whose keys and values are separate inputs, so it is tried only where a
+    pattern may match. The result then fails on inputs that the original took, which is worth it
+    only if at least half of the Transposes go.
+    """
     if not (names := shared_names(start.model)) or not any(transposes(start.model)):
+        return start
+    if not may_match(start.model, {SAME_OPS, *driver.options.rewrites} - {*TARGET_REWRITES}):
         return start
     model = replace(copy_of(start.model), trusts_names=True)
     infer_shapes(model, driver.options, again=True)
-    before = driver.costs.price_of(model).transposes
+    before = driver.price_of(model).transposes
     trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))
-    return trusting if driver.costs.price_of(trusting.model).transposes < before else start
+    return trusting if 2 * driver.price_of(trusting.model).transposes <= before else start

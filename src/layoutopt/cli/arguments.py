@@ -104,7 +104,7 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the MODEL argument and a flag for each keyword of `optimize`. See `pass_arguments`."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help="an ONNX file, or - for stdin")
 
-    further = parser.add_argument_group("going further than a drop-in replacement")
+    further = parser.add_argument_group("going further than the portable default")
     further.add_argument(
         "--target",
         metavar="NAME",

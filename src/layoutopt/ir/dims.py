@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterable
+from operator import attrgetter
 from typing import Any
 
 NOMINAL_SIZE = 128
@@ -24,6 +25,7 @@ NOMINAL_SIZE = 128
 _MAX_TERMS = 16  # longer sums are left opaque, so that expansion cannot blow up
 _MAX_FACTORS, _MAX_DEPTH, _LARGEST = 8, 12, 2**63
 _serials = itertools.count()
+_depth_of = attrgetter("depth")
 
 
 class Atom:
@@ -179,7 +181,7 @@ def bounded(dim: Dim) -> Dim:
     """`dim`, or an atom that stands for it if it is too involved to compute with."""
     if isinstance(dim, int):
         return dim
-    shallow = max([atom.depth for atom in dim.atoms]) <= _MAX_DEPTH
+    shallow = max(map(_depth_of, dim.atoms)) <= _MAX_DEPTH
     if shallow and len(dim.atoms) <= _MAX_FACTORS and abs(dim.coefficient) < _LARGEST:
         return dim
     return opaque("large", (dim,), NOMINAL_SIZE, not never_negative(dim))

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from layoutopt.ir.dims import Dim, Shape
 FunctionKey = tuple[str, str, str]
 """A model-local function's domain, name and overload."""
 
+_outputs_of = attrgetter("outputs")
 _INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
 
 
@@ -123,7 +126,7 @@ class Node:
 
     def reads(self) -> list[Value]:
         """Its inputs, and the outer values that its bodies read."""
-        values = [value for value in self.inputs if value is not None]
+        values = [*filter(None, self.inputs)]
         if self.bodies:
             values += [capture.outer for capture in self.captures]
         return values
@@ -177,10 +180,8 @@ class Graph:
 
     def values(self) -> Iterator[Value]:
         """Every value that this scope defines. An overridable initializer comes twice."""
-        yield from self.inputs
-        yield from self.initializers
-        for node in self.nodes:
-            yield from filter(None, node.outputs)
+        written = chain.from_iterable(map(_outputs_of, self.nodes))
+        return chain(self.inputs, self.initializers, filter(None, written))
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -211,8 +212,7 @@ class Model:
             pending += [body for node in graph.nodes if node.bodies for body in node.bodies]
 
     def nodes(self) -> Iterator[Node]:
-        for graph in self.scopes():
-            yield from graph.nodes
+        return chain.from_iterable(graph.nodes for graph in self.scopes())
 
 
 def readers_of(nodes: Iterable[Node]) -> defaultdict[Value, list[Node]]:

@@ -110,11 +110,15 @@ def define(names: str, family: Family, **differences: Any) -> None:
         OPS[op] = replace(family, **differences)
 
 
+_MOST_WRAPPERS = 32  # so that a long line of Casts takes linear time
+
+
 def is_constant(value: Value | None) -> bool:
-    """Whether `value` is a weight, perhaps behind ops that only convert or rearrange it."""
+    """Whether `value` is a weight, perhaps behind a few ops that only convert or rearrange it."""
+    steps = 0
     while value and not value.weight and value.data is None:
-        node = value.producer
-        if node is None or not OPS[node.op].wraps:
+        node, steps = value.producer, steps + 1
+        if node is None or not OPS[node.op].wraps or steps > _MOST_WRAPPERS:
             return False
         value = node.input(0)
     return value is not None

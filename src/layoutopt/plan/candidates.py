@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from layoutopt.ir.blame import blame
@@ -23,6 +24,7 @@ from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
 from layoutopt.rules.choices import Choice, Context, Proposer, Recipe, Rule
 from layoutopt.rules.letters import Signature
+from layoutopt.rules.traits import Traits
 from layoutopt.target.model import FORBIDDEN
 
 MAX_CHOICES = 32
@@ -52,23 +54,19 @@ class Layer:
     ports: list[Port]
     proposers: tuple[Proposer, ...]
     signature: Signature | None = None
-    asked: set[object] = field(default_factory=set)
     choices: list[Choice] = field(default_factory=list)
     layouts: list[tuple[Layout, ...]] = field(default_factory=list)
     """For each choice, the layout of each port relative to its source."""
     penalties: list[float] = field(default_factory=list)
-    sees_all: list[bool] = field(default_factory=list)
+    sees_all: tuple[bool, ...] = ()
     """For each port, whether it has as many axes of real size as any other."""
-
-    constant: list[bool] = field(default_factory=list)
+    constant: tuple[bool, ...] = ()
+    views: tuple[Order, ...] = ()
 
     def __post_init__(self) -> None:
-        self.constant = [is_constant(port.value) for port in self.ports]
-        shapes = [port.value.shape or () for port in self.ports]
-        ranks = [len(shape) - shape.count(1) for shape in shapes]
-        most = max(ranks)
-        self.sees_all = [rank == most for rank in ranks]
-        self.add(Choice(tuple(natural(port.value) for port in self.ports), Recipe), 0)
+        seen = tuple([(natural(p.value), p.view, is_constant(p.value)) for p in self.ports])
+        own, self.views, self.constant, self.sees_all = _by_kind(seen)
+        self.add(own, 0)
 
     @property
     def bytes(self) -> int:
@@ -77,28 +75,44 @@ class Layer:
 
     def varies(self, port: int) -> bool:
         own = self.layouts[0][port]
-        return any(each[port] != own for each in self.layouts)
+        for each in self.layouts[1:]:  # noqa: SIM110 (a generator takes three times as long)
+            if each[port] != own:
+                return True
+        return False
 
     def add(self, choice: Choice, penalty: float) -> bool:
         """Holds a choice, unless it is known or cannot be reached. True if it is new."""
-        orders, alike = [layout.order for layout in choice.layouts], 0
+        last, alike = choice.layouts[-1].order, 0
         for index, held in enumerate(self.choices):
-            if held.layouts[-1].order != orders[-1]:
+            if held.layouts[-1].order != last:
                 continue
             if held.layouts == choice.layouts:
                 if penalty < self.penalties[index]:
                     self.choices[index], self.penalties[index] = choice, penalty
                 return False
-            alike += [layout.order for layout in held.layouts] == orders
+            alike += [*map(_order_of, held.layouts)] == [*map(_order_of, choice.layouts)]
         if len(self.choices) >= MAX_CHOICES or alike >= _MAX_SHAPES:
             return False
-        layouts = _through(tuple([port.view for port in self.ports]), choice.layouts)
-        if layouts is None:
+        if (layouts := _through(self.views, choice.layouts)) is None:
             return False
         self.choices.append(choice)
         self.layouts.append(layouts)
         self.penalties.append(penalty)
         return True
+
+
+_order_of = attrgetter("order")
+
+
+@lru_cache(maxsize=1 << 12)
+def _by_kind(
+    ports: tuple[tuple[Layout, Order, bool], ...],
+) -> tuple[Choice, tuple[Order, ...], tuple[bool, ...], tuple[bool, ...]]:
+    """What layers whose ports look alike share: choice 0, `views`, `constant` and `sees_all`."""
+    own, views, constant = zip(*ports)
+    ranks = [len(each.shape) - each.shape.count(1) for each in own]
+    most = max(ranks)
+    return Choice(own, Recipe), views, constant, tuple([rank == most for rank in ranks])
 
 
 @lru_cache(maxsize=1 << 12)
@@ -130,6 +144,8 @@ class Candidates:
         self.reasons: dict[Node, str | None] = {}
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
+        self._asked: set[object] = set()
+        self._judged: dict[object, tuple[Traits, float]] = {}
         self.limits = LayerLimits(stripped)
         if stripped.unsettled or self.limits.applies:
             self._add_scope_links()
@@ -296,10 +312,10 @@ class Candidates:
             return
         if len(layer.ports) > _MANY_PORTS and layer.signature:
             # An answer takes time for every port, so ports that would get the same do not ask.
-            question = layer.signature.operands[index], order, layout.shape
-            if question in layer.asked or any(each[index] == layout for each in layer.layouts):
+            question = layer, layer.signature.operands[index], order, layout.shape
+            if question in self._asked or any(each[index] == layout for each in layer.layouts):
                 return
-            layer.asked.add(question)
+            self._asked.add(question)
         try:
             for choice in self._offers(layer, index, Layout(order, layout.shape)):
                 if self._admit(layer, choice):
@@ -313,7 +329,7 @@ class Candidates:
             for choice in proposer(index, layout):
                 yield choice
                 ranks = [len(each.shape) for each in choice.layouts]
-                forbidden = self.costs.penalty(choice.traits) == FORBIDDEN
+                forbidden = bool(choice.traits) and self.costs.penalty(choice.traits) == FORBIDDEN
                 rank = min(self.limits.wanted_rank, max(ranks) - forbidden)
                 if 3 <= rank < max(ranks) and layer.signature:
                     port = index if ranks[index] == max(ranks) else ranks.index(max(ranks))
@@ -321,17 +337,26 @@ class Candidates:
                         yield from proposer(port, lower)
 
     def _admit(self, layer: Layer, choice: Choice) -> bool:
-        own, limit = layer.choices[0].layouts, self.context.max_rank
-        if any(
-            len(new.shape) > max(limit, len(old.shape)) for new, old in zip(choice.layouts, own)
-        ):
+        """Layers that look alike get the same offers, so each offer is judged once."""
+        own = layer.choices[0].layouts
+        offer = own, choice.layouts, choice.traits, layer.node and layer.constant
+        if (judged := self._judged.get(offer)) is None:
+            judged = self._judged[offer] = self._judge(layer, choice)
+        traits, penalty = judged
+        if penalty == FORBIDDEN:
             return False
-        if layer.node and (traits := self.limits.traits(own, choice, layer.constant)):
-            choice = choice._replace(traits=choice.traits + traits)
-        penalty = self.costs.penalty(choice.traits)
+        if traits != choice.traits:
+            choice = Choice(choice.layouts, choice.recipe, traits)
         faults = FAULT * self.limits.faults(layer.node, layer.signature, choice.layouts)
-        allowed = penalty != FORBIDDEN and faults <= layer.penalties[0]
-        return allowed and layer.add(choice, penalty + faults)
+        return faults <= layer.penalties[0] and layer.add(choice, penalty + faults)
+
+    def _judge(self, layer: Layer, choice: Choice) -> tuple[Traits, float]:
+        own, limit, traits = layer.choices[0].layouts, self.context.max_rank, choice.traits
+        if any(len(a.shape) > max(limit, len(b.shape)) for a, b in zip(choice.layouts, own)):
+            return traits, FORBIDDEN
+        if layer.node:
+            traits += self.limits.traits(own, choice, layer.constant)
+        return traits, self.costs.penalty(traits)
 
 
 def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:

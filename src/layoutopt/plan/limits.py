@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations, pairwise
 
 from layoutopt.ir.dims import divide, numel
-from layoutopt.ir.model import Node
+from layoutopt.ir.model import Model, Node
 from layoutopt.ir.orders import UNCHANGED, Layout, permuted
 from layoutopt.ops.lookup import plain_rule
-from layoutopt.ops.registry import OPS
+from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.options import Options
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.rules.choices import Choice
 from layoutopt.rules.letters import Signature, holds
@@ -25,7 +26,7 @@ class LayerLimits:
         self.usual_rank = stripped.usual_rank
         self.minds_moving = bool(options.target.price("layer-moved"))
         self.minds_reshaping = bool(options.target.price("layer-reshaped"))
-        self.recurs = any(OPS[node.op].recurrent for node in stripped.model.nodes())
+        self.recurs = stripped.recurs
         flattens = options.target.forbids("high-rank-layer")
         self.wanted_rank = min(
             self.usual_rank if flattens else _ANY_RANK, self.max_rank or _ANY_RANK
@@ -102,6 +103,21 @@ def keeps_its_axes(node: Node, allowed: Collection[int]) -> bool:
     return signature is None or _works_along(signature, own, allowed)
 
 
+def faults_of(model: Model, options: Options) -> int:
+    """How far a model is past the limits. One layer or Transpose outweighs all Reshapes."""
+    limit, axes, faults = options.max_rank or _ANY_RANK, options.target.axes, 0
+    for node in model.nodes() if options.max_rank or axes else ():
+        if node.cancelled or node.bodies or node.callee or node.op in ("Shape", "Size"):
+            continue
+        is_view = OPS[node.op].reshapes
+        values = filter(None, node.outputs if is_view else (*node.inputs, *node.outputs))
+        if any(len(v.shape or ()) > limit and not is_constant(v) for v in values):
+            faults += 1 if is_view else _LAYER_FAULT
+        if node.op in axes and not keeps_its_axes(node, axes[node.op]):
+            faults += _LAYER_FAULT
+    return faults
+
+
 def merged(layout: Layout, rank: int) -> Iterator[Layout]:
     """The same order in shapes of at most `rank`, made by merging neighbouring axes."""
     dims = layout.shape
@@ -110,4 +126,4 @@ def merged(layout: Layout, rank: int) -> Iterator[Layout]:
         yield Layout(layout.order, tuple(numel(dims[a:b]) for a, b in pairwise((0, *each, None))))
 
 
-_MOST_MERGES, _ANY_RANK = 64, 99
+_MOST_MERGES, _ANY_RANK, _LAYER_FAULT = 64, 99, 1 << 24

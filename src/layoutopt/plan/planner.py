@@ -19,6 +19,7 @@ from layoutopt.plan.strip import LayerGraph, Slot, Source
 from layoutopt.plan.tensors import Picks, TensorEdges
 from layoutopt.report import Rewritten
 from layoutopt.rules.choices import Recipe
+from layoutopt.util.lean_graphs import LeanGraph
 
 _BISECTIONS = 7
 
@@ -38,8 +39,6 @@ class Plan:
     regions: list[Region] = field(default_factory=list)
     proven: bool = True
     """No choice among the candidates has fewer Transposes, whatever bytes it moves."""
-    mends: bool = False
-    """It brings some layer or edge within the limits of the target."""
     traits: Counter[str] = field(default_factory=Counter)
     spare_bytes: int = 0
     """How many fewer bytes than the input model the result is sure to move."""
@@ -73,7 +72,6 @@ def make_plan(stripped: LayerGraph, spare_bytes: int = 0) -> Plan:
         plan.proven &= search.exact and reached.transposes <= search.least.transposes
         saved = (search.now.bytes - reached.bytes) * search.has_known_bytes
         plan.spare_bytes = max(plan.spare_bytes + saved, 0)
-        plan.mends |= reached.faults < search.now.faults
         search.outcome = outcome
     for search in searches:
         if search.outcome:
@@ -87,11 +85,10 @@ def regions(candidates: Candidates) -> list[Region]:
     Two layers bear on each other if both can change the layout of one tensor. So the regions are
     the components of the layer graph, once each edge is cut loose from the ends that cannot.
     """
-    stripped, varying = candidates.stripped, nx.Graph()
+    stripped, varying = candidates.stripped, LeanGraph()
     varying.add_nodes_from(stripped.unsettled)
-    ends = [candidates.readers.get(slot) for _, _, slot in stripped.layers.edges]
-    for layer, port in (*candidates.writers.values(), *filter(None, ends)):
-        if layer.varies(port):
+    for layer, port in (*candidates.writers.values(), *candidates.readers.values()):
+        if layer.ports[port].source and layer.varies(port):
             varying.add_edge(layer, layer.ports[port].source)
     position = {member: index for index, member in enumerate((*varying, *candidates.layers))}
     found = []

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -109,10 +109,9 @@ class Problem:
         for layer, variable in self.variables.items():
             table = _layer_table(tuple(layer.penalties), scale, layer.bytes * costs.by_rates)
             self.factors.append(Factor((variable,), table))
+        rates = cache(partial(costs.edge_rates, scale))
         for each in tensors:
-            self._add_tensor(
-                each, costs.edge_rates(scale, each.bytes, each.traits, each.scattering)
-            )
+            self._add_tensor(each, rates(each.bytes, each.traits, each.scattering))
 
     def _add_tensor(self, tensor: TensorEdges, rates: EdgeRates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
@@ -123,12 +122,18 @@ class Problem:
         """
         written = tensor.writer.layouts
         writer = self.variables[tensor.writer.layer] if tensor.writer.layer else None
+        if len(tensor.readers) == 1:  # by far the commonest case, and it pays for every order
+            ((layer, read, terms),) = tensor.readers
+            table = _edge_table(written, read, terms, tensor.limits, rates, (True,) * len(read))
+            self._add(writer, self.variables[layer] if layer else None, table)
+            return
         unpaid = {side.layouts[0].order for side in tensor.readers if side.layer is None}
         wanted_by: Counter[Order] = Counter()
         for side in tensor.readers:
             if side.layer:
                 wanted_by.update({layout.order for layout in side.layouts} - unpaid)
         helpers: dict[Order, int] = {}
+        first_readers = {side.layouts[0].order: side for side in reversed(tensor.readers)}
         for side in tensor.readers:
             reader = self.variables[side.layer] if side.layer else None
             orders = [layout.order for layout in side.layouts]
@@ -144,9 +149,7 @@ class Problem:
                     if order not in helpers:
                         helpers[order] = len(self.sizes)
                         self.sizes.append(2)
-                        before = next(
-                            (s for s in tensor.readers if s.layouts[0].order == order), None
-                        )
+                        before = first_readers.get(order)
                         made = (before.layouts[0], before.terms) if before else (layout, None)
                         making = _making_table(written, *made, tensor.limits, rates)
                         self._add(writer, helpers[order], making)

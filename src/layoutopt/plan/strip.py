@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-import networkx as nx
-
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import atoms_of, numel
 from layoutopt.ir.dtypes import IMPOSSIBLE_BYTES, is_packed, nominal_bytes
@@ -34,6 +32,7 @@ from layoutopt.ops.blocks import BLOCK_OPS, block_order
 from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
 from layoutopt.serde.sealing import annotated_names
+from layoutopt.util.lean_graphs import LeanDiGraph
 
 DEFAULT_MAX_RANK = 6
 """Unless the model has a higher rank already, or the caller sets another limit."""
@@ -127,17 +126,23 @@ class LayerGraph:
             0,
         )
         volumes = any(
-            OPS[n.op].channels_first and len(v.shape or ()) > 4
+            len(v.shape or ()) > 4
             for n in model.nodes()
+            if OPS[n.op].channels_first
             for v in n.outputs
             if v
         )
         self.usual_rank = 4 + volumes
+        self.recurs = any(OPS[op].recurrent for op in {node.op for node in model.nodes()})
+        self.minds_recurrences = self.recurs and options.target.forbids(
+            "recurrent-transpose-merged"
+        )
         self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
-        self.layers = nx.MultiDiGraph()
+        self.layers = LeanDiGraph()
         """Its nodes are the layers, the values that no layer writes, and the slots that no layer
-        reads, such as outputs. Each edge has its slot for a key, and a `use`."""
+        reads, such as outputs. An edge stands for all the uses between its two ends."""
+        self._types_only: set[Slot] = set()
         self.unsettled: dict[Source, None] = {}
         """The sources that have a Transpose on an edge, or a rank past the limit."""
         self.foldable: list[Node] = []
@@ -155,7 +160,8 @@ class LayerGraph:
 
     def is_used(self, slot: Slot, value: Value) -> bool:
         """False where only the type or shape of `value` is read."""
-        return bool(self.layers.has_edge(self.aliases[value].source.writer, reader_at(slot), slot))
+        ends = self.aliases[value].source.writer, reader_at(slot)
+        return slot not in self._types_only and self.layers.has_edge(*ends)
 
     def may_change(self, node: Node) -> bool:
         options = self.options
@@ -170,22 +176,26 @@ class LayerGraph:
         return unlimited or node.proto is None or selection.selects(node.label)
 
     def _scope(self, graph: Graph) -> None:
-        readers = Counter(graph.outputs)
+        reads: list[Value | None] = [*graph.outputs]
         for node in graph.nodes:
             if node.op in ("Shape", "Size") and self._reads_only_shape(node):
                 self.shape_readers.add(node)
             else:
-                for value in node.reads():
-                    readers[value] += 1
+                reads += node.reads() if node.bodies else node.inputs
         kept = [v for v in graph.values() if v.name in self.keep] if self.keep else []
-        readers.update(kept)
+        readers = Counter([*reads, *kept])
         for value in (*graph.inputs, *graph.initializers, *(c.inner for c in graph.captures)):
             self._start(value, graph)
         for node in graph.nodes:
+            if node.op == "Constant" and (constant := node.output(0)):
+                self._start(constant, graph)
+                continue
             if node in self.shape_readers or self._dissolve(node, readers):
                 continue
             for index, read in enumerate(node.inputs):
-                if read and not (index and node.op == "CastLike" and self.may_change(node)):
+                if index and node.op == "CastLike" and self.may_change(node):
+                    self._types_only.add((node, index))
+                elif read:
                     self._use((node, index), read)
             for outer, inner in node.captures if node.bodies else ():
                 self._use((inner, 0), outer)
@@ -208,11 +218,10 @@ class LayerGraph:
 
     def _use(self, slot: Slot, value: Value) -> None:
         if alias := self.aliases.get(value):
-            use = Use(slot, value, alias)
-            alias.source.uses.append(use)
-            self.layers.add_edge(alias.source.writer, reader_at(slot), slot, use=use)
+            alias.source.uses.append(Use(slot, value, alias))
+            self.layers.add_edge(alias.source.writer, reader_at(slot))
 
-    def _dissolve(self, node: Node, readers: Counter[Value]) -> bool:
+    def _dissolve(self, node: Node, readers: Counter[Value | None]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""
         op, family = node.op, OPS[node.op]
         moves = op == "Transpose" or op in BLOCK_OPS
@@ -273,14 +282,15 @@ class LayerGraph:
 
     def _marks_a_recurrence(self, node: Node) -> bool:
         """Whether it is the Transpose or Reshape by which the target knows a recurrent layer."""
+        if not self.minds_recurrences:
+            return False
         for op in ("Reshape", "Transpose")[node.op != "Reshape" :]:
             if node.op != op or (writer := node.reads()[0].producer) is None:
                 return False
             if op == "Transpose" and node.attribute("perm") != [0, 2, 1, 3]:
                 return False
             node = writer
-        both_ways = OPS[node.op].recurrent and node.attribute("direction") == "bidirectional"
-        return both_ways and self.options.target.forbids("recurrent-transpose-merged")
+        return OPS[node.op].recurrent and node.attribute("direction") == "bidirectional"
 
     def _view(self, node: Node, read: Value, written: Value) -> Order | None:
         """The order in which `node` writes what it reads, if that is proven."""

@@ -19,6 +19,8 @@ from layoutopt.rules.traits import LARGE_BYTES
 Picks = Mapping[Layer, int]
 """The index of a choice for each layer."""
 
+_FREE = Price()
+
 
 class Terms(NamedTuple):
     """What is particular to one edge."""
@@ -80,10 +82,14 @@ def _side(end: End | None, own: Layout, terms: Terms) -> Side:
     return Side(None, (own,), terms)
 
 
+_terms_of = lru_cache(maxsize=1 << 8)(Terms)
+"""Most edges have the same terms, and so share one tuple."""
+
+
 def _terms(use: Use, stripped: LayerGraph) -> Terms:
     alias, limit = use.alias, stripped.options.max_rank
     too_high = limit is not None and alias.rank > limit
-    return Terms(
+    return _terms_of(
         allowance(use, stripped),
         alias.transposes,
         alias.reshapes,
@@ -112,7 +118,7 @@ class TensorEdges:
         self.bytes = nominal_bytes(value) * self.runs
         self.degree = sum(atom.nominal > 1 for dim in value.shape or () for atom in atoms_of(dim))
         """How many dynamic dims other than a batch it grows with."""
-        self.writer = _side(candidates.writers.get(value), natural(value), Terms())
+        self.writer = _side(candidates.writers.get(value), natural(value), _terms_of())
         self.readers = [
             _side(candidates.readers.get(use.slot), use.layout, _terms(use, stripped))
             for use in source.uses
@@ -132,9 +138,14 @@ class TensorEdges:
         ]
 
     def changes(self, picks: Picks) -> bool:
-        return any(side.pick(picks) != side.layouts[0] for side in (self.writer, *self.readers))
+        for layer, layouts, _ in (self.writer, *self.readers):
+            if layer and layouts[picks[layer]] != layouts[0]:
+                return True
+        return False
 
     def price_now(self, costs: CostModel) -> Price:
+        if not self.source.nodes:
+            return _FREE
         terms = [side.terms for side in self.readers]
         absorbed = {side.layouts[0] for side in self.readers if side.terms.is_absorbed}
         absorbed -= {side.layouts[0] for side in self.readers if not side.terms.is_absorbed}
@@ -164,17 +175,18 @@ class TensorEdges:
                 orders[read.order] = needed
             reshapes[read] = needed.reshapes
             faults += needed.is_fault
-        count = sum(each.transposes for each in orders.values())
-        absorbed = sum(each.is_absorbed for each in orders.values())
-        blocks = sum(
-            len(each.route.steps) - each.transposes for each in orders.values() if each.route
-        )
+        count = absorbed = blocks = 0
+        for each in orders.values():
+            count, absorbed = count + each.transposes, absorbed + each.is_absorbed
+            blocks += len(each.route.steps) - each.transposes if each.route else 0
         return self._price(costs, count, absorbed, sum(reshapes.values()), blocks, faults)
 
     def _price(
         self, costs: CostModel, count: int, absorbed: int, reshapes: int, blocks: int, faults: int
     ) -> Price:
         cost, run = 0.0, count - absorbed
+        if not count and not faults and not (costs.by_rates and (reshapes or blocks)):
+            return _FREE
         if costs.by_rates:
             rates = costs.edge_rates(costs.rated, self.bytes, (), ())
             cost = run * rates.transpose + reshapes * rates.reshape + blocks * rates.blocks

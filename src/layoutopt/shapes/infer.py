@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
 import onnx
 
@@ -40,6 +41,8 @@ _SCALARS: dict[str, Type] = {
 _MAX_PASSED_BYTES = 1024
 """A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
 layout like any other tensor, so that it is not stored twice."""
+
+_producer_of = attrgetter("producer")
 
 _MAX_PASSES = 3
 _VISITS_PER_NODE = 20
@@ -97,7 +100,11 @@ class _Inference:
         for value in (*graph.inputs, *(inner for _, inner in graph.captures)):
             ranks.fill(value, is_model_input=is_main)
         for node in graph.nodes:
-            if again and _is_settled(node):
+            if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
+                values.set_stored(constant, self.budget)
+                if constant.data is not None:
+                    continue
+            elif again and (_is_settled(node) or self._stays_known(node)):
                 node.constrains_dims = False
                 continue
             if known := len(facts.bound):
@@ -135,7 +142,6 @@ class _Inference:
 
     def _node(self, node: Node, facts: Facts, graph: Graph) -> None:
         if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
-            values.set_stored(constant, self.budget)
             return
         for value in node.outputs:
             if value:
@@ -155,6 +161,16 @@ class _Inference:
             _assign(node, [_SCALARS.get(each.name, _NO_TYPE) for each in node.proto.attribute])
         elif not node.opaque and "." not in node.op:
             ask_onnx(node)
+
+    def _stays_known(self, node: Node) -> bool:
+        """Whether an earlier inference worked its one result out, from numbers alone."""
+        result = node.output(0)
+        if result is None or len(node.outputs) != 1 or node.bodies or node.callee:
+            return False
+        for value in (result, *node.reads()):
+            if value.data is None or value.data.dtype.hasobject:
+                return False
+        return self.budget.allows(result, values.MAX_COMPUTED_BYTES)
 
     def _call(self, node: Node, key: FunctionKey) -> list[Type]:
         signature = key, tuple(map(_type, node.inputs))
@@ -244,7 +260,7 @@ def _needed(graph: Graph) -> set[Node]:
     nodes = {value.producer for value in graph.outputs}
     for node in reversed(graph.nodes):
         if node in nodes:
-            nodes.update([value.producer for value in node.reads()])
+            nodes.update(map(_producer_of, node.reads()))
     return {node for node in nodes if node}
 
 

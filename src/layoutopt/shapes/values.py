@@ -1,13 +1,14 @@
 """The contents of small tensors: shape vectors, and constants computed from them."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from onnx import helper
 
 from layoutopt.files.weights import Array
-from layoutopt.ir.dims import bounded, nominal, numel, static, symbol
-from layoutopt.ir.dtypes import INDEX_TYPES, NUMPY_TYPES, nominal_bytes
+from layoutopt.ir.dims import Shape, bounded, nominal, numel, static, symbol
+from layoutopt.ir.dtypes import INDEX_TYPES, NUMPY_TYPES
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.rules.shapes import Evaluator
@@ -32,16 +33,21 @@ class FoldingBudget:
 
     def allows(self, value: Value, limit: int) -> bool:
         """Whether the contents of `value` may be held. If so, they are charged."""
-        shape = static(value.shape)
-        if shape is None or len(shape) > _MAX_RANK or value.dtype not in NUMPY_TYPES:
-            return False
-        size = nominal_bytes(value)
-        if not size and math.prod(filter(None, shape)) > limit:
-            return False
-        if size > min(limit, self.largest, max(self.left, _UNCHARGED_BYTES)):
+        size = _size_to_hold(value.dtype, value.shape, limit)
+        if size is None or size > self.largest or (size > self.left and size > _UNCHARGED_BYTES):
             return False
         self.left -= size
         return True
+
+
+@lru_cache(maxsize=1 << 12)
+def _size_to_hold(dtype: int, dims: Shape | None, limit: int) -> int | None:
+    """None unless it fits a numpy array of at most `limit` bytes."""
+    shape = static(dims)
+    if shape is None or len(shape) > _MAX_RANK or dtype not in NUMPY_TYPES:
+        return None
+    size = math.prod(shape) * helper.tensor_dtype_to_np_dtype(dtype).itemsize
+    return size if abs(size or math.prod(filter(None, shape))) <= limit else None
 
 
 def set_stored(value: Value, budget: FoldingBudget) -> None:

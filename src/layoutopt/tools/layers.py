@@ -11,7 +11,7 @@ from layoutopt.ir.names import Namer
 from layoutopt.ir.orders import Layout, as_perm, dims_of, natural, real_dims
 from layoutopt.options import settle
 from layoutopt.plan.planner import make_plan
-from layoutopt.plan.strip import LayerGraph, Slot
+from layoutopt.plan.strip import LayerGraph, Slot, reader_at
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.graphs import scope_titles, shown_dims, shown_shape
@@ -68,11 +68,12 @@ class _View:
     def add_stripped(self, stripped: LayerGraph) -> None:
         plan = make_plan(stripped)
         regions = {s: i for i, region in enumerate(plan.regions) for s in region.sources}
-        for _, reader, (slot, value, alias) in stripped.layers.edges(data="use"):
+        sources = dict.fromkeys(alias.source for alias in stripped.aliases.values())
+        for slot, value, alias in (use for source in sources for use in source.uses):
             source, own = alias.source, Layout(alias.order, dims_of(value))
             if not source.value.weight:
                 written = plan.made.get(source.value, natural(source.value))
-                self._edge(source.value, reader, value, source.graph).update(
+                self._edge(source.value, reader_at(slot), value, source.graph).update(
                     transposed=bool(alias.order),
                     perm=as_perm(dims_of(source.value), own),
                     planned_transposed=written.order != plan.wanted.get(slot, own).order,
