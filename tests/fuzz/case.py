@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import TensorProto as Types
 from onnx import helper, numpy_helper
 
 from layoutopt import AxisRule
@@ -64,8 +65,10 @@ class Case:
             array = numpy_helper.to_array(tensor)
             if array.size > MAX_SPELLED and np.array_equal(array, _filling(tensor)):
                 tensor.ClearField("raw_data")
+        nibbles = [tensor.name for tensor in _tensors(model) if tensor.data_type == Types.INT4]
+        _retype(model, nibbles, Types.INT8)  # the text form has no 4-bit numbers
         header = {"keywords": self.keywords, "trials": self.trials, "values": self.values}
-        header = {key: item for key, item in header.items() if item not in ({}, [{}])}
+        header = {k: v for k, v in (header | {"int4": nibbles}).items() if v and v != [{}]}
         text = onnx.printer.to_text(model).replace("= }", "= {}")  # as it prints empty strings
         return f"# {remark}\n# {json.dumps(header)}\n{text}\n"
 
@@ -76,7 +79,23 @@ class Case:
         for tensor in _initializers(model.graph):
             if np.prod(tensor.dims) > MAX_SPELLED > tensor.ByteSize():
                 tensor.CopyFrom(numpy_helper.from_array(_filling(tensor), tensor.name))
-        return cls(model, **json.loads(header.removeprefix("# ")))
+        header = json.loads(header.removeprefix("# "))
+        _retype(model, header.pop("int4", []), Types.INT4)
+        return cls(model, **header)
+
+
+def _tensors(model):
+    yield from _initializers(model.graph)
+    yield from (
+        each.t for node in all_nodes(model) for each in node.attribute if each.HasField("t")
+    )
+
+
+def _retype(model, names, dtype):
+    for tensor in _tensors(model):
+        if tensor.name in names:
+            array = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(dtype))
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
 def _target(given):

@@ -14,7 +14,8 @@ from layoutopt.rules.choices import In, Step, itself
 from .campaign import verdict_on
 from .generate import opsets_of
 
-_KEEP_THE_NODE = "Relu Dropout Add com.microsoft.BiasGelu Det MaxPool com.microsoft.QGemm"
+_KEEP_THE_NODE = """Relu Dropout Add com.microsoft.BiasGelu Det MaxPool com.microsoft.QGemm
+com.microsoft.MatMulNBits SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization"""
 """An op for each rule whose recipe is always the node as it was, which cannot go stale."""
 
 

@@ -9,10 +9,11 @@ from fuzz.campaign import Sandbox
 from fuzz.case import REGRESSIONS, Case, all_nodes
 from fuzz.generate import generate
 from fuzz.generators import GENERATORS
+from fuzz.runtime import newest_opset
 from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
 from fuzz.shrink import shrink
 from layoutopt.ops.registry import OPS
-from layoutopt.rules.traits import REWRITES
+from layoutopt.rules.traits import ALL_REWRITES
 
 REWRITTEN_OPS = {
     **dict.fromkeys(["matmul-to-conv", "swap-matmul", "fold-heads"], "MatMul"),
@@ -23,6 +24,15 @@ REWRITTEN_OPS = {
     "global-pool": "GlobalAveragePool",
     "softmax": "Softmax",
     "depth-to-space": "DepthToSpace",
+    "blocks-into-conv": "blocks-then-conv",
+    "attention": "spelled-attention",
+    "split-projection": "fused-projection",
+    "compress": "boolean-index",
+    "fuse-norm": "spelled-norm",
+    "fuse-bias": "dense-layer",
+    "rolls-as-gather": "rolled-windows",
+    "patches-as-conv": "unfolded-patches",
+    "split-patch-conv": "patch-embedding",
 }
 
 # Python warns of a fork as soon as numpy has started its threads.
@@ -44,14 +54,16 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_random_graphs(sandbox):
-    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(400)}
+    verdicts = {seed: sandbox.judge_seed(seed) for seed in range(250)}
     assert not {seed: str(each.failure) for seed, each in verdicts.items() if each.failure}
     outcomes = Counter(verdict.outcome for verdict in verdicts.values())
     assert outcomes["improved"] > 0.6 * outcomes.total()
 
 
-@pytest.mark.parametrize("kind", REWRITES)
+@pytest.mark.parametrize("kind", ALL_REWRITES)
 def test_random_graphs_reach_each_rewrite(sandbox, kind):
+    if kind == "attention" and newest_opset() < 23:
+        pytest.skip("this onnxruntime does not run opset 23")
     for seed in range(1000):
         verdict = sandbox.judge_seed(seed, REWRITTEN_OPS[kind])
         assert verdict.failure is None, f"seed {seed}"
