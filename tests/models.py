@@ -97,7 +97,7 @@ def kernels(model):
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = f"{folder}/fused.onnx"
         onnxruntime.InferenceSession(model.SerializeToString(), options)
-        return ops(onnx.load(options.optimized_model_filepath))
+        return ops(onnx.load(options.optimized_model_filepath, load_external_data=False))
 
 
 def tensors(model, sizes=SIZES[0]):

@@ -66,9 +66,9 @@ QUANTIZED = {
 def test_an_integer_product_stays_one(name, keywords):
     model = QUANTIZED[name]
     after = optimized(model, tolerance=0.051, **keywords).model
-    old, new = (sum(found[op] for op in FLOAT_PRODUCTS) for found in map(kernels, (model, after)))
-    assert new == 0 or new == old
-    assert kernels(after)["DynamicQuantizeMatMul"] == kernels(model)["DynamicQuantizeMatMul"]
+    old, new = kernels(model), kernels(after)
+    assert new.keys().isdisjoint(FLOAT_PRODUCTS)
+    assert new["DynamicQuantizeMatMul"] == old["DynamicQuantizeMatMul"]
 
 
 def test_a_transpose_that_stays_runs_on_the_integers():

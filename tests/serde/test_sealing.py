@@ -42,9 +42,9 @@ def test_nothing_is_renamed_in_the_body_of_an_unknown_op():
 FUNCTIONS = {
     "an older opset": """z = local.F(x, k) } <domain: "local", opset_import: ["" : 17]>
         F (p, g) => (q) { t = TO_LAST (p) u = LayerNormalization(t, g) q = TO_FIRST (u) }""",
-    "an omitted input": """z = local.F(x, pads) } <domain: "local", opset_import: ["" : 18]>
-        F (p, widths, fill, axes) => (q)
-        { t = TO_LAST (p) u = Pad(t, widths, fill, axes) q = TO_FIRST (u) }""",
+    "an omitted input": """z = local.F(x, steps) } <domain: "local", opset_import: ["" : 18]>
+        F (p, scales, sizes) => (q)
+        { t = TO_LAST (p) u = Resize(t, "", scales, sizes) q = TO_FIRST (u) }""",
     "an input omitted by one caller": """v = local.F(x, low) z = local.F(v) }
         <domain: "local", opset_import: ["" : 18]>
         F (p, least) => (q) { t = TO_LAST (p) u = Clip(t, least) q = TO_FIRST (u) }""",
@@ -63,7 +63,7 @@ def test_an_unusual_function_still_loads_and_holds_up_nothing_else(name):
         imports=LOCAL,
         ir_version=10,
         k=(3,),
-        pads=integers(0, 1, 2, 0, 0, 3, 0, 1),
+        steps=np.float32([1, 2, 3, 1]),
         low=np.float32(0.3),
         yes=np.array(True),
     )
@@ -73,12 +73,12 @@ def test_an_unusual_function_still_loads_and_holds_up_nothing_else(name):
 def test_a_sparse_initializer_of_a_body_keeps_its_readers():
     model = parse(
         f"""(float[n,3,4,5] x, bool c) => (float[n,3,4,5] y, float[?,?,?,?] z) {{
-        z = If (c) <then_branch = yes () => (float[?,?,?,?] p) {{ p = Sub(x, y) }},
-                    else_branch = no () => (float[?,?,?,?] q) {{ q = Abs(x) }}> {PAIR} }}""",
+        {PAIR} z = If (c) <then_branch = yes () => (float[?,?,?,?] p) {{ p = Sub(x, y) }},
+                    else_branch = no () => (float[?,?,?,?] q) {{ q = Abs(x) }}> }}""",
         k=(3,),
     )
     values, places = np.float32([2, 7]), integers(1, 3)
-    model.graph.node[0].attribute[0].g.sparse_initializer.append(
+    model.graph.node[-1].attribute[0].g.sparse_initializer.append(
         helper.make_sparse_tensor(
             numpy_helper.from_array(values, "y"), numpy_helper.from_array(places), [5]
         )
@@ -90,7 +90,7 @@ def test_an_output_that_is_declared_wrongly_still_passes_the_checker():
     """onnx cannot see the mistake through the shape arithmetic, so that must not be folded."""
     model = parse(
         """(float[2,4,5,3] x) => (float[6,20] y) {
-        a = TO_FIRST (x) b = Relu(a) c = TO_LAST (b) all = Shape(c) s = Gather(all, two)
+        a = TO_FIRST (x) b = Relu(a) c = TO_LAST (b) all = Shape(a) s = Gather(all, two)
         target = Concat <axis = 0> (s, rest) y = Reshape(c, target) }""",
         rest=integers(-1),
         two=integers(0, 1),

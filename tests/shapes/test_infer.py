@@ -15,8 +15,8 @@ NEEDS_SIX_COLUMNS = {
         else_branch = no () => (float[?,?,?,?] q) {{ q = Neg(a) }}>""",
     "loop": f"""Loop ("", wide, a) <body = step (int64 i, bool[1] c, float[?,?,?,?] old)
         => (bool[1] d, float[?,?,?,?] new) {{ d = Not(c) new = {WINDOW} }}>""",
-    "broadcast in a branch": """If (wide) <
-        then_branch = yes () => (float[?,?,?,?] p) { p = Add(a, row) },
+    "product in a branch": """If (wide) <
+        then_branch = yes () => (float[?,?,?,?] p) { p = MatMul(a, k) },
         else_branch = no () => (float[?,?,?,?] q) { q = Neg(a) }>""",
 }
 
@@ -27,13 +27,15 @@ def test_a_fact_of_a_body_that_may_not_run_stays_in_it(name):
         f"""(float[2,4,w,3] x) => (float[?,?,?,?] y, float[?,?,?,?] z, int64[1] cut) {{
             a = TO_FIRST (x) width = Shape <start = 3> (a) wide = GreaterOrEqual(width, six)
             z = {NEEDS_SIX_COLUMNS[name]}
-            cut = Min(width, six) b = Slice(a, one, cut, three) y = TO_LAST (b) }}""",
-        one=integers(1),
+            spare = Sub(width, five) cut = Max(spare, zero) b = Slice(a, cut, six, three)
+            y = TO_LAST (b) }}""",
         three=integers(3),
         six=integers(6),
-        row=(6,),
+        k=(6, 7),
+        zero=integers(0),
+        five=integers(5),
     )
-    assert left(model, sizes=[{"w": 5}, {"w": 6}]) <= 1
+    assert left(model, sizes=[{"w": 3}, {"w": 6}]) <= 1
 
 
 def test_a_window_may_be_larger_than_a_dynamic_input():
@@ -91,6 +93,18 @@ def test_any_dim_may_be_empty(body, keywords, opset):
     model = parse(f"(float[n,h,w,1] x) => ({result} y) {{ {body} }}", opset=opset)
     sizes = [{"n": 2, "h": 3, "w": 4} | {name: 0} for name in "nhw"]
     assert left(model, sizes=sizes, **keywords) < ops(model)["Transpose"]
+
+
+def test_a_product_over_what_may_be_empty_does_not_become_a_conv_that_refuses_it():
+    model = parse(
+        """(float[2,3,h,5] x) => (float[2,7,?,5] y) { top = ReduceMax <keepdims = 0> (x, others)
+        found = Greater(top, least) rows = Compress <axis = 2> (x, found)
+        a = TO_LAST (rows) b = MatMul(a, k) y = TO_FIRST (b) }""",
+        others=integers(0, 1, 3),
+        least=np.float32(9),
+        k=(3, 7),
+    )
+    assert left(model, rewrite_ops=True) == 0
 
 
 def beside_a_pair(lines, inputs="", outputs="", **weights):
