@@ -181,8 +181,9 @@ def rewrites():
         s = Reshape(t, windows); y = MatMul(s, dense)"""
     windows = {"grid": [1, 3, 8, 5, 8, 32], "windows": [15, 64, 32]}
     bounds = {"zero": [0], "one": [1], "three": [3], "end": [24]}
-    unfold = """i = Tanh(x); a = Reshape(i, grid); t = Transpose[0,2,1,3](a); c = Reshape(t, cells)
-        u = Transpose[0,3,2,1](c); s = Reshape(u, patches); y = MatMul(s, dense)"""
+    unfold = """i = Conv <pads = [1,1,1,1]> (x, k); a = Reshape(i, grid)
+        t = Transpose[0,2,1,3](a); c = Reshape(t, cells); u = Transpose[0,3,2,1](c)
+        s = Reshape(u, patches); y = MatMul(s, dense)"""
     patches = {"grid": [384, 2, 20, 2], "cells": [1, 32, 240, 4], "patches": [4, 240, 32]}
     heads = "m = MatMul(x, w); a = Reshape(m, heads); t = Transpose[0,2,1,3](a); y = Softmax(t)"
     fused = """m = MatMul(x, w); a = Reshape(m, pair); t = Transpose[2,0,3,1,4](a)
@@ -193,7 +194,7 @@ def rewrites():
         "fuse-norm": model(TOKENS, norm),
         "fuse-bias": model(TOKENS, "m = MatMul(x, w); a = Add(m, b); y = Relu(a)"),
         "rolls-as-gather": model((1, 24, 40, 32), roll, **windows, **bounds),
-        "patches-as-conv": model(IMAGE, unfold, dense=(32, 128), **patches),
+        "patches-as-conv": model(IMAGE, unfold, **patches),
         "split-patch-conv": model(
             (1, 3, 96, 160), "y = Conv <strides = [16,16]> (x, k)", k=(64, 3, 16, 16)
         ),

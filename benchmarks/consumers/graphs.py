@@ -6,7 +6,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-_SHORTHAND = {"ToFirst": "Transpose[0,3,1,2]", "ToLast": "Transpose[0,2,3,1]"}
+_SHORTHAND = {
+    "ToFirst": "Transpose[0,3,1,2]",
+    "ToLast": "Transpose[0,2,3,1]",
+    "LayerNorm(": "LayerNormalization <axis = -1, epsilon = 1e-5> (",  # RKNN knows no defaults
+}
 
 
 def graph(shape, body, opset=17, **constants):

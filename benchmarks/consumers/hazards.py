@@ -71,7 +71,7 @@ HAZARDS = {
     "batch-axis-moved": Hazard(
         graph(
             (3, 5, 8),
-            """a = Transpose[0,2,1](x); n = LayerNormalization(a, gain, bias)
+            """a = Transpose[0,2,1](x); n = LayerNorm(a, gain, bias)
             b = Transpose[0,2,1](n); m = MatMul(b, w); c = Transpose[0,2,1](m); s = Add(c, a)
             y = ReduceMax <axes = [1], keepdims = 0> (s)""",
             gain=(5,),
@@ -115,12 +115,14 @@ HAZARDS = {
     "mean-over-image-channels": Hazard(
         graph(
             (1, 3, 9, 13),
-            """a = Conv(x, first); b = ToLast(a); n = LayerNormalization(b, gain, bias)
-            c = ToFirst(n); y = Conv(c, second)""",
+            """a = Conv(x, first); b = ToLast(a); n = LayerNorm(b, gain, bias); c = ToFirst(n)
+            d = Conv <pads = [1,1,1,1]> (c, inner); e = ToLast(d); m = LayerNorm(e, gain, bias)
+            f = ToFirst(m); s = Add(c, f); y = Conv(s, second)""",
             opset=18,
             first=(8, 3, 3, 3),
             gain=(8,),
             bias=(8,),
+            inner=(8, 8, 3, 3),
             second=(4, 8, 3, 3),
         ),
         rewrites=("layer-norm",),

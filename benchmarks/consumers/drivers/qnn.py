@@ -31,10 +31,10 @@ def run(feeds, output_names):
     for key, value in {"ep.context_enable": "1", "ep.context_file_path": COMPILED}.items():
         options.add_session_config_entry(key, value)
     open_session(provider.EP_NAME, provider.get_library_path(), options, SETTINGS)
-    ops = [node.op_type for node in onnx.load(COMPILED).graph.node]
     kernels = [row for path in Path().glob("*_schematic.bin") for row in traffic(path)]
     if not kernels:
         raise RuntimeError("no part of the model was compiled for the NPU")
+    ops = [node.op_type for node in onnx.load(COMPILED).graph.node]
     memory_read, memory_written, chip_read, chip_written = map(sum, zip(*kernels))
     return None, {
         "traffic_bytes": chip_read + chip_written,
