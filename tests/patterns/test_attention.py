@@ -138,3 +138,22 @@ def test_an_older_export_gets_the_op_once_its_opset_is_raised():
     assert "Attention" not in ops(layoutopt.optimize(model, rewrite_ops=True).model)
     after = optimized(model, SIZES, rewrite_ops=True, opset=23).model
     assert (ops(after)["Attention"], after.opset_import[0].version) == (1, 23)
+
+
+def test_a_removal_that_rests_on_a_shared_name_is_owned_up_to_and_can_be_refused():
+    """The MatMuls broadcast one memory over a batch of queries, and the op does not."""
+    core = """kt = Transpose <perm = [0, 1, 3, 2]> (k) scores = MatMul(q, kt)
+        p = Softmax(scores) o = MatMul(p, v)"""
+    model = layer(core, memory="m", inputs=", float[n,s,10] m")
+    keywords = {"rewrite_ops": True, "skip_rewrite": "fold-heads"}
+    trusting = optimized(model, SIZES, **keywords)
+    distinct = optimized(model, SIZES, **keywords, distinct_dims=True)
+    assert trusting.report.after.transposes == 0 < distinct.report.after.transposes
+    (warning,) = trusting.report.warnings
+    assert "the dims named 'n'; --distinct-dims" in warning
+    assert not distinct.report.warnings
+    assert layoutopt.check(model, distinct.model)
+    with pytest.raises(layoutopt.RunError, match="disagree in the dims named 'n'"):
+        layoutopt.check(model, trusting.model)
+    explanation = layoutopt.explain(model, skip_rewrite="fold-heads")
+    assert f"with --rewrite-ops, {warning}" in explanation.warnings

@@ -65,18 +65,6 @@ def test_a_size_is_read_from_its_own_input_though_another_shares_its_name():
     assert layoutopt.check(model, result.model, inputs=unequal)
 
 
-def test_a_removal_that_rests_on_a_shared_name_is_owned_up_to_and_can_be_refused():
-    model = parse(
-        """(float[h,w,3] x, float[w,h,3] like) => (float[?,?,?] y) {
-            a = Transpose <perm = [1, 0, 2]> (x) s = Shape(like) b = Reshape(a, s)
-            c = Relu(b) y = Transpose <perm = [1, 0, 2]> (c) }"""
-    )
-    trusting, distinct = (optimized(model, distinct_dims=flag).report for flag in (False, True))
-    assert (trusting.after.transposes, distinct.after.transposes) == (0, 2)
-    assert "'h', 'w'; --distinct-dims" in trusting.warnings[0]
-    assert not distinct.warnings
-
-
 @pytest.mark.parametrize("opset", [13, 18])
 @pytest.mark.parametrize("keywords", [{}, {"rewrite_ops": True}])
 @pytest.mark.parametrize(

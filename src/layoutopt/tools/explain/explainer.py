@@ -59,7 +59,7 @@ class Inquiry:
             proven=report.proven,
             nominal_sizes=rests_on_nominal_sizes(self.optimized),
             trials=tuple(trials.made),
-            warnings=(*report.warnings, *trials.warnings),
+            warnings=(*report.warnings, *trials.caveats(report.warnings), *trials.warnings),
             cancelled=tuple(node.label for node in self.optimized.nodes() if node.cancelled),
             target=report.target,
             hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),

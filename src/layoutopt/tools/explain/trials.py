@@ -37,6 +37,17 @@ class Trials:
         self.warnings: list[str] = []
         self._removed: dict[Changes, set[Node]] = {}
         self._left: dict[Changes, int] = {}
+        self._warned: dict[str, tuple[str, ...]] = {}
+
+    def caveats(self, known: Collection[str]) -> list[str]:
+        """The warnings that each fix brings with it, other than the `known` ones."""
+        offered = {flags for fixes in self.fixes.values() for flags in fixes}
+        return [
+            f"with {flags}, {warning}"
+            for flags, warnings in self._warned.items()
+            for warning in warnings
+            if flags in offered and warning not in known
+        ]
 
     def search(self, changes: Sequence[OptionChange], blocking_ops: Collection[str | None]) -> None:
         """Tries each change, then combinations for the Transposes that no single one removes."""
@@ -106,7 +117,7 @@ class Trials:
         target, count = result.report.target, len(self.base.transposes)
         left = result.report.after.transposes - (target.after.cancelled if target else 0)
         self.made.append(Trial(flags, result.report.transposes_run))
-        self._left[changes] = left
+        self._left[changes], self._warned[flags] = left, result.report.warnings
         if left < count:
             model = import_draft(result._draft)
             if target and target.after.cancelled:
