@@ -18,20 +18,44 @@ from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.model import Rates
 
+_MOST_PASSES = 4
+
 _GAMBLES = frozenset({"split-projection"})
 """The patterns that pay only if the planner can make something of them."""
 
 
 def improve(model: Model, options: Options, progress: Progress) -> Outcome:
     """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up."""
-    driver = Driver(model, options, progress)
-    best = driver.replace_patterns(Outcome(model), options.rewrites & TARGET_REWRITES.keys())
-    if kernel_nodes(best.model, options.target):
-        return driver.finish(_for_channels_last(driver, best))
-    best = _with_patterns(driver, best)
-    if not options.distinct_dims:
-        best = _trusting_names(driver, best)
+    driver, best = Driver(model, options, progress), Outcome(model)
+    for _ in range(_MOST_PASSES):
+        rounds, best = best.rounds, _one_pass(driver, best)
+        if best.rounds == rounds or not _may_gain_again(driver, best):
+            break
     return driver.finish(best)
+
+
+def _one_pass(driver: Driver, start: Outcome) -> Outcome:
+    options = driver.options
+    best = driver.replace_patterns(start, options.rewrites & TARGET_REWRITES.keys())
+    if kernel_nodes(best.model, options.target):
+        return _for_channels_last(driver, best)
+    if options.distinct_dims or not shared_names(best.model):
+        return _with_patterns(driver, best)
+    # Attention may match only once names are trusted, and planning would take it apart before.
+    may_attend = may_match(best.model, options.rewrites & {"attention"})
+    unplanned = replace(best, model=copy_of(best.model)) if may_attend else None
+    best = _with_patterns(driver, best)
+    return _trusting_names(driver, best, unplanned or best)
+
+
+def _may_gain_again(driver: Driver, outcome: Outcome) -> bool:
+    """Planning can leave a pattern where there was none, or a kernel op in a new place."""
+    kinds = {SAME_OPS, *driver.options.rewrites}
+    if not any(transposes(outcome.model)):
+        kinds &= TARGET_REWRITES.keys()
+    return bool(kernel_nodes(outcome.model, driver.options.target)) or (
+        driver.replace_patterns(outcome, kinds) is not outcome
+    )
 
 
 def executed(model: Model, options: Options) -> Price:
@@ -86,19 +110,21 @@ def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
     return best
 
 
-def _trusting_names(driver: Driver, start: Outcome) -> Outcome:
+def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
     """The last resort, which the report owns up to: input dims of one name count as equal.
 
     It is for a cache, whose keys and values are separate inputs, so it is tried only where a
     pattern may match. The result then fails on inputs that the original took, which is worth it
     only if at least half of the Transposes go.
     """
-    if not (names := shared_names(start.model)) or not any(transposes(start.model)):
-        return start
+    if not (names := shared_names(start.model)) or not any(transposes(best.model)):
+        return best
     if not may_match(start.model, {SAME_OPS, *driver.options.rewrites} - {*TARGET_REWRITES}):
-        return start
+        return best
     model = replace(copy_of(start.model), trusts_names=True)
     infer_shapes(model, driver.options, again=True)
-    before = driver.price_of(model).transposes
+    before = driver.price_of(best.model).transposes
     trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))
-    return trusting if 2 * driver.price_of(trusting.model).transposes <= before else start
+    if _may_gain_again(driver, trusting):
+        trusting = _with_patterns(driver, trusting)
+    return trusting if 2 * driver.price_of(trusting.model).transposes <= before else best

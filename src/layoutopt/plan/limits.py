@@ -24,6 +24,7 @@ class LayerLimits:
             (value.shape[0] for value in inputs if len(value.shape or ()) > 1 and value.shape), 1
         )
         self.usual_rank = stripped.usual_rank
+        self.channels_last = options.target.kernel_layout == "channels-last"
         self.minds_moving = bool(options.target.price("layer-moved"))
         self.minds_reshaping = bool(options.target.price("layer-reshaped"))
         self.recurs = stripped.recurs
@@ -38,17 +39,18 @@ class LayerLimits:
 
         `own` are the input's layouts, and `constant` says which ports hold weights.
         """
-        found: Traits = ("layer-moved",) if self.minds_moving and not all(constant) else ()
+        pairs = [(old, new) for old, new, fixed in zip(own, choice.layouts, constant) if not fixed]
+        # Tokens that go back to being an image have the shape that such kernels want.
+        to_image = self.channels_last and all(
+            (len(a.shape), len(b.shape)) == (3, 4) for a, b in pairs
+        )
+        found: Traits = ("layer-moved",) if self.minds_moving and pairs and not to_image else ()
         if any(len(each.shape) > self.usual_rank for each in choice.layouts):
             found += ("high-rank-layer",)
-        if self.minds_reshaping and any(
-            Counter(old.shape) != Counter(new.shape) and not fixed
-            for old, new, fixed in zip(own, choice.layouts, constant)
-            if len(old.shape) > 1
-        ):
+        reshaped = (Counter(a.shape) != Counter(b.shape) for a, b in pairs if len(a.shape) > 1)
+        if self.minds_reshaping and not to_image and any(reshaped):
             found += ("layer-reshaped",)
-        moved = map(self._moves_batch, own, choice.layouts)
-        if any(moves and not fixed for moves, fixed in zip(moved, constant)):
+        if any(self._moves_batch(old, new) for old, new in pairs):
             found += ("batch-axis-moved",)
         return found
 

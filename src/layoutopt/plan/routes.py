@@ -4,6 +4,9 @@ from functools import lru_cache
 from itertools import chain, combinations, pairwise, permutations
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from layoutopt.ir.dims import numel
 from layoutopt.ir.names import Perm
 from layoutopt.ir.orders import Layout, Move, Order, between, finest_move, move, moved_unknowns
@@ -80,27 +83,38 @@ def _factored(perm: Perm, rank: int, barred: tuple[Perm, ...]) -> list[tuple[_Gr
     Each step is the one that brings the most pairs of axes together that end as neighbours.
     Moving one block of axes past another always gains a pair, so at rank 4 this ends with `perm`.
     """
-    neighbours = set(pairwise((-1, *perm, -2)))
-
-    def together(axes: tuple[int, ...]) -> int:
-        return len(neighbours.intersection(pairwise((-1, *axes, -2))))
-
-    axes, steps = tuple(range(len(perm))), []
-    while axes != perm and len(perm) <= _MOST_AXES:
-        options = (
-            (tuple(chain(*(groups[i] for i in each))), groups, each)
-            for size in range(2, min(rank, len(perm)) + 1)
-            for cuts in combinations(range(1, len(axes)), size - 1)
-            if (groups := tuple(axes[a:b] for a, b in pairwise((0, *cuts, None))))
-            for each in permutations(range(size))
-            if each not in barred
-        )
-        best = max(options, key=lambda option: together(option[0]), default=None)
-        if best is None or together(best[0]) <= together(axes):
+    count = len(perm)
+    if count > _MOST_AXES or not (options := _block_moves(count, rank, barred))[0]:
+        return []
+    moves, places = options
+    follower = np.empty(count + 1, int)  # `count` stands for both ends of the shape
+    follower[[count, *perm]] = [*perm, count]
+    axes, steps = np.arange(count + 1), []
+    while (together := (follower[np.roll(axes, 1)] == axes).sum()) <= count:
+        after = axes[places]
+        scores = (follower[np.roll(after, 1, axis=1)] == after).sum(axis=1)
+        if scores[best := scores.argmax()] <= together:
             return []
-        axes = best[0]
-        steps.append(best[1:])
+        cuts, each = moves[best]
+        steps.append((tuple(tuple(axes[a:b].tolist()) for a, b in pairwise(cuts)), each))
+        axes = after[best]
     return steps
+
+
+@lru_cache(maxsize=1 << 5)
+def _block_moves(
+    count: int, rank: int, barred: tuple[Perm, ...]
+) -> tuple[list[tuple[tuple[int, ...], Perm]], NDArray[np.int8]]:
+    """Each way to cut `count` axes into blocks and permute those, and where it takes axes from."""
+    moves = [
+        ((0, *cuts, count), each)
+        for size in range(2, min(rank, count) + 1)
+        for cuts in combinations(range(1, count), size - 1)
+        for each in permutations(range(size))
+        if each not in barred
+    ]
+    places = [[*chain(*(range(*cuts[i : i + 2]) for i in each)), count] for cuts, each in moves]
+    return moves, np.array(places, np.int8)
 
 
 @lru_cache(maxsize=1 << 12)

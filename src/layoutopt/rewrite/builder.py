@@ -39,9 +39,18 @@ class Builder:
         output: Value,
         attributes: Mapping[str, Any] | None = None,
     ) -> Value:
-        name = self.namer.fresh(f"{output.name}/{op}")
-        self.append(Node(op, name, [*inputs], [output], self.opset, edits=dict(attributes or {})))
+        self.append(self.node(op, inputs, output, attributes))
         return output
+
+    def node(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        output: Value,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> Node:
+        name = self.namer.fresh(f"{output.name}/{op}")
+        return Node(op, name, [*inputs], [output], self.opset, edits=dict(attributes or {}))
 
     def store(self, name: str, weight: Weight) -> Value:
         """A constant under a name that is free."""

@@ -8,9 +8,10 @@ from onnx import TensorProto
 
 from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import moved
+from layoutopt.ops.registry import OPS, is_view
 from layoutopt.rewrite.builder import Builder
 
-_CODES = (TensorProto.INT8, TensorProto.UINT8)
+_CODES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 _EXACT_SCALES = 1e-30, 1e30  # within these, code * scale / scale rounds back to the code
 
 
@@ -39,7 +40,7 @@ def skip_round_trips(graph: Graph, old: Graph, may_change: Callable[[Node], bool
 
 
 def _grid(node: Node) -> tuple[float, int, int] | None:
-    """The one float32 scale, the zero point and the 8-bit type of a node, if it has those."""
+    """The one float32 scale, the zero point and the narrow type of a node, if it has those."""
     scale, zero = node.input(1), node.input(2)
     if not scale or not zero or scale.data is None or zero.data is None or node.opaque:
         return None
@@ -69,3 +70,33 @@ def shield_quantized_gemms(graph: Graph, old: Graph, builder: Builder) -> None:
             at, inputs = graph.nodes.index(gemm), [gemm.inputs[0], copy, gemm.inputs[2]]
             shield = Node("Identity", "", [weight], [copy], graph.opset)
             graph.nodes[at : at + 1] = [shield, gemm.rewired(inputs, gemm.outputs)]
+
+
+def group_integer_reshapes(graph: Graph, builder: Builder) -> None:
+    """Puts each new Reshape of a QuantizeLinear's result between a dequantizer and a quantizer.
+
+    onnxruntime-qnn 2.7 leaves a bare one to the CPU, along with the Transpose beside it. Runtimes
+    drop such a pair, as they do the pairs that quantizers write round every Reshape.
+    """
+    quantizers: dict[Value | None, Node] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        codes, result = node.input(0), node.output(0)
+        if node.op == "QuantizeLinear" and _grid(node):
+            quantizers[result] = node
+        elif is_view(node.op) and codes and result and (source := quantizers.get(codes)):
+            quantizers[result] = source
+            if node.proto is None and OPS[node.op].reshapes and node.op != "Identity":
+                before, after = (
+                    builder.value(moved(each.name, None), TensorProto.FLOAT, each.shape)
+                    for each in (codes, result)
+                )
+                grid = source.inputs[1:]
+                nodes += [
+                    builder.node("DequantizeLinear", [codes, *grid], before),
+                    node.rewired([before, *node.inputs[1:]], [after]),
+                    builder.node("QuantizeLinear", [after, *grid], result),
+                ]
+                continue
+        nodes.append(node)
+    graph.nodes = nodes

@@ -23,7 +23,11 @@ from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.edges import Edges
 from layoutopt.rewrite.known import KnownValues
-from layoutopt.rewrite.quantized import shield_quantized_gemms, skip_round_trips
+from layoutopt.rewrite.quantized import (
+    group_integer_reshapes,
+    shield_quantized_gemms,
+    skip_round_trips,
+)
 from layoutopt.rewrite.reshapes import reshape
 from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes, Step
 
@@ -122,6 +126,8 @@ class _Scope:
         skip_round_trips(built, graph, self.stripped.may_change)
         if self.stripped.options.target.forbids("bare-quantized-gemm"):
             shield_quantized_gemms(built, graph, builder)
+        if self.stripped.options.target.forbids("bare-integer-reshape"):
+            group_integer_reshapes(built, builder)
         fold_biases(built, builder, self.named)
         sweep(built, graph, kept)
         return built

@@ -50,6 +50,7 @@ TRAITS = {
     "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
     "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
     "bare-quantized-gemm": "a Gemm with a quantized bias now reads its quantized weight directly",
+    "bare-integer-reshape": "a new Reshape of quantized data lies in no quantized group of its own",
     "conv-rows-as-batch": "a 1x1 Conv takes the rows of its image for a batch",
     "weight-on-left": "a weight becomes the first factor of its product",
     "matmul-as-gemm": "a MatMul becomes a Gemm",

@@ -31,6 +31,7 @@ def export_model(model: Model) -> Draft:
     exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
     shell = _copy(model.proto, without=("graph", "functions"))
     initializers = exporter.declare(model.graph, shell.graph)
+    shell.graph.value_info.extend(_call_results(model, shell.graph))
     for proto in model.proto.functions:
         graph = model.functions[proto.domain, proto.name, proto.overload]
         shell.functions.add().CopyFrom(exporter.function(graph) if graph.proto is proto else proto)
@@ -196,6 +197,21 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
             dims = [dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape]
             entries.append(helper.make_tensor_value_info(value.name, value.dtype, dims))
     return entries
+
+
+def _call_results(model: Model, out: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """onnx infers no type through a custom op in a function, and its checker then wants one."""
+    inside = (node for function in model.functions.values() for node in function.nodes)
+    if not any("." in node.op and not node.callee for node in inside):
+        return []
+    listed = {info.name for info in (*out.value_info, *out.output)}
+    return [
+        helper.make_tensor_value_info(value.name, value.dtype, [None] * len(value.shape))
+        for node in model.graph.nodes
+        if node.callee
+        for value in node.outputs
+        if value and value.dtype and value.shape is not None and value.name not in listed
+    ]
 
 
 def contradicts(
