@@ -71,7 +71,7 @@ def test_a_forbidden_trait_costs_a_transpose_that_fewest_removes(trait, tmp_path
 
 def test_each_trait_that_the_default_forbids_is_tested():
     portable = load_target("portable")
-    below = {"bare-quantized-gemm", "mean-over-image-channels"}
+    below = {"bare-integer-reshape", "bare-quantized-gemm", "mean-over-image-channels"}
     assert set(filter(portable.forbids, portable.traits)) == {*HAZARDS, *below}
 
 
@@ -94,6 +94,26 @@ def test_a_gemm_with_a_quantized_bias_does_not_come_to_read_its_weight_bare(targ
     )
     found = ops(optimized(model, target=target).model)
     assert (found["Transpose"], found["Identity"]) == (0, shields)
+
+
+@pytest.mark.parametrize(
+    ("target", "writer", "reader"),
+    [
+        ("portable", "DequantizeLinear", "QuantizeLinear"),
+        ("fewest", "QuantizeLinear", "DequantizeLinear"),
+    ],
+)
+def test_a_new_reshape_of_quantized_data_gets_a_group_of_its_own(target, writer, reader):
+    model = parse(
+        """(float[2,4,5,1] x) => (float[2,7,4,5] y) { q = QuantizeLinear(x, s, z)
+        a = TO_FIRST (q) d = DequantizeLinear(a, s, z) y = Conv(d, k) }""",
+        s=np.float32(0.05),
+        z=np.uint8(120),
+        k=(7, 1, 1, 1),
+    )
+    types = [node.op_type for node in optimized(model, target=target).model.graph.node]
+    at = types.index("Reshape")
+    assert types[at - 1 : at + 2] == [writer, "Reshape", reader]
 
 
 @pytest.mark.parametrize(
