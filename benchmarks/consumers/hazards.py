@@ -56,6 +56,21 @@ def _quantized_dense():
     )
 
 
+def _quantized_moves():
+    """Two Transposes that merge into one, with each op in a group as a quantizer leaves it."""
+    ops = ["Identity({})", "Sigmoid({})", "Transpose[0,2,1,3]({})", "Reshape({}, rows)"]
+    ops += ["Transpose[0,2,1]({})", "Softmax <axis = -1> ({})"]
+    lines, data = [], "x"
+    for index, op in enumerate(ops):
+        lines += [
+            f"r{index} = {op.format(data)}",
+            f"q{index} = QuantizeLinear(r{index}, step, zero)",
+        ]
+        data = "y" if op is ops[-1] else f"d{index}"
+        lines.append(f"{data} = DequantizeLinear(q{index}, step, zero)")
+    return graph((1, 4, 6, 10), ";".join(lines), step=2.0**-8, zero=np.uint8(0), rows=[1, 6, 40])
+
+
 HAZARDS = {
     "linear-enlarge-channels-last": _resize("linear", 2.0),
     "linear-shrink-channels-last": _resize("linear", 0.5),
@@ -68,6 +83,7 @@ HAZARDS = {
         graph((7, 5), "a = Transpose[1,0](x); y = Gemm(a, w, b)", w=(7, 3), b=(3,))
     ),
     "bare-quantized-gemm": Hazard(_quantized_dense()),
+    "bare-integer-reshape": Hazard(_quantized_moves()),
     "batch-axis-moved": Hazard(
         graph(
             (3, 5, 8),

@@ -17,14 +17,15 @@ FIXTURES = {path.stem: path for path in sorted(EXPORTS.glob("*.onnx"))}
 MODULES = {"opencv": ["cv2"], "mnn": ["_mnncengine"], "ncnn": ["ncnn", "pnnx"], "tract": ["tract"]}
 
 # What each runtime fails on before layoutopt has touched it.
+QUANTIZED = ["tflite_int8", "bare-integer-reshape", "bare-quantized-gemm"]
 UNSUPPORTED = {
     "opencv": ["keras_convlstm", "tflite_int8"],
-    "mnn": ["tflite_int8", "bare-quantized-gemm", "recurrent-transpose-merged"],
-    "ncnn": ["keras_convlstm", "tf2onnx_raw", "tflite_int8", "bare-quantized-gemm"],
-    "tract": ["keras_convlstm"],
+    "mnn": [*QUANTIZED, "recurrent-transpose-merged"],
+    "ncnn": [*QUANTIZED, "keras_convlstm", "tf2onnx_raw"],
+    "tract": ["keras_convlstm", "bare-integer-reshape"],
 }
 
-# One form for each way to go wrong: other numbers, a crash and an error.
+# Forms for each way to go wrong: other numbers, a crash and an error.
 FAULTS = [
     ("opencv", "nearest-resize-channels-last", "wrong numbers"),
     ("opencv", "bare-quantized-gemm", "cv2.error"),
