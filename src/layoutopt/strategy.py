@@ -28,8 +28,10 @@ def improve(model: Model, options: Options, progress: Progress) -> Outcome:
     """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up."""
     driver, best = Driver(model, options, progress), Outcome(model)
     for _ in range(_MOST_PASSES):
+        # A kernel op that is lowered in rank is one no longer, and leaves its Transposes behind.
+        had_kernels = bool(kernel_nodes(best.model, options.target))
         rounds, best = best.rounds, _one_pass(driver, best)
-        if best.rounds == rounds or not _may_gain_again(driver, best):
+        if best.rounds == rounds or not (had_kernels or _may_gain_again(driver, best)):
             break
     return driver.finish(best)
 

@@ -88,6 +88,7 @@ def _appended(b, x, length):
     past = operand(b, x.dtype, with_dim(x.shape, 2, length), range(4), constant=0.05)
     y = b.op("Concat", *[past, x][:: b.pick(1, 1, 1, 1, -1)], axis=spelled(b, 2, 4))
     b.loose += [replace(y, home=(0, 1, 2, 3))] * b.chance(0.7)
+    b.loose += [b.op("Shape", y)] if b.chance(0.15) else []
     return y
 
 

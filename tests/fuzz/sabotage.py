@@ -14,7 +14,7 @@ from layoutopt.rules.choices import In, Step, itself
 from .campaign import verdict_on
 from .generate import opsets_of
 
-_KEEP_THE_NODE = """Relu Dropout Add com.microsoft.BiasGelu Det MaxPool com.microsoft.QGemm
+_KEEP_THE_NODE = """Relu Dropout Add com.microsoft.BiasGelu Det MaxPool PRelu com.microsoft.QGemm
 com.microsoft.MatMulNBits SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization"""
 """An op for each rule whose recipe is always the node as it was, which cannot go stale."""
 
@@ -52,6 +52,11 @@ def targets():
         yield from ((flipped, [op]) for op in ops if op != "ConstantOfShape")  # it has no operand
 
 
+def verdict_in_any_form(case, **keywords):
+    """The verdict for the target that forbids no form, so that every rule has its turn."""
+    return verdict_on(replace(case, keywords=case.keywords | {"target": "fewest", **keywords}))
+
+
 def verdict_when_broken(fault, ops, case):
     """The verdict on a case while the rule for `ops` gives the recipes of `fault`."""
 
@@ -66,7 +71,7 @@ def verdict_when_broken(fault, ops, case):
         return replace(rule, proposers=proposers) if node.op in ops else rule
 
     with mock.patch.object(candidates, "rule_for", broken_rule_for):
-        return verdict_on(case)
+        return verdict_in_any_form(case)
 
 
 def hunt(sandbox, fault, ops, limit):
@@ -78,7 +83,7 @@ def hunt(sandbox, fault, ops, limit):
         if (
             failure
             and failure.kind in _SYMPTOMS[fault]
-            and not sandbox.judge_seed(seed, op).failure
+            and not sandbox.judge_seed(seed, op, verdict_in_any_form).failure
         ):
             return seed + 1, failure
     return None

@@ -1,5 +1,7 @@
 """Small models on which a pattern or a rewrite could easily give a wrong or a worse result."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -7,6 +9,7 @@ from onnx import TensorProto, helper
 import layoutopt
 from fuzz.case import Case
 from fuzz.runtime import newest_opset
+from layoutopt.target.loader import load_target
 from models import integers, needs_attention, ops, optimized, parse, run, signed
 
 HEADS = "Transpose <perm = [0, 2, 1, 3]>"
@@ -106,3 +109,25 @@ def test_a_fixture_holds_four_bit_weights():
     text = "() => (float[1,3] y) { y = DequantizeLinear(w, scale) }"
     case = Case(parse(text, opset=21, ir_version=10, w=nibbles, scale=np.float32(2)))
     assert run(Case.from_text(case.to_text("")).model, {})[0].tolist() == [[2, -4, 6]]
+
+
+@needs_attention
+def test_a_cache_that_is_measured_first_still_goes_into_the_op():
+    core = """all_k = Concat <axis = 2> (past_k, k) all_v = Concat <axis = 2> (past_v, v)
+        sizes = Shape <start = 2, end = 3> (all_k) row = ConstantOfShape(sizes)
+        mask = Add(row, column) o = Attention(q, all_k, all_v, mask)"""
+    model = attention(", float[n,3,p,4] past_k, float[n,3,p,4] past_v", core, column=(5, 1))
+    after = optimized(pinned(model, n=2, t=5, s=7), [{"p": 6}, {"p": 0}]).model
+    assert ops(after)["Transpose"] == 0
+
+
+def test_a_kernel_op_that_is_lowered_in_rank_leaves_no_transposes_behind():
+    model = parse(
+        """(float[4,8,3] x) => (float[1,1,2] y) {
+            p = Softmax <axis = 2> (x) turned = Transpose <perm = [2, 0, 1]> (p)
+            cut = CenterCropPad(turned, sizes) a = Transpose <perm = [0, 2, 1]> (cut)
+            y = Transpose <perm = [0, 2, 1]> (a) }""",
+        sizes=integers(1, 1, 2),
+    )
+    target = replace(load_target("qnn"), kernel_ops=("Softmax",))
+    assert optimized(model, target=target, max_rank=2).report.after.transposes == 0

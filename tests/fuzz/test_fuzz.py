@@ -1,19 +1,20 @@
 """The quick form of the fuzzer, and the replay of what it has found."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 
 import layoutopt
-from fuzz.campaign import Sandbox
+from fuzz.campaign import Sandbox, verdict_on
 from fuzz.case import REGRESSIONS, Case, all_nodes
 from fuzz.generate import generate
 from fuzz.generators import GENERATORS
 from fuzz.runtime import newest_opset
-from fuzz.sabotage import hunt, stale, targets, verdict_when_broken
+from fuzz.sabotage import hunt, stale, targets, verdict_in_any_form, verdict_when_broken
 from fuzz.shrink import shrink
 from layoutopt.ops.registry import OPS
-from layoutopt.rules.traits import ALL_REWRITES
+from layoutopt.rules.traits import ALL_REWRITES, REWRITES
 
 REWRITTEN_OPS = {
     **dict.fromkeys(["matmul-to-conv", "swap-matmul", "fold-heads"], "MatMul"),
@@ -64,8 +65,9 @@ def test_random_graphs(sandbox):
 def test_random_graphs_reach_each_rewrite(sandbox, kind):
     if kind == "attention" and newest_opset() < 23:
         pytest.skip("this onnxruntime does not run opset 23")
+    judge = partial(verdict_in_any_form, rewrite_ops=True) if kind in REWRITES else verdict_on
     for seed in range(1000):
-        verdict = sandbox.judge_seed(seed, REWRITTEN_OPS[kind])
+        verdict = sandbox.judge_seed(seed, REWRITTEN_OPS[kind], judge)
         assert verdict.failure is None, f"seed {seed}"
         if kind in verdict.rewrites:
             return
@@ -97,11 +99,11 @@ def broken_softmax(case):
 
 def test_a_failure_shrinks_to_a_fixture_that_still_fails(sandbox):
     cases = (generate(seed, "Softmax") for seed in range(500))
-    for case in (case for case in cases if len(case.model.graph.node) > 10):
+    for case in (case for case in cases if 10 < len(case.model.graph.node) < 16):
         if failure := sandbox.judge(case, broken_softmax).failure:
             break
     small, failure = shrink(case, failure, sandbox, broken_softmax)
     replayed = Case.from_text(small.to_text(failure))
     assert len(list(all_nodes(replayed.model))) <= 6
     assert sandbox.judge(replayed, broken_softmax).failure.kind == failure.kind
-    assert sandbox.judge(replayed).outcome == "improved"
+    assert sandbox.judge(replayed, verdict_in_any_form).outcome == "improved"

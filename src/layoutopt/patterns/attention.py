@@ -18,7 +18,7 @@ from layoutopt.patterns.matching import (
     pattern,
     scalar,
 )
-from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, itself
+from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
 
 
@@ -178,10 +178,18 @@ def _cache(node: Node, site: Site) -> Recipe | None:
             or axis_of(join, 0, 4) != 2
         ):
             return None
-        if node.inputs.count(joined) > 1 or any(
-            reader in earlier for reader in site.readers[joined]
-        ):
+        if node.inputs.count(joined) > 1:
             return None
+        for reader in (each for each in site.readers[joined] if each in earlier):
+            sizes = reader.output(0)
+            if (
+                reader.op != "Shape"
+                or not site.may_change(reader)
+                or not sizes
+                or sizes.data is None
+            ):
+                return None
+            site.others[reader] = [Step("Identity", [Sizes(tuple(sizes.data))], [Out(0)])]
         site.others[join] = []
     if all(input_shape(keys, index)[2] != input_shape(values, index)[2] for index in (0, 1)):
         return None  # only the sums of their lengths are sure to agree
