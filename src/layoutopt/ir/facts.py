@@ -13,6 +13,7 @@ from layoutopt.ir.dims import (
     divide,
     monomial,
     nominal,
+    opaque,
     symbol,
     zero_factors,
 )
@@ -85,7 +86,10 @@ class Facts:
             part = symbol(nominal=rest.atoms[0].nominal / divisor)
             self.bound[rest.atoms[0]] = part * divisor
             return part * rest.coefficient
-        return symbol(nominal=max(nominal(rest) / (nominal(divisor) or 1), 1))
+        size = max(nominal(rest) / (nominal(divisor) or 1), 1)
+        if isinstance(rest, int) and isinstance(divisor, int):
+            return symbol(nominal=size)
+        return opaque("quotient", (rest, divisor), size)  # one atom in every pass
 
     def _define(self, left: Dim, right: Dim) -> bool:
         """If one side is a lone atom, it is the other side. Of two, the younger gives way."""

@@ -174,6 +174,8 @@ class Candidates:
         try:
             if not self.stripped.may_change(node):
                 raise Unknown("it is excluded")
+            if self.limits.holds_group(node):
+                raise Unknown("Qualcomm's compiler lowers such a quantized group only as it stands")
             rule = rule_for(node, self.context_of(node), self.custom)
             writes = [value for index in rule.outputs if (value := node.outputs[index])]
             if not all(map(self._writes_source, writes)):

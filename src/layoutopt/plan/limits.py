@@ -54,6 +54,17 @@ class LayerLimits:
             found += ("batch-axis-moved",)
         return found
 
+    def holds_group(self, node: Node) -> bool:
+        """Whether it quantizes or dequantizes above the rank of NPUs, with no limit to lower it to.
+
+        Moving it would leave some of its neighbours at that rank, and no Transpose between them.
+        """
+        if self.max_rank or self.wanted_rank == _ANY_RANK:
+            return False
+        family, result = OPS[node.op], node.output(0)
+        rank = len(result.shape or ()) if result else 0
+        return (family.quantizes or family.dequantizes) and rank > _NPU_RANK
+
     def _moves_batch(self, old: Layout, new: Layout) -> bool:
         if len(old.shape) < 3 or old.shape[0] != self.batch:
             return False
@@ -128,4 +139,5 @@ def merged(layout: Layout, rank: int) -> Iterator[Layout]:
         yield Layout(layout.order, tuple(numel(dims[a:b]) for a, b in pairwise((0, *each, None))))
 
 
-_MOST_MERGES, _ANY_RANK, _LAYER_FAULT = 64, 99, 1 << 24
+_MOST_MERGES, _LAYER_FAULT = 64, 1 << 24
+_NPU_RANK, _ANY_RANK = 5, 99
