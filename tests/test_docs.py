@@ -154,8 +154,7 @@ def test_the_recipe_for_a_decoder(readers_folder, capsys):
     dims = [d for i in onnx.load("fixed.onnx").graph.input for d in i.type.tensor_type.shape.dim]
     assert all(dim.dim_value for dim in dims)
     fused = ops(onnx.load("fused.onnx"))
-    assert (fused["Attention"], fused["Softmax"]) == (1, 0)
-    assert fused["Transpose"] <= 1
+    assert (fused["Attention"], fused["Transpose"]) == (1, 0)
 
 
 def test_the_recipes_for_exporters(readers_folder, capsys):

@@ -69,12 +69,22 @@ def layouts():
         "a = Reshape(i, flat); t = Transpose[0,2,1](a)",
         "c = Transpose[0,2,1](m); o = Reshape(c, image)",
     )
-    unmerged = on_pixels("t = ToLast(i)", "o = ToFirst(m)")
     yield (
         "kernel_layout",
         Pair("the Transposes go beside the Convs", NPUS + CONVERTERS, apart, beside),
     )
-    yield "layer-reshaped", Pair("a MatMul merges height and width", NPUS, unmerged, beside)
+    norm = "n = LayerNorm(t, gain, bias); m = Tanh(n)"
+    apart = between_convs(f"t = ToLast(i); {norm}; o = ToFirst(m)")
+    merged = between_convs(
+        f"a = ToLast(i); t = Reshape(a, rows); {norm}; c = Reshape(m, last); o = ToFirst(c)"
+    )
+    yield "layer-reshaped.norm", Pair("height and width merge", (*NPUS, "mnn"), apart, merged)
+    shuffle = (
+        "a = ToLast(i); s = Reshape(a, pairs); t = {}(s); c = Reshape(t, last); o = ToFirst(c)"
+    )
+    apart = between_convs(shuffle.format("Transpose[0,1,2,4,3]"), pairs=[1, 24, 40, 2, 16])
+    merged = between_convs(shuffle.format("Transpose[0,2,1]"), pairs=[960, 2, 16])
+    yield "layer-reshaped.shuffle", Pair("height and width merge", NPUS, apart, merged)
     yield (
         "layer-moved",
         Pair(
