@@ -24,6 +24,13 @@ from layoutopt.rules.traits import REWRITES
 
 ORIGINAL, CONTROL = "original", "control"
 MIN_ROUNDS = 5
+MODES = {
+    "default": {},
+    "onnxruntime": {"target": "onnxruntime"},
+    "openvino": {"target": "openvino"},
+    "rewrite": {"rewrite_ops": True},
+    "attention": {"rewrite_ops": True, "opset": 23},
+}
 
 
 def load_onnxruntime(path, feeds, level):
@@ -47,9 +54,10 @@ RUNTIMES = {
 
 def variants(args, used_kinds):
     """The keywords of `optimize` for each variant that is asked for."""
-    wanted = {"default": {}} if "default" in args.modes else {}
-    if "rewrite" in args.modes:
-        wanted["rewrite"] = {"rewrite_ops": True, "skip_rewrite": args.skip_rewrite}
+    wanted = {mode: dict(MODES[mode]) for mode in args.modes}
+    for options in wanted.values():
+        if options.get("rewrite_ops"):
+            options["skip_rewrite"] = args.skip_rewrite
     for kind in used_kinds:
         wanted[f"no {kind}"] = {"rewrite_ops": True, "skip_rewrite": [*args.skip_rewrite, kind]}
     return wanted
@@ -165,8 +173,7 @@ def markdown(results, runtimes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     common.add_model_arguments(parser)
-    modes = ["default", "rewrite"]
-    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES)[:-1])
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
     parser.add_argument(
         "--skip-rewrite",

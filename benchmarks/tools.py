@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import common
@@ -26,6 +27,12 @@ def run_layoutopt(source, target, **options):
 
 def run_layoutopt_rewrite(source, target):
     return run_layoutopt(source, target, rewrite_ops=True)
+
+
+def run_layoutopt_probe(source, target):
+    import layoutopt
+
+    layoutopt.probe(source).save(target)
 
 
 def run_onnxruntime(source, target):
@@ -68,6 +75,11 @@ TOOLS = {
     "onnxslim": run_onnxslim,
     "tf2onnx": run_tf2onnx,
 }
+VARIANTS = {
+    "layoutopt-probe": run_layoutopt_probe,
+    **{f"layoutopt-{name}": partial(run_layoutopt, target=name) for name in ("qnn", "tflite")},
+}
+"""Measured only when they are asked for."""
 
 TINY_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -80,7 +92,7 @@ tiny (float[1,2,3,4] x) => (float[1,2,3,4] y) {
 
 
 def add_arguments(parser, default):
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=default)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS | VARIANTS, default=default)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each; the fastest counts")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for all runs of one")
     parser.add_argument(
@@ -140,13 +152,14 @@ def watch_memory(gigabytes):
 
 def measure_here(tool, source, target, repeats):
     """A tiny model goes first, so that imports and other one-off work are not timed."""
+    run = (TOOLS | VARIANTS)[tool]
     with tempfile.TemporaryDirectory() as scratch:
-        TOOLS[tool](write_tiny_model(scratch), f"{scratch}/out.onnx")
+        run(write_tiny_model(scratch), f"{scratch}/out.onnx")
     figures = {"idle_bytes": peak_bytes()}
     wall, cpu = [], []
     for _ in range(repeats):
         start, cpu_start = time.perf_counter(), time.process_time()
-        figures |= TOOLS[tool](source, target) or {}
+        figures |= run(source, target) or {}
         wall.append(time.perf_counter() - start)
         cpu.append(time.process_time() - cpu_start)
         figures.setdefault("peak_bytes", peak_bytes())

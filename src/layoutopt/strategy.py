@@ -94,9 +94,27 @@ def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
 
 
 def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
+    """The Attention op fixes the layout of its operands, so it can leave more Transposes than the
+    MatMuls would. It runs faster than their other forms, and so wins a tie."""
+    kinds = driver.options.rewrites
+    if "swap-matmul" not in kinds or not may_match(start.model, kinds & {"attention"}):
+        return _replaced_and_planned(driver, start, kinds)
+    fused = _replaced_and_planned(driver, replace(start, model=copy_of(start.model)), kinds)
+    price = driver.price_of(fused.model)
+    if price.transposes <= 1:
+        return fused
+    other = _replaced_and_planned(driver, start, kinds - {"attention"})
+    return other if _is_far_better(driver, driver.price_of(other.model), price) else fused
+
+
+def _is_far_better(driver: Driver, new: Price, old: Price) -> bool:
+    """Whether `new` wins by more than bytes."""
+    return driver.costs.rank(new)[:2] < driver.costs.rank(old)[:2]
+
+
+def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str]) -> Outcome:
     """Patterns are replaced first, since planning would change them past recognition."""
-    costs, kinds = driver.costs, driver.options.rewrites
-    price = driver.price_of(start.model)
+    costs, price = driver.costs, driver.price_of(start.model)
     if not price.transposes:
         return driver.remove_transposes(start)
     sure = driver.replace_patterns(start, {SAME_OPS, *kinds} - {*_GAMBLES, *TARGET_REWRITES})
@@ -107,7 +125,7 @@ def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
     if bold is not sure:
         other = driver.remove_transposes(bold)
         new, old = driver.price_of(other.model), driver.price_of(best.model)
-        if costs.is_better(new, price) and costs.rank(new)[:2] < costs.rank(old)[:2]:
+        if costs.is_better(new, price) and _is_far_better(driver, new, old):
             return other
     return best
 

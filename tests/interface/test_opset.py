@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from layoutopt import OptionError, optimize
-from models import left, optimized, parse
+from models import integers, left, ops, optimized, parse
 
 SOFTMAX = """(float[n,3,4,5] x) => (float[n,3,4,5] y)
     { a = TO_LAST (x) b = Mul(a, k) c = Softmax <axis = 3> (b) y = TO_FIRST (c) }"""
@@ -41,3 +41,15 @@ def test_raising_the_opset_is_a_change_even_if_no_transpose_goes():
 def test_an_opset_out_of_reach_is_refused(opset):
     with pytest.raises(OptionError, match="between the model's, 18, and"):
         optimize(parse(SOFTMAX, k=(3,)), opset=opset)
+
+
+@pytest.mark.parametrize(("axis", "flattens"), [(2, 0), (1, 1)])
+def test_a_softmax_over_the_last_axis_stays_whole_though_onnx_misses_its_rank(axis, flattens):
+    model = parse(
+        f"""(float[n,12] x) => (float[n,3,4] y) {{ s = Shape(x) b = Gather(s, first)
+        all = Concat <axis = 0> (b, rest) r = Reshape(x, all) y = Softmax <axis = {axis}> (r) }}""",
+        opset=11,
+        first=integers(0),
+        rest=integers(3, 4),
+    )
+    assert ops(optimized(model, opset=18).model)["Flatten"] == flattens

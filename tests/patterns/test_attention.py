@@ -140,6 +140,20 @@ def test_an_older_export_gets_the_op_once_its_opset_is_raised():
     assert (ops(after)["Attention"], after.opset_import[0].version) == (1, 23)
 
 
+def test_the_op_is_left_out_where_the_matmuls_leave_fewer_transposes():
+    """The operands come with their tokens last, and the result is wanted so."""
+    turn = "Transpose <perm = [0, 1, 3, 2]>"
+    model = parse(
+        f"""(float[2,3,4,5] a, float[2,3,4,7] kt, float[2,3,6,7] c) => (float[2,3,6,5] y)
+        {{ q = {turn} (a) v = {turn} (c) s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, v)
+        y = {turn} (o) }}""",
+        opset=23,
+        ir_version=11,
+    )
+    found = ops(optimized(model, rewrite_ops=True).model)
+    assert (found["Attention"], found["Transpose"]) == (0, 1)
+
+
 def test_a_removal_that_rests_on_a_shared_name_is_owned_up_to_and_can_be_refused():
     """The MatMuls broadcast one memory over a batch of queries, and the op does not."""
     core = """kt = Transpose <perm = [0, 1, 3, 2]> (k) scores = MatMul(q, kt)

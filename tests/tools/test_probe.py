@@ -153,3 +153,10 @@ def test_the_command_keeps_external_data(tmp_path, capsys):
     results = run(onnx.load(target), {"x": np.ones((1, 5, 7, 3), "f4")})
     weight = numpy_helper.to_array(channels_last_model().graph.initializer[0])
     np.testing.assert_allclose(results["w1_summary"], expected(weight), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["probed.onnx", "probed.textproto"])
+def test_the_file_holds_the_same_nodes_as_the_model_in_memory(tmp_path, name):
+    onnx.save(channels_last_model(), tmp_path / "model.onnx")
+    layoutopt.probe(tmp_path / "model.onnx").save(tmp_path / name)
+    assert onnx.load(tmp_path / name) == layoutopt.probe(channels_last_model()).model

@@ -1,6 +1,6 @@
 """A model that is ready to be written, but whose weights have not been copied or permuted yet."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -60,10 +60,12 @@ class Draft:
     nodes: list[onnx.NodeProto]
     initializers: list[TensorProto | PendingTensor]
     folder: Path | None
+    insertions: wire.Insertions = field(default_factory=dict)
+    """Further nodes, too many to hold in memory. `outline` leaves them out."""
 
     def build(self) -> onnx.ModelProto:
         """A new model that holds all its weights, but for external ones that have no folder."""
-        model = self._without_initializers()
+        model = self._without_initializers(self.insertions)
         for tensor in self.initializers:
             built = tensor.build() if isinstance(tensor, PendingTensor) else tensor
             model.graph.initializer.add().CopyFrom(built)
@@ -75,7 +77,7 @@ class Draft:
 
     def outline(self) -> tuple[onnx.ModelProto, Detached]:
         """A new model whose large and external tensors are empty, and the data for those."""
-        model = self._without_initializers()
+        model = self._without_initializers({})
         found = [(tensor, self._unlink(tensor) or _take_data(tensor)) for tensor in tensors(model)]
         for source in self.initializers:
             tensor = model.graph.initializer.add()
@@ -95,11 +97,14 @@ class Draft:
     def has_data_files(self) -> bool:
         return isinstance(self.folder, Folder) and bool(self.folder.data_files)
 
-    def _without_initializers(self) -> onnx.ModelProto:
+    def _without_initializers(self, insertions: wire.Insertions) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.shell)
-        for node in self.nodes:
-            model.graph.node.add().CopyFrom(node)
+        for index, node in enumerate([*self.nodes, None]):
+            if index in insertions:
+                model.graph.MergeFromString(b"".join(insertions[index].chunks()))
+            if node is not None:
+                model.graph.node.add().CopyFrom(node)
         return model
 
     def _unlink(self, tensor: TensorProto) -> Payload | None:

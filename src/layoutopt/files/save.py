@@ -31,15 +31,15 @@ def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
     model, detached = draft.outline()
     with atomic.writing("standard output" if path == "-" else path):
         if path != "-" and not atomic.is_stream(Path(path)):
-            return _save_file(model, detached, Path(path), as_folder(draft.folder) or Folder())
-        if not _fits(model, detached):
+            return _save_file(model, detached, Path(path), draft)
+        if not _fits(model, detached, draft):
             raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
         if path == "-":
-            _write(model, _marked(detached), None, sys.stdout.buffer)
+            _write(model, _marked(detached), draft, None, sys.stdout.buffer)
             sys.stdout.buffer.flush()
         else:
             with open(path, "wb") as stream:
-                _write(model, _marked(detached), None, stream)
+                _write(model, _marked(detached), draft, None, stream)
         return None
 
 
@@ -54,18 +54,10 @@ def check_destination(path: str | os.PathLike[str], folder: Path | None = None) 
         raise ModelError(f"cannot write {path}: it is a data file of the input")
 
 
-def _save_file(
-    model: onnx.ModelProto, detached: Detached, path: Path, source: Folder
-) -> Path | None:
-    external, inline = _divide(model, detached)
-    form = formats.form_for(path)
-    if form in (None, "protobuf"):
-        write_model = partial(_write, model, _marked(inline), None)
-    else:
-        for tensor, payload in inline:
-            wire.merge_into(tensor, payload)
-        write_model = partial(_write, model, [], form)
-
+def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Draft) -> Path | None:
+    external, inline = _divide(model, detached, draft)
+    write_model = partial(_write, model, _marked(inline), draft, formats.form_for(path))
+    source = as_folder(draft.folder) or Folder()
     original = source.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
     # A link is followed, unless that would overwrite a cached input or part a model from its data.
@@ -85,7 +77,7 @@ def _save_file(
     return data_path
 
 
-def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detached]:
+def _divide(model: onnx.ModelProto, detached: Detached, draft: Draft) -> tuple[Detached, Detached]:
     """The tensors that go to the data file, and those that stay in the model."""
     for spill in (False, True):
         external: Detached = []
@@ -93,17 +85,18 @@ def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detac
         for tensor, payload in detached:
             spills = spill and payload.is_raw and payload.size >= SMALLEST_EXTERNAL
             (external if payload.external or spills else inline).append((tensor, payload))
-        if _fits(model, inline, len(external)):
+        if _fits(model, inline, draft, len(external)):
             return external, inline
     raise ModelError("the model is past 2 GB even without the tensors that a data file can take")
 
 
-def _fits(model: onnx.ModelProto, inline: Detached, external_count: int = 0) -> bool:
+def _fits(model: onnx.ModelProto, inline: Detached, draft: Draft, external_count: int = 0) -> bool:
     try:
         size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
     except (EncodeError, ValueError):
         return False
-    return bool(size + sum(payload.size for _, payload in inline) <= MAX_MODEL_BYTES)
+    size += wire.size_of([*draft.insertions.values(), *(payload for _, payload in inline)])
+    return bool(size <= MAX_MODEL_BYTES)
 
 
 def _marked(inline: Detached) -> list[Payload]:
@@ -113,9 +106,12 @@ def _marked(inline: Detached) -> list[Payload]:
     return [payload for _, payload in inline]
 
 
-def _write(model: onnx.ModelProto, held: list[Payload], form: str | None, file: BinaryIO) -> None:
-    if form:
-        file.write(formats.to_text(model, form))
-        return
-    for part in wire.splice_in(model.SerializeToString(), held):
-        file.writelines(part.chunks() if isinstance(part, Payload) else [part])
+def _write(
+    model: onnx.ModelProto, held: list[Payload], draft: Draft, form: str | None, file: BinaryIO
+) -> None:
+    parts = wire.splice_in(model.SerializeToString(), held, draft.insertions)
+    chunks = (c for part in parts for c in (part.chunks() if isinstance(part, Payload) else [part]))
+    if form in (None, "protobuf"):
+        file.writelines(chunks)
+    else:
+        file.write(formats.to_text(onnx.ModelProto.FromString(b"".join(chunks)), form))

@@ -5,7 +5,11 @@ from onnx import helper
 
 from layoutopt.errors import OptionError
 from layoutopt.files.load import Loaded
-from layoutopt.serde.importer import standard_opset
+from layoutopt.serde.importer import import_model, standard_opset
+from layoutopt.shapes.infer import infer_shapes
+
+_FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
+_ONE_AXIS_SINCE = 13
 
 
 def with_opset(loaded: Loaded, opset: int) -> Loaded:
@@ -19,8 +23,9 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
         return loaded
     if loaded.proto.functions or loaded.proto.graph.sparse_initializer:
         raise OptionError("onnx cannot raise the opset of a model with functions or sparse weights")
+    source = _with_last_axes(loaded) if own < _ONE_AXIS_SINCE <= opset else loaded.proto
     try:
-        raised = onnx.version_converter.convert_version(loaded.proto, opset)
+        raised = onnx.version_converter.convert_version(source, opset)
     except (
         RuntimeError,
         onnx.version_converter.ConvertError,
@@ -41,3 +46,21 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
         raised.graph.ClearField(field)
         getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
     return Loaded(raised, loaded.folder)
+
+
+def _with_last_axes(loaded: Loaded) -> onnx.ModelProto:
+    """A copy in which an old Softmax over the last axis says -1.
+
+    Otherwise, wherever onnx cannot infer the rank, its converter wraps the op in a Flatten and a
+    Reshape, which hide an attention layer from the planner and from runtimes.
+    """
+    proto = onnx.ModelProto()
+    proto.CopyFrom(loaded.proto)
+    model = import_model(Loaded(proto, loaded.folder))
+    infer_shapes(model)
+    for node in model.nodes():
+        if node.op in _FLATTENING and node.proto and (data := node.input(0)) and data.shape:
+            for attribute in node.proto.attribute:
+                if attribute.name == "axis" and attribute.i == len(data.shape) - 1:
+                    attribute.i = -1
+    return proto

@@ -22,16 +22,11 @@ from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
 
 
-@pattern("MatMul", "attention", after="Cast Identity Softmax Where")
+@pattern("MatMul", "attention", after="Cast Identity Softmax Where", since=23)
 def _decomposed(node: Node, site: Site) -> Recipe | None:
     """``softmax(scale * q @ kᵀ + mask) @ v``"""
     weights, values = node.inputs
-    if (
-        node.opset < 23
-        or not weights
-        or not values
-        or values.dtype not in (Types.FLOAT, Types.FLOAT16)
-    ):
+    if not weights or not values or values.dtype not in (Types.FLOAT, Types.FLOAT16):
         return None
     weights, guarded = _behind_nan_guard(_behind_copies(weights, site), site)
     softmax = site.writer(weights, "Softmax", shared=guarded)

@@ -98,14 +98,15 @@ SAME_OPS = ""
 """The kind of a pattern that brings in no other op, and so is always allowed."""
 
 
-_WRITERS: dict[Matcher, list[str]] = {}
+_NEEDS: dict[Matcher, tuple[list[str], int]] = {}
 
 
-def pattern(ops: str, kind: str, after: str = "") -> Callable[[Matcher], Matcher]:
-    """With `after`, it can match only a node that reads the result of one of those ops."""
+def pattern(ops: str, kind: str, after: str = "", since: int = 0) -> Callable[[Matcher], Matcher]:
+    """It can match only from the opset `since`, and with `after`, only a node that reads the result
+    of one of those ops."""
 
     def register(matcher: Matcher) -> Matcher:
-        _WRITERS[matcher] = after.split()
+        _NEEDS[matcher] = after.split(), since
         for op in ops.split():
             PATTERNS[op].append((kind, matcher))
         return matcher
@@ -116,14 +117,15 @@ def pattern(ops: str, kind: str, after: str = "") -> Callable[[Matcher], Matcher
 def may_match(model: Model, kinds: Collection[str]) -> bool:
     """A quick look, which saves stripping a model in which no pattern of these kinds can match."""
     return any(
-        kind in kinds and _follows(node, _WRITERS[matcher])
+        kind in kinds and _fits(node, *_NEEDS[matcher])
         for node in model.nodes()
         for kind, matcher in PATTERNS.get(node.op, ())
     )
 
 
-def _follows(node: Node, ops: Collection[str]) -> bool:
-    return not ops or any(value.producer and value.producer.op in ops for value in node.reads())
+def _fits(node: Node, after: Collection[str], since: int) -> bool:
+    writers = (value.producer.op for value in node.reads() if value.producer)
+    return node.opset >= since and (not after or any(op in after for op in writers))
 
 
 def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
@@ -133,7 +135,7 @@ def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
         readers = readers_of(graph.nodes)
         for node in graph.nodes:
             for kind, matcher in PATTERNS.get(node.op, ()):
-                if kind not in kinds or node in taken:
+                if kind not in kinds or node in taken or not _fits(node, *_NEEDS[matcher]):
                     continue
                 site = Site(stripped, graph, readers)
                 try:
