@@ -91,6 +91,15 @@ def test_the_report_shows_the_input_that_was_replaced(tmp_path):
     assert layoutopt.count_transposes("m.onnx") == 0
 
 
+@pytest.mark.parametrize("report", ["m.onnx", "weights.bin", "out.onnx", "out.onnx.data"])
+def test_the_report_overwrites_no_model_and_no_weights(tmp_path, capsys, report):
+    store(sandwich(), tmp_path / "m.onnx", "weights.bin")
+    before = snapshot(tmp_path)
+    assert main(["m.onnx", "-o", "out.onnx", "--report", report]) == 2
+    assert report in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
 def test_max_transposes_sets_the_exit_code_but_the_model_is_written(capsys):
     assert main(["m.onnx", "--dry-run", "--max-transposes", "0"]) == 0
     assert main(["m.onnx", "--exclude-op", "Add", "--max-transposes", "1"]) == 1

@@ -22,7 +22,7 @@ TIDY = {
     ),
     "Shape Resize Add": between_transposes(
         "u = TO_LAST(z) s = Shape(u) r = Resize(a, , , s) b = Add(r, u)",
-        "float[n,3,2,2] x, float[n,3,h,w] z",
+        "float[7,3,2,2] x, float[7,3,h,w] z",
     ),
     "Shape Gather": parse("(float[n,3,h,w] x) => (int64[4] y) { a = TO_LAST(x) y = Shape(a) }"),
 }
