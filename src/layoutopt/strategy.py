@@ -44,7 +44,7 @@ def _one_pass(driver: Driver, start: Outcome) -> Outcome:
     if options.distinct_dims or not shared_names(best.model):
         return _with_patterns(driver, best)
     # Attention may match only once names are trusted, and planning would take it apart before.
-    may_attend = may_match(best.model, options.rewrites & {"attention"})
+    may_attend = may_match(best.model, {SAME_OPS} | options.rewrites & {"attention"})
     unplanned = replace(best, model=copy_of(best.model)) if may_attend else None
     best = _with_patterns(driver, best)
     return _trusting_names(driver, best, unplanned or best)

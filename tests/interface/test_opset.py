@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -53,3 +54,21 @@ def test_a_softmax_over_the_last_axis_stays_whole_though_onnx_misses_its_rank(ax
         rest=integers(3, 4),
     )
     assert ops(optimized(model, opset=18).model)["Flatten"] == flattens
+
+
+@pytest.mark.parametrize(("scale", "converts"), [(0.6, False), (0.5, True), (1.5, True)])
+def test_a_resize_that_would_round_the_other_way_is_refused(scale, converts):
+    text = "(float[2,3,4,10] x) => (float[2,3,4,?] y) { y = Resize(x, scales) }"
+    model = parse(text, opset=10, scales=np.float32([1, 1, 1, scale]))
+    if converts:
+        assert optimized(model, opset=13).model.opset_import[0].version == 13
+    else:
+        with pytest.raises(OptionError, match="other pixels"):
+            optimize(model, opset=13)
+
+
+def test_an_opset_at_which_onnxruntime_lacks_an_op_is_refused():
+    model = parse("(float[2,3,4,5] x) => (float[2,3,1,1] y) { y = GlobalLpPool(x) }", opset=13)
+    assert optimized(model, opset=18).report.changed
+    with pytest.raises(OptionError, match="GlobalLpPool"):
+        optimize(model, opset=22)

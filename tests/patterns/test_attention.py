@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import layoutopt
 from models import (
@@ -96,6 +97,13 @@ def test_a_causal_layer_does_not_take_over_its_cache():
     assert ops(optimized(model, SIZES).model)["Concat"] == 2
 
 
+def test_a_step_that_may_bring_no_new_keys_keeps_its_concats():
+    inputs = CACHE["inputs"] + ", float[n,s,10] m"
+    core = f"{APPEND} o = Attention(q, all_k, all_v)"
+    model = layer(core, **CACHE | {"inputs": inputs}, memory="m")
+    assert ops(optimized(model, (*SIZES, SIZES[0] | {"s": 0})).model)["Concat"] == 2
+
+
 def spelled_out(mask=None, guard=False, opset=23, softmax="Softmax"):
     return layer(
         f"""kt = Transpose <perm = [0, 1, 3, 2]> (k) raw = MatMul(q, kt) scores = Div(raw, root)
@@ -126,6 +134,15 @@ def test_a_wholly_masked_row_gives_what_it_gave(fill, guard):
     feeds["mask"][1, 0, 3] = feeds["mask"][0, 0, :, 4] = fill
     assert ops(after)["Attention"] == 1
     np.testing.assert_allclose(run(after, feeds), run(model, feeds), atol=5e-3)
+
+
+def test_attention_over_what_a_search_found_stays_spelled_out():
+    model = spelled_out()
+    model.graph.input[0].name = "all"
+    model.graph.input.append(helper.make_tensor_value_info("wanted", TensorProto.BOOL, ["t"]))
+    model.graph.node.insert(0, helper.make_node("Compress", ["all", "wanted"], ["x"], axis=1))
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "found"
+    assert "Attention" not in ops(layoutopt.optimize(model, rewrite_ops=True).model)
 
 
 def test_a_softmax_over_the_queries_is_no_attention():

@@ -1,5 +1,6 @@
 """Dense layers whose weights take over a reordering, and the heads of detectors."""
 
+import numpy as np
 import pytest
 
 from models import integers, left, ops, optimized, parse, signed, target_file
@@ -18,13 +19,26 @@ def test_flattened_features_are_joined_as_they_were_written(dense, shape):
     assert left(model) == 0
 
 
+def test_activations_do_not_hide_the_joined_features():
+    model = parse(
+        """(float[n,3,4,5] p, float[n,7] extra) => (float[n,9] y) {
+        a = TO_LAST (p) b = LeakyRelu <alpha = 0.3> (a) c = Flatten(b) d = Clip(c, "", top)
+        joined = Concat <axis = 1> (extra, d) e = Tanh(joined) y = MatMul(e, k) }""",
+        k=signed(67, 9),
+        top=np.float32(0.7),
+    )
+    assert left(model) == 0
+
+
 CUTS = {
+    "heads outermost": """r = Reshape(p, packed) t = HEADS (r)
+        q, k, v = Split <axis = 3, num_outputs = 3> (t)""",
     "split": """a, b, c = Split <axis = 2, num_outputs = 3> (p)
         ra = Reshape(a, heads) q = HEADS (ra) rb = Reshape(b, heads) k = HEADS (rb)
         rc = Reshape(c, heads) v = HEADS (rc)""",
     "gather": """r = Reshape(p, parts) t = Transpose <perm = [2, 0, 3, 1, 4]> (r)
         i = Constant <value_int = 0> () j = Constant <value_int = 1> ()
-        l = Constant <value_int = 2> () q = Gather(t, i) k = Gather(t, j) v = Gather(t, l)""",
+        l = Constant <value_int = -1> () q = Gather(t, i) k = Gather(t, j) v = Gather(t, l)""",
 }
 
 
@@ -39,6 +53,7 @@ def test_a_fused_projection_does_as_well_as_three(cut):
         w=signed(7, 72),
         bias=signed(72),
         heads=integers(1, 5, 4, 6),
+        packed=integers(1, 5, 4, 18),
         parts=integers(1, 5, 3, 4, 6),
     )
     report = optimized(model, rewrite_ops=True).report

@@ -26,3 +26,15 @@ def test_boolean_indexing(name, rewrite_ops):
     assert (ops(after)["Transpose"], ops(after)["Compress"]) == (0, rewrite_ops)
     nothing = {"x": feeds_for(model, SIZES[0])["x"] / 2}
     np.testing.assert_array_equal(run(after, nothing)[0], run(model, nothing)[0], strict=True)
+
+
+def test_a_type_that_compress_lacks_is_gathered():
+    model = parse(
+        """(float[n,t,3] x) => (float[?,3] y) { top = ReduceMax <keepdims = 0> (x, last)
+        mask = Greater(top, least) found = NonZero(mask) indices = Transpose(found)
+        short = Cast <to = 16> (x) rows = GatherND(short, indices) y = Cast <to = 1> (rows) }""",
+        last=np.int64([2]),
+        least=np.float32(1.2),
+    )
+    found = ops(optimized(model, rewrite_ops=True).model)
+    assert (found["Transpose"], found["Compress"]) == (0, 0)

@@ -160,3 +160,17 @@ def test_the_report_warns_of_weights_that_a_quantizer_would_miss_and_sums_up_rew
         "rewrote 3 MatMul nodes (fold-heads)"
     ]
     assert any("miss 3 of the weights, so quantize first" in line for line in notes)
+
+
+@pytest.mark.parametrize(
+    ("perm", "merged"), [((0, 2, 4, 1, 3, 5), True), ((0, 1, 3, 2, 4, 5), False)]
+)
+def test_a_high_rank_transpose_takes_in_a_neighbour_only_if_it_needs_that_rank(perm, merged):
+    """The first unfolds patches. The second moves windows, which NPUs do at rank 4."""
+    model = parse(
+        f"""(float[1,7,6,20] x) => (float[?,?,7] y) {{ a = TO_LAST (x) b = Reshape(a, parts)
+        c = {transpose(*perm)} (b) y = Reshape(c, rows) }}""",
+        parts=integers(1, 3, 2, 4, 5, 7),
+        rows=integers(10, 12, 7),
+    )
+    assert optimized(model).report.after.transposes == 2 - merged

@@ -5,11 +5,17 @@ from onnx import helper
 
 from layoutopt.errors import OptionError
 from layoutopt.files.load import Loaded
+from layoutopt.ir.model import Node
+from layoutopt.ir.operands import operand
 from layoutopt.serde.importer import import_model, standard_opset
 from layoutopt.shapes.infer import infer_shapes
 
 _FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
-_ONE_AXIS_SINCE = 13
+_WITHOUT_KERNELS = (
+    *("GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike"),
+    *("RandomUniform", "RandomUniformLike", "RoiAlign"),
+)
+"""onnxruntime 1.32 runs these only below opset 22."""
 
 
 def with_opset(loaded: Loaded, opset: int) -> Loaded:
@@ -23,7 +29,7 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
         return loaded
     if loaded.proto.functions or loaded.proto.graph.sparse_initializer:
         raise OptionError("onnx cannot raise the opset of a model with functions or sparse weights")
-    source = _with_last_axes(loaded) if own < _ONE_AXIS_SINCE <= opset else loaded.proto
+    source = _prepared(loaded, own, opset)
     try:
         raised = onnx.version_converter.convert_version(source, opset)
     except (
@@ -42,25 +48,44 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
         raised.graph.ClearField("input")
         raised.graph.input.extend(fed)
     raised.ir_version = max(raised.ir_version, needed)
-    for field in ("output", "value_info"):  # the converter fills in what it inferred
+    for field in ("output", "value_info", "quantization_annotation"):  # the converter edits these
         raised.graph.ClearField(field)
         getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
     return Loaded(raised, loaded.folder)
 
 
-def _with_last_axes(loaded: Loaded) -> onnx.ModelProto:
-    """A copy in which an old Softmax over the last axis says -1.
-
-    Otherwise, wherever onnx cannot infer the rank, its converter wraps the op in a Flatten and a
-    Reshape, which hide an attention layer from the planner and from runtimes.
-    """
+def _prepared(loaded: Loaded, own: int, opset: int) -> onnx.ModelProto:
+    """A copy for the converter. Raises OptionError for a node that would come out broken."""
     proto = onnx.ModelProto()
     proto.CopyFrom(loaded.proto)
     model = import_model(Loaded(proto, loaded.folder))
-    infer_shapes(model)
+    if own < 13:
+        infer_shapes(model)
     for node in model.nodes():
-        if node.op in _FLATTENING and node.proto and (data := node.input(0)) and data.shape:
-            for attribute in node.proto.attribute:
-                if attribute.name == "axis" and attribute.i == len(data.shape) - 1:
-                    attribute.i = -1
+        if own < 13 <= opset and node.op in _FLATTENING:
+            _name_last_axis(node)
+        elif own < 22 <= opset and node.op in _WITHOUT_KERNELS:
+            raise OptionError(
+                f"onnxruntime cannot run {node.op} {node.label!r} from opset 22 on, "
+                "so the opset can rise to 21 at most"
+            )
+        elif own < 11 <= opset and node.op == "Resize" and _may_round_up(node):
+            raise OptionError(f"from opset 11 on, Resize {node.label!r} would pick other pixels")
     return proto
+
+
+def _name_last_axis(node: Node) -> None:
+    """Wherever onnx cannot infer the rank, its converter wraps a Softmax whose axis is not -1 in a
+    Flatten and a Reshape. These hide an attention layer from the planner and from runtimes."""
+    shape = operand(node, 0).shape
+    for attribute in node.proto.attribute if node.proto and shape else ():
+        if attribute.name == "axis" and attribute.i == len(shape or ()) - 1:
+            attribute.i = -1
+
+
+def _may_round_up(resize: Node) -> bool:
+    """At opset 10, onnxruntime rounds up where it shrinks. The converted node rounds down."""
+    if resize.attribute("mode", "nearest") != "nearest":
+        return False
+    scales = operand(resize, 1).data
+    return scales is None or any(0 < scale < 1 and 1 / scale % 1 for scale in scales.tolist())

@@ -90,6 +90,11 @@ class Node:
     attribute_names: tuple[str, ...] | None = None
     """Those of `proto`, read when the first is asked for."""
 
+    def attributes(self) -> dict[str, Any]:
+        names = [attribute.name for attribute in self.proto.attribute] if self.proto else []
+        settings = {name: self.attribute(name) for name in (*names, *(self.edits or ()))}
+        return {name: setting for name, setting in settings.items() if setting is not None}
+
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute as a Python value, with strings decoded."""
         if self.edits and name in self.edits:

@@ -95,6 +95,10 @@ def _by_rows(node: Node, context: Context) -> Rule:
     return over_last_axis(node, context, [0], same_rank=True)
 
 
+def _packed_columns(node: Node) -> int:
+    return int(node.attribute("N" if node.attribute("transB", 1) else "K", -1))
+
+
 def _fused_shape(node: Node, facts: Facts) -> Shape:
     factors = []
     for index, name in enumerate("AB"):
@@ -184,8 +188,8 @@ define("ms.GemmFastGelu", _FUSED, weights=_FACTORS | {2: "C"})
 define(
     "ms.MatMulNBits ms.MatMulBnb4",
     _FUSED,
-    shape=lambda node, facts: (*input_shape(node)[:-1], node.attribute("N", -1)),
-    mult_adds=lambda node: numel(input_shape(node)) * node.attribute("N", 0),
+    shape=lambda node, facts: (*input_shape(node)[:-1], _packed_columns(node)),
+    mult_adds=lambda node: numel(input_shape(node)) * max(_packed_columns(node), 0),
     weights={1: "B", 5: "C"},
 )
 define("ms.FusedMatMul", Family("needs its matrix axes last", shape=_fused_shape))

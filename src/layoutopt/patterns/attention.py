@@ -3,6 +3,7 @@ Transposes."""
 
 from dataclasses import replace
 
+import networkx as nx
 import numpy as np
 from onnx import TensorProto as Types
 
@@ -20,6 +21,8 @@ from layoutopt.patterns.matching import (
 )
 from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
+
+_SEARCHES = ("Compress", "NonMaxSuppression", "NonZero")
 
 
 @pattern("MatMul", "attention", after="Cast Identity Softmax Where", since=23)
@@ -49,6 +52,8 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
         return None
     if static((q[1], q[3], v[3])) is None or 0 in (*q, *kt, *v) or is_quantized(node):
         return None
+    if static((*q, *kt)) is None and _may_find_nothing(product, site):
+        return None
     # A mask may be larger than the scores, but the op never broadcasts its operands to it.
     batch, heads, length, total = shape_of(weights)
     if mask and (mask.dtype != Types.FLOAT or (batch, heads, total) != (*q[:2], kt[3])):
@@ -61,6 +66,12 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
         inputs.append(_as_attention_mask(writer, mask, (q[2], kt[3]), keeps_nan=not guarded))
     writer.add("Attention", *inputs, scale=scale)
     return writer.recipe()
+
+
+def _may_find_nothing(node: Node, site: Site) -> bool:
+    """onnxruntime's Attention refuses an empty operand, and a search may well come up empty."""
+    before = nx.ancestors(site.stripped.layers, node)
+    return any(isinstance(each, Node) and each.op in _SEARCHES for each in before)
 
 
 def _is_product(value: Value) -> bool:
@@ -188,6 +199,11 @@ def _cache(node: Node, site: Site) -> Recipe | None:
         site.others[join] = []
     if all(input_shape(keys, index)[2] != input_shape(values, index)[2] for index in (0, 1)):
         return None  # only the sums of their lengths are sure to agree
+    if 0 in (*input_shape(keys), *input_shape(values)):
+        return None  # runtimes let an empty operand of a Concat have any other dims
+    lengths = [input_shape(join, 1)[2] for join in (keys, values)]
+    if input_shape(node)[2] not in lengths and not any(isinstance(n, int) and n for n in lengths):
+        return None  # onnxruntime refuses a step without new keys
     step = itself(
         node, {1: keys.inputs[1], 2: values.inputs[1], 4: keys.inputs[0], 5: values.inputs[0]}
     )

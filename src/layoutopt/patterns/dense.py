@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import divide, numel, static
+from layoutopt.ir.dims import Shape, divide, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
 from layoutopt.ir.orders import (
@@ -20,7 +20,7 @@ from layoutopt.ir.orders import (
     finest_move,
     loops_by_axis,
 )
-from layoutopt.ops.registry import is_constant
+from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.ops.slicing import clamped_range, slice_ranges
 from layoutopt.patterns.matching import (
     SAME_OPS,
@@ -35,12 +35,16 @@ from layoutopt.rules.choices import Argument, Out, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.shapes import replaced
 
+_ACTIVATIONS = [op for op, family in OPS.items() if family.activation and "." not in op]
+_VIEWS = ("Flatten", "Identity", "Reshape", "Transpose")
+
 
 @pattern("Gemm MatMul", SAME_OPS, after="Concat")
 def _joined_features(node: Node, site: Site) -> Recipe | None:
     """Flatten, Concat, dense: each part stays as it was written, and the weight's rows move."""
     data, weight = operand(node, 0), operand(node, 1)
-    join = site.writer(data, "Concat")
+    source, after = _behind(data, site)
+    join = site.writer(source, "Concat")
     if not join or len(shape_of(data)) != 2 or axis_of(join, 0, 2) != 1 or node.attribute("transA"):
         return None
     if len(shape_of(weight)) != 2 or not has_contents(weight) or not site.is_private(weight):
@@ -50,22 +54,39 @@ def _joined_features(node: Node, site: Site) -> Recipe | None:
         batch, width = shape_of(part)
         if not isinstance(width, int):
             return None
-        stage, positions = _as_written(part, site) or (part, np.arange(width))
-        parts.append(writer.reshaped(stage, stage.shape, (batch, width)))
+        stage, steps = _behind(part, site, *_VIEWS)
+        if (positions := _positions(part, stage, site)) is None:
+            stage, steps, positions = part, [], np.arange(width)
+        active = _activated(writer, stage, stage.shape, steps)
+        parts.append(writer.reshaped(active, stage.shape, (batch, width)))
         rows.append(offset + np.argsort(positions))
         offset += width
     if not writer.steps and all(a is b for a, b in zip(parts, join.inputs)):
         return None
     moved = np.take(contents(weight), np.concatenate(rows), 1 if node.attribute("transB") else 0)
-    joined = writer.add("Concat", *parts, axis=1)
+    joined = _activated(writer, writer.add("Concat", *parts, axis=1), data.shape, after)
     return [*writer.steps, itself(node, {0: joined, 1: moved})]
 
 
-def _as_written(part: Value, site: Site) -> tuple[Value, Array] | None:
-    """The tensor that a matrix is a view of, and where in that each of its columns lies."""
-    value = part
-    while view := site.writer(value, "Flatten", "Identity", "Reshape", "Transpose"):
-        value = operand(view, 0)
+def _behind(value: Value, site: Site, *views: str) -> tuple[Value, list[Node]]:
+    """The tensor that activations and these views make `value` of, and the activations in turn."""
+    activations: list[Node] = []
+    while node := site.writer(value, *views, *_ACTIVATIONS):
+        value = operand(node, 0)
+        activations[:0] = [node] * (node.op not in views)
+    return value, activations
+
+
+def _activated(
+    writer: StepWriter, data: Argument, shape: Shape | None, nodes: list[Node]
+) -> Argument:
+    for node in nodes:
+        data = writer.add(node.op, data, *node.inputs[1:], shape=shape, **node.attributes())
+    return data
+
+
+def _positions(part: Value, value: Value, site: Site) -> Array | None:
+    """Where each column of a matrix lies in the tensor that it is a view of."""
     near, far = (site.stripped.aliases.get(each) for each in (part, value))
     if not near or not far or near.source is not far.source:
         return None
@@ -76,7 +97,8 @@ def _as_written(part: Value, site: Site) -> tuple[Value, Array] | None:
     sizes, steps = (static(loop[i] for loop in axes[1]) if axes else None for i in (0, 1))
     if not axes or axes[0] not in ((), ((dims_of(part)[0], width),)) or not sizes or not steps:
         return None
-    return value, np.tensordot(steps, np.indices(sizes), 1).ravel()
+    positions: Array = np.tensordot(steps, np.indices(sizes), 1).ravel()
+    return positions
 
 
 @pattern("Gather Slice Split", "split-projection")
@@ -109,13 +131,16 @@ def _fused_projection(node: Node, site: Site) -> Recipe | None:
     if len(loops[axis]) != 1 or not whole_once or len(spans) < 2 or not all(spans):
         return None
     size, stride = loops[axis][0]
-    if size * stride != columns or size != spans[-1].stop or not isinstance(stride, int):
+    if size != spans[-1].stop or not isinstance(stride, int) or not isinstance(columns, int):
+        return None
+    if columns % (spans[-1].stop * stride):
         return None
     factors = tuple(loop for each in loops for loop in each)
+    places = np.arange(columns) // stride % spans[-1].stop  # of each column, along the cut axis
     for cutter, cut in zip(cutters, cuts):
         site.others[cutter] = recipe = Recipe()
         for index, span in enumerate(cut[1] if cut else ()):
-            part = range(span.start * stride, span.stop * stride)
+            part = np.flatnonzero(np.isin(places, span))
             recipe += _part(projection, part, factors, (size, stride), cutter, index)
     return site.others.pop(node)
 
@@ -165,25 +190,29 @@ def _ranges(cutter: Node) -> tuple[int, list[range]] | None:
         return None
     axis = axis_of(cutter, 0, len(shape))
     if cutter.op == "Gather":
-        index = scalar(operand(cutter, 1))
-        return None if index is None else (axis, [range(int(index), int(index) + 1)])
+        index, size = scalar(operand(cutter, 1)), shape[axis]
+        if index is None or not isinstance(size, int):
+            return None
+        start = int(index) + size * (index < 0)
+        return axis, [range(start, start + 1)]
     sizes = static(shape_of(value)[axis] for value in cutter.outputs)
     ends = np.cumsum(sizes).tolist() if sizes else []
     return (axis, [range(a, b) for a, b in pairwise((0, *ends))]) if sizes else None
 
 
 def _part(
-    projection: _Projection, columns: range, factors: Order, cut: Factor, cutter: Node, index: int
+    projection: _Projection, columns: Array, factors: Order, cut: Factor, cutter: Node, index: int
 ) -> Recipe:
     """The steps that write one output of `cutter` from these columns of the projection."""
-    data, span = operand(projection.product, 0), slice(columns.start, columns.stop)
+    data = operand(projection.product, 0)
     writer, shape = StepWriter(cutter), (*shape_of(data)[:-1], len(columns))
-    result: Argument = writer.add("MatMul", data, projection.weight[:, span], shape=shape)
+    result: Argument = writer.add("MatMul", data, projection.weight[:, columns], shape=shape)
     if projection.bias is not None:
-        result = writer.add("Add", result, projection.bias[span], shape=shape)
+        result = writer.add("Add", result, projection.bias[columns], shape=shape)
     split, perm = finest_move(factors)
     place = perm[factors.index(cut)]
-    split = replaced(split, place, divide(len(columns), cut[1]) or 1)
+    taken = divide(cut[0] * len(columns), projection.weight.shape[1])
+    split = replaced(split, place, taken or 1)
     if perm != tuple(sorted(perm)):
         result, shape = writer.reshaped(result, shape, split), Move(split, perm).result
         result = writer.add("Transpose", result, perm=list(perm), shape=shape)

@@ -41,7 +41,7 @@ def _boolean_index(node: Node, site: Site) -> Recipe | None:
             shape = input_shape(reader)
             flat = (numel(shape[: len(covered)]), *shape[len(covered) :])
             rows = writer.reshaped(operand(reader, 0), shape, flat)
-            if reader.op == "GatherND" and compresses:
+            if reader.op == "GatherND" and compresses and _is_compressible(operand(reader, 0)):
                 writer.add("Compress", rows, flat_mask, axis=0)
                 site.kind = "compress"
             else:
@@ -71,6 +71,10 @@ def _fits(reader: Node, indices: Value, mask: Value, site: Site) -> bool:
         and len(shape) >= len(covered)
         and shape[1 : len(covered)] == covered[1:]
     )
+
+
+def _is_compressible(data: Value) -> bool:
+    return bool(data.dtype) and data.dtype != Types.BFLOAT16
 
 
 def _vector(*numbers: int) -> Array:

@@ -103,7 +103,7 @@ _NEEDS: dict[Matcher, tuple[list[str], int]] = {}
 
 def pattern(ops: str, kind: str, after: str = "", since: int = 0) -> Callable[[Matcher], Matcher]:
     """It can match only from the opset `since`, and with `after`, only a node that reads the result
-    of one of those ops."""
+    of one of those ops, as it is or after activations."""
 
     def register(matcher: Matcher) -> Matcher:
         _NEEDS[matcher] = after.split(), since
@@ -124,8 +124,14 @@ def may_match(model: Model, kinds: Collection[str]) -> bool:
 
 
 def _fits(node: Node, after: Collection[str], since: int) -> bool:
-    writers = (value.producer.op for value in node.reads() if value.producer)
+    writers = map(_op_behind_activations, node.reads())
     return node.opset >= since and (not after or any(op in after for op in writers))
+
+
+def _op_behind_activations(value: Value | None) -> str:
+    while (node := value.producer if value else None) and OPS[node.op].activation:
+        value = node.input(0)
+    return node.op if node else ""
 
 
 def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:

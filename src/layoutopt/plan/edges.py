@@ -5,8 +5,8 @@ from onnx import TensorProto
 from layoutopt.ir.dims import numel
 from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import transpose_perm
-from layoutopt.ir.orders import dims_of
+from layoutopt.ir.operands import operand, transpose_perm
+from layoutopt.ir.orders import dims_of, finest_move, permuted
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.plan.routes import Limits
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
@@ -15,7 +15,7 @@ _ARITHMETIC = ("Add", "Div", "Mul")
 
 
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:
-    options, usual = stripped.options, stripped.usual_rank
+    options, usual = stripped.options, max(stripped.usual_rank, _rank_in_use(source))
     rank = stripped.max_rank if options.max_rank else max(stripped.max_rank, source.rank)
     if options.target.forbids("high-rank-transpose"):
         rank = min(rank, usual)
@@ -25,6 +25,19 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
         and source.value.dtype == TensorProto.FLOAT
     )
     return Limits(rank, usual, options.target.cpu_perms, source.graph.opset * blocks)
+
+
+def _rank_in_use(source: Source) -> int:
+    """The rank that the Transposes to a sole reader have even with their axes merged.
+
+    Consumers that mind a high rank mind that one already, so one that replaces it is no worse.
+    Swin's windows merge to rank 4, and so allow no more.
+    """
+    if source.rank <= 4 or len({use.value for use in source.uses}) != 1:
+        return 0
+    moves = (node for node in source.nodes if node.op == "Transpose")
+    orders = (permuted(dims_of(operand(node, 0)), transpose_perm(node)) for node in moves)
+    return max((len(finest_move(order).perm) for order in orders), default=0)
 
 
 def is_fused(source: Source) -> bool:

@@ -43,8 +43,11 @@ TRAITS = {
     "linear-enlarge-channels-last": "a linear Resize enlarges channels-last data",
     "prelu-channels-last": "a PRelu's slopes leave axis 1",
     "batch-axis-moved": "the batch is no longer a tensor's first axis",
-    "high-rank-transpose": "a new Transpose has a rank above 4, or above 5 in a model of volumes",
-    "high-rank-layer": "a layer takes a new layout of such a rank",
+    "high-rank-transpose": (
+        "a new Transpose has a rank above 4, or above 5 in a model of volumes, and replaces none "
+        "that needed as much"
+    ),
+    "high-rank-layer": "a layer takes a new layout of a rank above 4, or 5 for volumes",
     "layer-moved": "a layer runs in any other layout than it did",
     "layer-reshaped": "a layer runs with axes merged or split, and not only reordered",
     "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
