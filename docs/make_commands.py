@@ -24,7 +24,8 @@ def flags(command):
         word = action.metavar or " or ".join(action.choices or [action.dest.upper()])
         value = {0: "", "?": f"[{word}]", "*": f"[{word} ...]"}.get(action.nargs, word)
         spelling = f"{', '.join(action.option_strings)} {value}".strip()
-        found[spelling] = action.help % vars(action)
+        if action.help != argparse.SUPPRESS:
+            found[spelling] = action.help % vars(action)
     return found
 
 

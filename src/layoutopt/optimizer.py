@@ -132,6 +132,7 @@ def optimize(
         infer_shapes(graph, options)
         if input_shape or dim:
             declare_static_outputs(graph)
+            warnings += ["the model cannot run at the sizes given"] * bool(graph.graph.fails)
         check_invariants(graph, "import")
         start = Start.of(graph, options, for_target=target is not None)
         changes: list[InterfaceChange] = []

@@ -139,9 +139,11 @@ class Report(Serializable):
             lines.append(f"rewrote {_named(op, nodes)} ({kind})")
         if self.target and self.target.after.cancelled:
             lines.append(
-                f"note: {self.target.name} runs its kernels channels last, and cancels the "
-                f"{self.target.after.cancelled:,} Transposes of the file that lie beside them"
+                f"note: {self.target.name} adds Transposes around its channels-last kernels, and "
+                f"cancels {self.target.after.cancelled:,} of the file's against those"
             )
+        elif self.after.transposes > self.before.transposes and not self.interface:
+            lines.append("note: the count rose for the sake of the target's limits or costs")
         leaving = self.target.off_accelerator if self.target else ()
         for (op, reason), nodes in _grouped(
             ((each.op, each.reason), each.node) for each in leaving

@@ -113,7 +113,7 @@ def off_accelerator(model: Model, options: Options) -> Iterator[OffAccelerator]:
             yield OffAccelerator(node.label, node.op, "the target has no kernel for it")
         elif limit and rank > limit:
             yield OffAccelerator(
-                node.label, node.op, f"its rank is {rank}, and the limit is {limit}"
+                node.label, node.op, f"the rank is {rank}, and the limit is {limit}"
             )
         elif node.op == "Transpose" and (perm := transpose_perm(node)) in target.cpu_perms:
             yield OffAccelerator(
@@ -121,7 +121,9 @@ def off_accelerator(model: Model, options: Options) -> Iterator[OffAccelerator]:
             )
         elif node.op in target.axes and not keeps_its_axes(node, target.axes[node.op]):
             yield OffAccelerator(
-                node.label, node.op, f"it may work only along the axes {list(target.axes[node.op])}"
+                node.label,
+                node.op,
+                f"the op may work only along the axes {list(target.axes[node.op])}",
             )
 
 
@@ -132,6 +134,6 @@ def _risks(traits: Counter[str], target: Target) -> Iterator[str]:
     found = {each.consumer: traits.keys() & each.mishandles for each in others}
     if consumers := [name for name, known in found.items() if known]:
         causes = ", ".join(sorted(set[str]().union(*found.values())))
-        yield f"{', '.join(consumers)} mishandled such forms ({causes}); --target avoids them"
+        yield f"{', '.join(consumers)} mishandled such forms ({causes}); use their --target"
     if count := sum(traits[each] for each in _UNQUANTIZABLE):
         yield f"a quantizer run afterwards may miss {count:,} of the weights, so quantize first"

@@ -2,11 +2,13 @@ import json
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 
 import layoutopt
 from files.samples import sandwich, store
 from layoutopt.cli.main import main
+from models import parse
 
 EXPORT = Path(__file__).parents[2] / "fixtures/exports/tf2onnx_raw.onnx"
 
@@ -94,3 +96,17 @@ def test_a_printed_target_plans_as_the_built_in_one_does(capsys):
     Path("mine.toml").write_text(capsys.readouterr().out)
     mine, built_in = (layoutopt.optimize(EXPORT, target=each) for each in ("mine.toml", "qnn"))
     assert mine.model == built_in.model
+
+
+def test_a_dim_is_pinned_in_the_models_that_have_it(capsys):
+    store(parse("(float[seq,3] x) => (float[seq,3] y) { y = Relu(x) }"), "in/decoder.onnx")
+    assert main(["in", "-o", "out", "--dim", "seq=7"]) == 0
+    assert "in/encoder.onnx: it has no dim 'seq'" in capsys.readouterr().err
+    (pinned,) = onnx.load("out/decoder.onnx").graph.input
+    assert pinned.type.tensor_type.shape.dim[0].dim_value == 7
+
+
+def test_what_leaves_the_accelerator_is_told_for_each_model(capsys):
+    Path("npu.toml").write_text("cpu_ops = ['Add']")
+    assert main(["in", "--dry-run", "--target", "npu.toml"]) == 0
+    assert "in/encoder.onnx: off the accelerator: 1 Add" in capsys.readouterr().out

@@ -90,3 +90,8 @@ def test_an_output_that_only_shares_a_name_gets_its_real_size():
 def test_names_and_globs_that_do_not_fit(keywords, message):
     with pytest.raises(OptionError, match=message):
         optimize(cached(), **keywords)
+
+
+def test_sizes_at_which_the_model_cannot_run_get_a_warning():
+    report = optimize(two_inputs(), dim={"n": 2}, input_shape={"b": [5, 1, 3]}).report
+    assert report.warnings == ("the model cannot run at the sizes given",)

@@ -216,3 +216,16 @@ def test_no_transpose_is_added_that_the_model_cannot_hold(element, op, domain, m
     )
     with pytest.raises(OptionError, match=message):
         optimize(model, permute={"x": (1, 2, 0)})
+
+
+def test_detections_are_no_signal_though_a_conv_sums_their_bins():
+    model = parse(
+        """(float[2,3,4,5] x) => (float[2,7,20] y) { c = Conv(x, w)
+        bins = Constant <value_ints = [2, 6, 7, 20]> () a = Reshape(c, bins) b = Conv(a, sums)
+        rows = Constant <value_ints = [2, 7, 20]> () boxes = Reshape(b, rows)
+        d = Conv(x, v) scores = Reshape(d, rows) y = Add(boxes, scores) }""",
+        w=(42, 3, 1, 1),
+        v=(7, 3, 1, 1),
+        sums=(1, 6, 1, 1),
+    )
+    assert [each.name for each in optimize(model, channels_last=True).report.interface] == ["x"]

@@ -101,6 +101,21 @@ def test_a_transpose_that_its_matmul_absorbs_is_not_moved_to_save_bytes(target, 
     assert optimized(model, target=target).report.changed == moves
 
 
+def test_so_is_one_around_which_pytorch_merges_the_batch_axes():
+    model = parse(
+        """(float[1,12,5,7] q, float[1,3,6,7] k) => (float[1,12,5,6] y) {
+        u = Unsqueeze(k, two) wide = Expand(u, groups) keys = Reshape(wide, flat)
+        turned = Transpose <perm = [0, 2, 1]> (keys) kt = Reshape(turned, heads)
+        y = MatMul(q, kt) }""",
+        two=integers(2),
+        groups=integers(4, 1, 1),
+        flat=integers(12, 6, 7),
+        heads=integers(1, 12, 7, 6),
+    )
+    assert optimized(model, target="fewest").report.changed
+    assert not optimized(model).report.changed
+
+
 def test_a_new_conv_holds_its_bias_and_a_decomposed_norm_squares_with_pow():
     model = parse(
         """(float[n,3,4,5] x) => (float[n,7,4,5] y) { a = TO_LAST (x)

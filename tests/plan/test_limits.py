@@ -55,7 +55,7 @@ def test_what_cannot_be_lowered_is_listed(tmp_path):
     assert "'pool'" in warning
     report = optimized(model, target=target_file(tmp_path, "max_rank = 4")).report
     assert {each.node: each.reason for each in report.target.off_accelerator}["pool"] == (
-        "its rank is 5, and the limit is 4"
+        "the rank is 5, and the limit is 4"
     )
 
 
@@ -103,6 +103,15 @@ def test_the_report_lists_what_leaves_the_accelerator(tmp_path):
     report = optimized(model, target=target_file(tmp_path, text), exclude=["held", "turn"]).report
     assert [line for line in report.notes() if line.startswith("off")] == [
         "off the accelerator: Erf 'erf': the target has no kernel for it",
-        "off the accelerator: Softmax 'held': it may work only along the axes [-1]",
+        "off the accelerator: Softmax 'held': the op may work only along the axes [-1]",
         "off the accelerator: Transpose 'turn': the target has no kernel for the perm [0, 2, 3, 1]",
     ]
+
+
+def test_layers_between_kernels_of_too_high_a_rank_are_not_wrapped_in_reshapes():
+    model = parse(
+        """(float[2,3,4,5,6] x) => (float[2,3,4,5,6] y)
+        { a = Conv(x, k) b = Mul(a, a) y = Conv(b, k) }""",
+        k=(3, 3, 1, 1, 1),
+    )
+    assert optimized(model, max_rank=4).model == model

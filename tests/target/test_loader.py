@@ -136,3 +136,8 @@ def test_a_file_that_is_not_utf_8(tmp_path):
     (path := tmp_path / "npu.toml").write_text("max_rank = 4", encoding="utf-16")
     with pytest.raises(OptionError, match="not UTF-8"):
         load_target(path)
+
+
+def test_a_kernel_layout_needs_its_ops(tmp_path):
+    with pytest.raises(OptionError, match="needs kernel_ops"):
+        load_target(target_file(tmp_path, "kernel_layout = 'channels-last'"))

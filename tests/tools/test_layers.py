@@ -1,4 +1,5 @@
 import networkx as nx
+import pytest
 
 import layoutopt
 from models import parse
@@ -38,3 +39,9 @@ def test_the_keywords_of_optimize_shape_the_stripped_graph():
     graph = layoutopt.layer_graph(MODEL, stripped=True, exclude_op="Mul")
     assert graph.nodes["d"]["region"] is None
     assert graph["b"]["d"][0]["planned_transposed"]
+
+
+def test_dims_can_be_pinned_and_other_keywords_are_refused():
+    assert layoutopt.layer_graph(MODEL, dim={"n": 7}).nodes["b"]["shapes"] == [(7, 5, 4, 6)]
+    with pytest.raises(layoutopt.OptionError, match="takes no 'opset'"):
+        layoutopt.layer_graph(MODEL, opset=19)

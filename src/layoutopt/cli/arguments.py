@@ -100,7 +100,7 @@ def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") ->
     )
 
 
-def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
+def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -> None:
     """Adds the MODEL argument and a flag for each keyword of `optimize`. See `pass_arguments`."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help="an ONNX file, or - for stdin")
 
@@ -111,7 +111,9 @@ def add_pass_arguments(parser: argparse.ArgumentParser) -> None:
         help="plan for this runtime or compiler, or for a TOML file; see 'layoutopt targets'",
     )
     further.add_argument(
-        "--rewrite-ops", action="store_true", help="swap ops for equal forms in another layout"
+        "--rewrite-ops",
+        action="store_true",
+        help="swap ops for equal forms in another layout" if rewrites else argparse.SUPPRESS,
     )
     further.add_argument(
         "--skip-rewrite",

@@ -17,6 +17,7 @@ from layoutopt.cli.one_file import Done, optimize_file
 from layoutopt.errors import OptionError
 from layoutopt.files.atomic import writing
 from layoutopt.options import settle
+from layoutopt.report import Report
 from layoutopt.util.serializing import versioned
 from layoutopt.util.text import human_bytes
 
@@ -68,7 +69,7 @@ def _attempt(args: argparse.Namespace, job: _Job, keywords: dict[str, Any]) -> _
         if job.output:
             with writing(job.output):
                 Path(job.output).parent.mkdir(parents=True, exist_ok=True)
-        done = optimize_file(args, job.path, job.output, keywords, hints=False)
+        done = optimize_file(args, job.path, job.output, keywords, alone=False)
     except Exception as error:  # one bad file stops no other
         return _Row(None, *error_and_exit_code(error))
     return _Row(done, done.failure, done.exit_code)
@@ -141,9 +142,7 @@ def _show(args: argparse.Namespace, jobs: list[_Job], rows: list[_Row]) -> None:
         headers = ("model", counted, "after", "bytes moved", "after", "")
         terminal.print_table(headers, map(_cells, jobs, rows), right=headers[1:-1])
         for job, (done, _, _) in zip(jobs, rows):
-            told = (
-                [*done.report.interface, *(f"risk: {r}" for r in done.report.risks)] if done else []
-            )
+            told = _remarks(done.report) if done else []
             terminal.print_lines(*(f"{job.path}: {line}" for line in told))
     for job, (done, error, _) in zip(jobs, rows):
         warnings = done.report.warnings if done else ()
@@ -152,15 +151,26 @@ def _show(args: argparse.Namespace, jobs: list[_Job], rows: list[_Row]) -> None:
             terminal.print_error(error if job.path in error else f"{job.path}: {error}")
 
 
+def _remarks(report: Report) -> list[str]:
+    leaving = Counter(each.op for each in report.target.off_accelerator) if report.target else {}
+    kinds = ", ".join(f"{count:,} {op}" for op, count in leaving.items())
+    return [
+        *map(str, report.interface),
+        *[f"off the accelerator: {kinds}"] * bool(kinds),
+        *(f"risk: {risk}" for risk in report.risks),
+    ]
+
+
 def _cells(job: _Job, row: _Row) -> tuple[str, ...]:
     if row.done is None:
         return job.path, "", "", "", "", "failed"
     figures = row.done.report.target or row.done.report
     sides = (figures.before, figures.after)
+    checked = f"check: {row.done.check.status}" if row.done.check else ""
     written = f"wrote {row.done.output}" if row.done.output else ""
     return (
         job.path,
         *(f"{side.transposes:,}" for side in sides),
         *(human_bytes(side.bytes_transposed) for side in sides),
-        "; ".join(filter(None, ("failed" * bool(row.error), written))),
+        "; ".join(filter(None, ("failed" * bool(row.error), checked, written))),
     )

@@ -33,9 +33,10 @@ class Done:
 
 
 def optimize_file(
-    args: argparse.Namespace, path: str, output: str | None, keywords: dict[str, Any], hints: bool
+    args: argparse.Namespace, path: str, output: str | None, keywords: dict[str, Any], alone: bool
 ) -> Done:
-    """Prints nothing but progress. With `hints`, it also tries what another flag would do."""
+    """Prints nothing but progress. For a file that is `alone`, it also tries what another flag
+    would do. One of several need not have every dim that ``--dim`` names."""
     from layoutopt.files.atomic import write_bytes
     from layoutopt.files.load import load
     from layoutopt.files.save import check_destination, save
@@ -50,14 +51,15 @@ def optimize_file(
         arguments.check_distinct(args, path, output, ("--report", args.report))
         if args.report is not None:
             check_destination(args.report, original.folder)
+        keywords, absent = (keywords, []) if alone else _with_own_dims(original, keywords)
         result = optimize(original, progress=say, **keywords)
-        report = result.report
+        report = replace(result.report, warnings=(*absent, *result.report.warnings))
         if args.report:
             from layoutopt.tools.html.page import render_html
 
             say("drawing the report")
             page = render_html(original, result, keywords)
-        if hints and (hint := _rewrite_hint(original, report, keywords)):
+        if alone and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 
     outcome = check.check_before_saving(args, original, result._draft)
@@ -71,6 +73,14 @@ def optimize_file(
         write_bytes(args.report, page.encode())
     missed = _missed_gate(args, report)
     return Done(report, outcome, output, data_file, missed, int(missed is not None))
+
+
+def _with_own_dims(original: Loaded, keywords: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The keywords less the dims that the model lacks, and a warning for each of those."""
+    shapes = (info.type.tensor_type.shape for info in original.proto.graph.input)
+    names, sizes = {dim.dim_param for shape in shapes for dim in shape.dim}, keywords["dim"] or {}
+    absent = [f"it has no dim {name!r}" for name in sizes if name not in names]
+    return {**keywords, "dim": {name: sizes[name] for name in sizes if name in names}}, absent
 
 
 def _missed_gate(args: argparse.Namespace, report: Report) -> str | None:

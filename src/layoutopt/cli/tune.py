@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="take the winner without comparing its outputs, as when only your runtime can run it",
     )
-    arguments.add_pass_arguments(parser)
+    arguments.add_pass_arguments(parser, rewrites=False)
 
 
 def run(args: argparse.Namespace) -> int:

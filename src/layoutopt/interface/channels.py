@@ -5,6 +5,7 @@ Each axis is followed, with and against the flow of data, through the ops that h
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from layoutopt.ir.model import Graph, Node, Value, readers_of
 from layoutopt.ir.names import Perm
@@ -15,6 +16,15 @@ IMAGE_RANKS = range(3, 6)
 
 
 _Axis = tuple[Value, int]
+
+
+class _Role(NamedTuple):
+    """What an axis is to a convolution or pool."""
+
+    place: int
+    """0 for N, 1 for C and so on."""
+    spread: int
+    """How many spatial axes of that op are longer than 1."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +63,12 @@ class ChannelFinder:
         self.readers = readers_of(graph.nodes)
         self._images = any(OPS[node.op].channels_first for node in graph.nodes)
         self._letters: dict[Node, AxisLetters] = {}
-        self._roles: dict[_Axis, set[int]] = {}
+        self._roles: dict[_Axis, set[_Role]] = {}
 
     def layout(self, value: Value) -> ImageLayout | None:
         """None if the tensor reaches no convolution or pool, or if they disagree."""
         shape = (value.shape or ()) if self._images else ()
-        roles = [self._roles_of((value, axis)) for axis in range(len(shape))]
+        roles = [{r.place for r in self._roles_of((value, axis))} for axis in range(len(shape))]
         channels = [axis for axis, found in enumerate(roles) if 1 in found]
         spatial = {axis for axis, found in enumerate(roles) if max(found, default=0) > 1}
         if not channels and spatial:
@@ -73,14 +83,13 @@ class ChannelFinder:
         """Like `layout`, but None for what only has channels, as tokens and detections do."""
         rank = len(value.shape or ())
         found = self.layout(value) if rank in IMAGE_RANKS else None
-        return (
-            found
-            if found and (found.spatial or (rank > 3 and found.channel in (1, rank - 1)))
-            else None
-        )
+        if found is None or (rank > 3 and found.channel in (1, rank - 1)):
+            return found
+        # Detections are a row of pixels from several images, so they have an axis too few.
+        roles = (role for axis in found.spatial for role in self._roles_of((value, axis)))
+        return found if any(role.spread <= len(found.spatial) for role in roles) else None
 
-    def _roles_of(self, start: _Axis) -> set[int]:
-        """The places that an axis takes in convolutions and pools: 0 for N, 1 for C and so on."""
+    def _roles_of(self, start: _Axis) -> set[_Role]:
         if start in self._roles:
             return self._roles[start]
         roles = self._roles[start] = set()
@@ -89,7 +98,8 @@ class ChannelFinder:
             value, axis = here = pending.pop()
             for node in filter(None, (value.producer, *self.readers[value])):
                 if OPS[node.op].channels_first:
-                    roles.update([axis] * (value in (node.input(0), node.output(0))))
+                    if value in (node.input(0), node.output(0)):
+                        roles.add(_Role(axis, sum(dim != 1 for dim in (value.shape or ())[2:])))
                     continue
                 for there in self.linked(node, here):
                     if there not in self._roles:

@@ -22,6 +22,7 @@ from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, Perm, inverse, moved
 from layoutopt.report import InterfaceChange
 from layoutopt.serde.exporter import dim_name
+from layoutopt.util.text import some_of
 
 Wanted = bool | Iterable[str] | None
 """True for every image-like input and output, or their names."""
@@ -84,7 +85,7 @@ def _choose_perms(
         for name, value in values.items():
             if name not in named and ranks[name] in IMAGE_RANKS and value not in graph.initializers:
                 to_first[name] = first is True
-    warnings = []
+    warnings, untold = [], []
     finder = ChannelFinder(graph)
     for name, front in to_first.items():
         layout = finder.layout(values[name]) if ranks[name] in IMAGE_RANKS else None
@@ -97,7 +98,11 @@ def _choose_perms(
         elif name in named:
             raise OptionError(_untold(name, ranks[name], front))
         else:
-            warnings.append(f"left as it is: {_untold(name, ranks[name], front)}")
+            untold.append(name)
+    if untold:
+        more = f". Likewise {some_of(untold[1:])}" * (len(untold) > 1)
+        why = _untold(untold[0], ranks[untold[0]], to_first[untold[0]])
+        warnings.append(f"left as it is: {why}{more}")
     perms = {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}
     for name in list(perms):
         if obstacle := _obstacle(graph, values[name]):

@@ -111,13 +111,11 @@ def is_absorbed(use: Use, stripped: LayerGraph) -> bool:
     if not order or len(shape) < 2 or "matmul-operand" not in stripped.options.target.absorbs:
         return False
     last = use.value.producer
-    swap = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
-    if (
-        use.alias.transposes != 1
-        or not last
-        or last.op != "Transpose"
-        or transpose_perm(last) != swap
-    ):
+    if last and last.op == "Reshape" and dims_of(operand(last, 0))[-2:] == shape[-2:]:
+        last = operand(last, 0).producer  # PyTorch merges the batch axes around its Transpose
+    rank = len(dims_of(operand(last, 0))) if last and last.op == "Transpose" else 0
+    swap = (*range(rank - 2), rank - 1, rank - 2)
+    if use.alias.transposes != 1 or not last or not rank or transpose_perm(last) != swap:
         return False
     if isinstance(reader, Node) and reader.op in ("Div", "Mul") and (scaled := reader.output(0)):
         factors = [each for each in reader.reads() if each is not use.value]

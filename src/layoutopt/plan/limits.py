@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations, pairwise
 
-from layoutopt.ir.dims import divide, numel
+from layoutopt.ir.dims import Dim, Shape, divide, numel
 from layoutopt.ir.model import Model, Node
 from layoutopt.ir.orders import UNCHANGED, Layout, permuted
 from layoutopt.ops.lookup import plain_rule
@@ -33,6 +33,11 @@ class LayerLimits:
             self.usual_rank if flattens else _ANY_RANK, self.max_rank or _ANY_RANK
         )
         self.applies = bool(self.max_rank or self.axes)
+        kernels = (n for n in stripped.model.nodes() if self.max_rank and OPS[n.op].channels_first)
+        values = (value for node in kernels for value in (node.input(0), node.output(0)) if value)
+        self.volumes = {_bag(value.shape) for value in values if value.shape}
+        """The dims of what kernels read and write. A 3-D Conv keeps its rank, and wrapping the
+        layers around it in Reshapes would only add nodes past the limit."""
 
     def traits(self, own: Sequence[Layout], choice: Choice, constant: Sequence[bool]) -> Traits:
         """Those of a choice that follow from its layouts alone.
@@ -82,7 +87,8 @@ class LayerLimits:
         """How many limits a layer breaks in these layouts."""
         if node is None or not self.applies:
             return 0
-        too_high = any(len(each.shape) > (self.max_rank or len(each.shape)) for each in layouts)
+        high = [each.shape for each in layouts if len(each.shape) > (self.max_rank or _ANY_RANK)]
+        too_high = bool(high) and self.volumes.isdisjoint(map(_bag, high))
         allowed = self.axes.get(node.op)
         return too_high + bool(
             signature and allowed is not None and not _works_along(signature, layouts, allowed)
@@ -100,6 +106,10 @@ class LayerLimits:
         for perm in perms:
             layout = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
             yield from merged(layout, self.max_rank or len(shape))
+
+
+def _bag(shape: Shape) -> frozenset[tuple[Dim, int]]:
+    return frozenset(Counter(shape).items())
 
 
 def _works_along(signature: Signature, layouts: Sequence[Layout], allowed: Collection[int]) -> bool:

@@ -78,7 +78,10 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
         else:
             start = Target()
         start = replace(start, name=path.stem, description="", measured_with="", consumer="")
-        return replace(start, **{key: _setting(key, given, start) for key, given in table.items()})
+        found = replace(start, **{key: _setting(key, given, start) for key, given in table.items()})
+        if found.kernel_layout == "channels-last" and not found.kernel_ops:
+            raise OptionError('channels-last needs kernel_ops, such as ["Conv", "MaxPool"]')
+        return found
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

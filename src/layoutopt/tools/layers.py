@@ -1,11 +1,14 @@
 """`layer_graph`: a model as a networkx graph."""
 
+from inspect import signature
 from typing import Any
 
 import networkx as nx
 from onnx import helper
 
+from layoutopt.errors import OptionError
 from layoutopt.files.load import ModelSource, load
+from layoutopt.interface.inputs import pin_input_shapes
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.ir.orders import Layout, as_perm, dims_of, natural, real_dims
@@ -23,7 +26,8 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
     A node goes by its name, made unique. It has the attributes `op`, `name`, `scope` (None in the
     main graph), and the `shapes` and `dtypes` of its outputs. Inputs and outputs are nodes too,
     with the ops ``"input"`` and ``"output"``; weights are not. An edge has `tensor`, `shape` and
-    `dtype`. A dim is a size, a name or None, and an unknown shape or dtype is None.
+    `dtype`. A dim is a size, a name or None, and an unknown shape or dtype is None. `dim` and
+    `input_shape` fix sizes, as for `optimize`.
 
     With `stripped`, it is the planner's view under the `keywords` of `optimize` that limit or
     widen the plan. Transposes, Reshapes and lone activations have dissolved into the edges, which
@@ -35,7 +39,11 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
     Raises ModelError if the model cannot be read, and OptionError for a bad keyword. The argument
     is not changed.
     """
+    shapes, dims = keywords.pop("input_shape", None), keywords.pop("dim", None)
+    if unknown := keywords.keys() - signature(settle).parameters.keys():
+        raise OptionError(f"layer_graph takes no {min(unknown)!r}; apply that with optimize first")
     options, imported = settle(**keywords), import_model(load(model, lazy=True))
+    pin_input_shapes(imported, shapes, dims)
     infer_shapes(imported, options)
     view = _View(imported)
     if stripped:

@@ -140,3 +140,44 @@ def test_latency_is_measured_in_a_runtime():
     tuned = layoutopt.tune("m.onnx", runtime="onnxruntime", budget=1)
     assert tuned.report.candidates[0].figure > 0
     assert layoutopt.check("m.onnx", tuned.model)
+
+
+def test_saved_settings_hold_the_limits_that_were_given():
+    limits = {"max_rank": 4, "skip_rewrite": "first-conv"}
+    tuned = layoutopt.tune("m.onnx", measure=layoutopt.count_transposes, target="mnn", **limits)
+    assert tuned.save_target("t.toml")
+    assert layoutopt.optimize("m.onnx", target="t.toml").model == tuned.model
+
+
+def test_an_original_that_wins_has_its_opset_raised_and_says_that_its_ranks_stay():
+    tuned = layoutopt.tune("m.onnx", measure=lambda _: 1, budget=0.01, opset=18, max_rank=4)
+    assert tuned.model.opset_import[0].version == 18
+    assert tuned.report.warnings == ("the original won, so its ranks were not lowered",)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_the_original_gets_a_second_try_and_a_warning_after_that(failures):
+    calls = []
+
+    def measure(path):
+        calls.append(path)
+        if len(calls) <= failures:
+            raise TimeoutError("cold")
+        return -layoutopt.count_transposes(path)
+
+    report = layoutopt.tune("m.onnx", measure=measure, target="portable").report
+    assert (report.best == "original") == (failures == 1)
+    assert any("not compared with the original" in w for w in report.warnings) == (failures == 2)
+
+
+def test_an_interrupted_check_keeps_the_winner_and_says_so(monkeypatch):
+    def interrupted(*models, **keywords):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tuner, "check_models", interrupted)
+    report = layoutopt.tune("m.onnx", measure=layoutopt.count_transposes, target="mnn").report
+    assert (report.best != "original", report.checked, report.stopped) == (
+        True,
+        False,
+        "interrupted",
+    )

@@ -141,6 +141,8 @@ class Reasons:
         rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
         if rank > limit:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
+        if (axes := limits.axes.get(node.op)) is not None:
+            return f"{costs.target.name} lets it work only along the axes {list(axes)}"
         if len(end[0].choices) >= MAX_CHOICES:
             return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
         return "has no candidate in the other layout that its other operands can reach"

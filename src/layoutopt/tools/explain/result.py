@@ -131,7 +131,7 @@ class Explanation(Serializable):
         if not left:
             return [f"{has}, and optimizing leaves none." if given else f"{has}."]
         if left > given:
-            change = f"The new interface adds {left - given:,}"
+            change = f"Meeting the interface and limits asked for adds {left - given:,}"
         else:
             change = f"Optimizing removes {f'{given - left:,}' if given > left else 'none'}"
         moved = human_bytes(sum(each.bytes for each in self.transposes))

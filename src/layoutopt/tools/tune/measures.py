@@ -28,6 +28,7 @@ from layoutopt.tools.runtime.remote import Worker
 RUNTIMES = ("onnxruntime", "openvino")
 
 _PLACE = "{model}"
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _LONGEST_QUOTE = 160
 _SECONDS_TIMED = 0.1
 _SESSIONS_KEPT = 3
@@ -67,7 +68,7 @@ class Command:
                 raise RunError("the command printed nothing that matches the pattern")
             text = matches[-1][min(self.pattern.groups, 1)] or ""
         try:
-            return float(text)
+            return float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
         except ValueError:
             what = "the match" if self.pattern else "the command's last line"
             raise RunError(f"{what} is not a number: {text!r}") from None
@@ -81,7 +82,7 @@ class Command:
             try:
                 code = process.wait(seconds := self.limit())
             except subprocess.TimeoutExpired:
-                raise RunError(f"the command timed out after {seconds:.3g} s") from None
+                raise RunError(f"the command timed out after {seconds:.3g} s (--timeout)") from None
             finally:
                 if process.returncode is None:
                     _kill_with_children(process)

@@ -127,7 +127,7 @@ class Search:
         self.entries.append(entry)
         self._by_content[key] = entry
         try:
-            self._measure(entry)
+            self._measure_first(entry)
             wins = not self.champions or self._beats(entry, self.champions[-1])
         except RunError:  # the entry's own failure, or one that leaves the duel undecided
             wins = False
@@ -135,6 +135,16 @@ class Search:
             self.champions.append(entry)
         elif entry is not self.entries[0]:
             rmtree(entry.path.parent, ignore_errors=True)
+
+    def _measure_first(self, entry: Entry) -> None:
+        """The original gets a second try, as the very first run may have met a cold cache."""
+        try:
+            self._measure(entry)
+        except RunError:
+            if entry is not self.entries[0] or not self.clock.has_time():
+                raise
+            entry.error = None
+            self._measure(entry)
 
     def _beats(self, entry: Entry, champion: Entry) -> bool:
         def again(figures: list[float]) -> None:
@@ -157,7 +167,7 @@ class Search:
         except OptionError:
             raise
         except Exception as error:  # the measure is the user's code, and may fail in any way
-            cause = str(error) if isinstance(error, RunError) else repr(error)
+            cause = str(error) if isinstance(error, RunError | OSError) else repr(error)
             entry.error = " ".join(cause.split())[:_LONGEST_ERROR]
             raise RunError(entry.error) from error
         self.clock.longest = max(self.clock.longest, time.monotonic() - start)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from layoutopt.files import formats
 from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.optimizer import optimize
+from layoutopt.options import listed
 from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.target.loader import TargetSource, load_target
+from layoutopt.target.model import Target
 from layoutopt.tools.check.checker import check as check_models
 from layoutopt.tools.count import count_transposes
 from layoutopt.tools.runtime.given import Inputs
@@ -25,7 +28,7 @@ from layoutopt.tools.tune.search import Clock, Entry, Measure, Search
 
 _INTERFACE = (
     *("input_shape", "dim", "channels_first", "channels_last", "permute"),
-    "freeze_initializers",
+    *("freeze_initializers", "opset"),
 )
 
 
@@ -64,7 +67,7 @@ def tune(
         check: Takes a winner only if `layoutopt.check` finds its outputs equal to the original's.
         progress: Is called with a line of text at each step.
         keywords: Go to `optimize` for every plan. Those that change the interface, such as `dim`,
-            apply to the original too.
+            apply to the original too, and so does `opset`.
 
     Raises:
         RunError: The measure failed on every candidate.
@@ -99,7 +102,15 @@ def tune(
                 if not search.champions:
                     raise
                 stopped = "interrupted"
-        best, warnings = _winner(search, inputs, check, say)
+        try:
+            best, warnings = _winner(search, inputs, check, say)
+        except KeyboardInterrupt:
+            best = next(each for each in reversed(search.champions) if not each.error)
+            warnings, stopped, check = ["the check was interrupted"], "interrupted", False
+    if error := search.entries[0].error:
+        warnings.append(f"the winner was not compared with the original, on which {error}")
+    if best.target is None and keywords.get("max_rank"):
+        warnings.append("the original won, so its ranks were not lowered")
     report = TuneReport(
         best.name,
         tuple(entry.candidate() for entry in search.entries),
@@ -107,7 +118,18 @@ def tune(
         checked=check and best.target is not None,
         warnings=(*warnings, *best.risks),
     )
-    return Tuned(best.draft, model, report, best.target, best.file)
+    settings = best.target and _with_limits(best.target, keywords)
+    return Tuned(best.draft, model, report, settings, best.file)
+
+
+def _with_limits(target: Target, keywords: dict[str, Any]) -> Target:
+    """The target that plans alone as `target` does with the keywords that a file can state."""
+    skipped = listed(keywords.get("skip_rewrite") or ())
+    return replace(
+        target,
+        max_rank=keywords.get("max_rank") or target.max_rank,
+        rewrites=tuple(kind for kind in target.rewrites if kind not in skipped),
+    )
 
 
 def _original(loaded: Loaded, keywords: dict[str, Any]) -> Entry:
