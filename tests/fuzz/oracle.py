@@ -72,7 +72,17 @@ def run_original(case):
         except CannotRun:
             if not runs:
                 raise
-    return runs
+    return runs[:1] + [run for run in runs[1:] if _joins_fit(case.model, run[1])]
+
+
+def _joins_fit(model, tensors):
+    """onnxruntime skips an empty operand of a Concat, though the standard wants its dims to fit."""
+    for node in model.graph.node:
+        if node.op_type == "Concat":
+            shapes = (tensors[name].shape for name in node.input if name in tensors)
+            if len({tuple(np.delete(shape, node.attribute[0].i)) for shape in shapes}) > 1:
+                return False
+    return True
 
 
 def check(case):
