@@ -41,13 +41,17 @@ def _one_pass(driver: Driver, start: Outcome) -> Outcome:
     best = driver.replace_patterns(start, options.rewrites & TARGET_REWRITES.keys())
     if kernel_nodes(best.model, options.target):
         return _for_channels_last(driver, best)
-    if options.distinct_dims or not shared_names(best.model):
+    if options.distinct_dims or not shared_names(best.model) or not _attends(best.model, options):
         return _with_patterns(driver, best)
     # Attention may match only once names are trusted, and planning would take it apart before.
-    may_attend = may_match(best.model, {SAME_OPS} | options.rewrites & {"attention"})
-    unplanned = replace(best, model=copy_of(best.model)) if may_attend else None
-    best = _with_patterns(driver, best)
-    return _trusting_names(driver, best, unplanned or best)
+    unplanned = replace(best, model=copy_of(best.model))
+    return _trusting_names(driver, _with_patterns(driver, best), unplanned)
+
+
+def _attends(model: Model, options: Options) -> bool:
+    """Whether it may have an attention layer whose form can change."""
+    ops = ("Attention", "Softmax") if "attention" in options.rewrites else ("Attention",)
+    return any(node.op in ops for node in model.nodes())
 
 
 def _may_gain_again(driver: Driver, outcome: Outcome) -> bool:
@@ -133,15 +137,12 @@ def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str])
 def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
     """The last resort, which the report owns up to: input dims of one name count as equal.
 
-    It is for a cache, whose keys and values are separate inputs, so it is tried only where a
-    pattern may match. The result then fails on inputs that the original took, which is worth it
-    only if at least half of the Transposes go.
+    It is for attention, whose keys and values may be separate inputs. The result then fails on
+    inputs that the original took, which is worth it only if at least half of the Transposes go.
     """
-    if not (names := shared_names(start.model)) or not any(transposes(best.model)):
+    if not any(transposes(best.model)):
         return best
-    if not may_match(start.model, {SAME_OPS, *driver.options.rewrites} - {*TARGET_REWRITES}):
-        return best
-    model = replace(copy_of(start.model), trusts_names=True)
+    names, model = shared_names(start.model), replace(start.model, trusts_names=True)
     infer_shapes(model, driver.options, again=True)
     before = driver.price_of(best.model).transposes
     trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))

@@ -91,6 +91,25 @@ def test_the_op_parts_the_heads_itself_by_default(name):
     assert all(each in after.graph.initializer for each in weights)
 
 
+def test_values_whose_width_onnx_cannot_infer_are_declared():
+    """onnx would take it for 0, and onnxruntime then refuse the MatMul."""
+    model = parse(
+        f"""(float[n,t,6,4] a, float[n,t,30] x) => (float[n,t,7] y) {{
+        q = {HEADS} (a) width = Shape <start = 2> (x) end = Sub(width, six)
+        cut = Slice(x, zero, end, two) parts = Reshape(cut, heads) v = {HEADS} (parts)
+        o = Attention(q, q, v) back = {HEADS} (o) m = Reshape(back, merged) y = MatMul(m, w) }}""",
+        opset=23,
+        ir_version=11,
+        six=integers(6),
+        zero=integers(0),
+        two=integers(2),
+        heads=integers(0, 0, 6, 4),
+        merged=integers(0, 0, 24),
+        w=(24, 7),
+    )
+    assert optimized(model, SIZES).report.after.transposes == 0
+
+
 def test_a_causal_layer_does_not_take_over_its_cache():
     """The op would align its mask with the end of the cache, and not with the start."""
     model = layer(f"{APPEND} o = Attention <is_causal = 1> (q, all_k, all_v)", **CACHE)

@@ -115,6 +115,7 @@ define(
         shape=_attention_shapes,
         mult_adds=_mult_adds,
         data=(0, 1, 2),
+        declares=(2,),  # onnx takes an unknown width of rank-3 values for 0
     ),
     types=lambda node: [type_of(node), type_of(node), type_of(node, 2), type_of(node)],
 )

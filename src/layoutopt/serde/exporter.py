@@ -11,6 +11,7 @@ from layoutopt.files.load import Loaded
 from layoutopt.files.weights import SparseWeight, StoredWeight, Weight
 from layoutopt.ir.dims import Dim, SymbolicDim
 from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import graph_attributes
 
 _Message = TypeVar("_Message")
@@ -181,19 +182,24 @@ def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
 
 def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     """The old entries that are still true, and new ones for the tensors that replace others."""
-    if not graph.proto.value_info:
+    edited = (node for node in graph.nodes if node.edits)
+    inputs = (node.input(index) for node in edited for index in OPS[node.op].declares)
+    needed = {value.name for value in inputs if value and value.producer}
+    if not graph.proto.value_info and not needed:
         return []
     values = {value.name: value for value in graph.values()}
     named = {dim_name(dim) for value in graph.inputs for dim in value.shape or ()}
     entries = [
         info
         for info in graph.proto.value_info
-        if info.name in values and not contradicts(info, values[info.name], named)
+        if info.name in values and info.name not in needed
+        if not contradicts(info, values[info.name], named)
     ]
     listed = {info.name for info in (*entries, *graph.input_types, *graph.output_types)}
     listed.update(value.name for value in (*graph.inputs, *graph.outputs))
     for value in values.values():
-        if value.described and value.name not in listed and value.dtype and value.shape is not None:
+        wanted = value.name in needed or (value.described and graph.proto.value_info)
+        if wanted and value.name not in listed and value.dtype and value.shape is not None:
             dims = [dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape]
             entries.append(helper.make_tensor_value_info(value.name, value.dtype, dims))
     return entries
