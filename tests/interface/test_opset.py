@@ -72,3 +72,8 @@ def test_an_opset_at_which_onnxruntime_lacks_an_op_is_refused():
     assert optimized(model, opset=18).report.changed
     with pytest.raises(OptionError, match="GlobalLpPool"):
         optimize(model, opset=22)
+
+
+def test_a_flattened_softmax_still_takes_an_empty_tensor():
+    model = parse("(float[3,n] x) => (float[3,n] y) { y = Softmax <axis = 0> (x) }", opset=12)
+    assert ops(optimized(model, ({"n": 2}, {"n": 0}), opset=18).model)["Flatten"] == 1

@@ -51,6 +51,8 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
     for field in ("output", "value_info", "quantization_annotation"):  # the converter edits these
         raised.graph.ClearField(field)
         getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
+    if own < 13 < opset:
+        _allow_empty_softmax(Loaded(raised, loaded.folder))
     return Loaded(raised, loaded.folder)
 
 
@@ -81,6 +83,15 @@ def _name_last_axis(node: Node) -> None:
     for attribute in node.proto.attribute if node.proto and shape else ():
         if attribute.name == "axis" and attribute.i == len(shape or ()) - 1:
             attribute.i = -1
+
+
+def _allow_empty_softmax(raised: Loaded) -> None:
+    """The Reshape that the converter puts after a flattened Softmax would misread a size of 0."""
+    for node in import_model(raised).nodes():
+        data = node.input(0) if node.op == "Reshape" and not node.name else None
+        is_new = data and data.name == f"{node.label}_intermediate"
+        if is_new and node.proto and node.attribute("allowzero") is None:
+            node.proto.attribute.append(helper.make_attribute("allowzero", 1))
 
 
 def _may_round_up(resize: Node) -> bool:
