@@ -14,7 +14,7 @@ def test_the_files_count_rises_and_the_executed_one_falls(tmp_path):
     assert (report.before.transposes, report.after.transposes) == (0, 2)
     assert (report.target.before.transposes, report.target.after.transposes) == (4, 2)
     assert (report.target.after.cancelled, report.transposes_run) == (2, 2)
-    assert "cancels the 2 Transposes of the file" in str(report)
+    assert "cancels 2 of the file's" in str(report)
     assert layoutopt.count_transposes(result.model, npu(tmp_path)) == 2
     nodes = [node for node in result.model.graph.node if node.op_type != "Constant"]
     assert [node.op_type for node in (*nodes[:2], *nodes[-2:])] == [
