@@ -202,7 +202,7 @@ def rewrites():
         y = Tanh(s)"""
     models = {
         "fuse-norm": model(TOKENS, norm),
-        "fuse-bias": model(TOKENS, "m = MatMul(x, w); a = Add(m, b); y = Relu(a)"),
+        "fuse-bias": model((1, 14, TOKENS[-1]), "m = MatMul(x, w); a = Add(m, b); y = Relu(a)"),
         "rolls-as-gather": model((1, 24, 40, 32), roll, **windows, **bounds),
         "patches-as-conv": model(IMAGE, unfold, **patches),
         "split-patch-conv": model(

@@ -70,6 +70,9 @@ def test_a_bias_joins_its_matmul_for_a_target_that_asks(tmp_path):
     assert ops(optimized(model, target=target).model) == {"Reshape": 2, "Gemm": 1}
     assert optimized(model, target=target, skip_rewrite="fuse-bias").model == model
     assert optimized(model, rewrite_ops=True).model == model
+    for info in (*model.graph.input, *model.graph.output):
+        info.type.tensor_type.shape.dim[1].dim_value = 64
+    assert optimized(model, target=target).model == model
 
 
 def test_a_box_head_with_bins_needs_no_transpose():

@@ -22,7 +22,7 @@ REWRITES = {
 
 TARGET_REWRITES = {
     "fuse-norm": "a decomposed norm becomes a LayerNormalization or an InstanceNormalization",
-    "fuse-bias": "a MatMul and the Add of its bias become a Gemm",
+    "fuse-bias": "a MatMul of at most 48 rows and the Add of its bias become a Gemm",
     "rolls-as-gather": "a chain of rolls and window moves becomes one Gather",
     "patches-as-conv": "unfolding or folding 2x2 patches becomes a Conv or a ConvTranspose",
     "split-patch-conv": "a Conv over large patches becomes two with smaller kernels",
