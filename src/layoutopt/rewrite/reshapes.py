@@ -30,6 +30,8 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
     assert before is not None and after is not None
     if (target := constant_target(before, after)) is not None:
         return builder.add("Reshape", [data, builder.integers(target, "shape")], output)
+    if before == after:  # with a size of 0
+        return builder.add("Identity", [data], output)
     if [dim for dim in before if dim != 1] == [dim for dim in after if dim != 1]:
         return _move_unit_axes(sizes, data, output)
     if len(after) == 2 and builder.opset >= 9:  # earlier, Flatten takes only floats
