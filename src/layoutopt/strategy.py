@@ -41,17 +41,18 @@ def _one_pass(driver: Driver, start: Outcome) -> Outcome:
     best = driver.replace_patterns(start, options.rewrites & TARGET_REWRITES.keys())
     if kernel_nodes(best.model, options.target):
         return _for_channels_last(driver, best)
-    if options.distinct_dims or not shared_names(best.model) or not _attends(best.model, options):
+    if options.distinct_dims or not shared_names(best.model):
         return _with_patterns(driver, best)
     # Attention may match only once names are trusted, and planning would take it apart before.
-    unplanned = replace(best, model=copy_of(best.model))
-    return _trusting_names(driver, _with_patterns(driver, best), unplanned)
+    unplanned = replace(best, model=copy_of(best.model)) if _attends(best.model, options) else None
+    best = _with_patterns(driver, best)
+    return _trusting_names(driver, best, unplanned or best)
 
 
 def _attends(model: Model, options: Options) -> bool:
     """Whether it may have an attention layer whose form can change."""
-    ops = ("Attention", "Softmax") if "attention" in options.rewrites else ("Attention",)
-    return any(node.op in ops for node in model.nodes())
+    has_op = any(node.op == "Attention" for node in model.nodes())
+    return has_op or may_match(model, options.rewrites & {"attention"})
 
 
 def _may_gain_again(driver: Driver, outcome: Outcome) -> bool:
@@ -137,12 +138,15 @@ def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str])
 def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
     """The last resort, which the report owns up to: input dims of one name count as equal.
 
-    It is for attention, whose keys and values may be separate inputs. The result then fails on
-    inputs that the original took, which is worth it only if at least half of the Transposes go.
+    It is for patterns over separate inputs, such as a cache's keys and values, so it is tried only
+    where one may match. The result then fails on inputs that the original took, which is worth it
+    only if at least half of the Transposes go.
     """
-    if not any(transposes(best.model)):
+    if not (names := shared_names(start.model)) or not any(transposes(best.model)):
         return best
-    names, model = shared_names(start.model), replace(start.model, trusts_names=True)
+    if not may_match(start.model, {SAME_OPS, *driver.options.rewrites} - {*TARGET_REWRITES}):
+        return best
+    model = replace(copy_of(start.model), trusts_names=True)
     infer_shapes(model, driver.options, again=True)
     before = driver.price_of(best.model).transposes
     trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))

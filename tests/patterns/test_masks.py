@@ -38,3 +38,14 @@ def test_a_type_that_compress_lacks_is_gathered():
     )
     found = ops(optimized(model, rewrite_ops=True).model)
     assert (found["Transpose"], found["Compress"]) == (0, 0)
+
+
+def test_a_mask_from_another_input_rests_on_a_shared_name():
+    model = parse(
+        """(float[2,t] x, float[2,t,3] z) => (float[?,3] y) { mask = Greater(x, least)
+        found = NonZero(mask) indices = Transpose(found) y = GatherND(z, indices) }""",
+        least=np.float32(1.2),
+    )
+    report = optimized(model).report
+    assert report.after.transposes == 0
+    assert "the dims named 't'" in report.warnings[0]
