@@ -58,8 +58,8 @@ class Family:
     """Its outputs have the rank of its input, even when `shape` cannot tell their sizes."""
     evaluate: Evaluator | None = None
     declares: tuple[int, ...] = ()
-    """The inputs whose shapes go into `value_info` once the node has changed its form, since onnx
-    infers nonsense without them."""
+    """The inputs whose shapes go into a changed model's `value_info`, since onnx infers nonsense
+    without them."""
 
     mult_adds: Callable[[Node], Dim] | None = None
     """The sums of products in one run. Biases, norms, pools and activations have none."""
