@@ -17,7 +17,7 @@ import common
 # Each function imports its own tool, so that no other counts toward its memory.
 
 
-def run_layoutopt(source, target, **options):
+def run_layoutopt(source, target, /, **options):
     import layoutopt
 
     result = layoutopt.optimize(source, **options)
