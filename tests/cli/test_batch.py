@@ -106,6 +106,12 @@ def test_a_dim_is_pinned_in_the_models_that_have_it(capsys):
     assert pinned.type.tensor_type.shape.dim[0].dim_value == 7
 
 
+@pytest.mark.parametrize("quiet", [[], ["-q"]])
+def test_a_single_model_must_have_the_dim(quiet):
+    assert main(["in/encoder.onnx", "-o", "out.onnx", "--dim", "seq=7", *quiet]) == 2
+    assert not Path("out.onnx").exists()
+
+
 def test_what_leaves_the_accelerator_is_told_for_each_model(capsys):
     Path("npu.toml").write_text("cpu_ops = ['Add']")
     assert main(["in", "--dry-run", "--target", "npu.toml"]) == 0

@@ -35,8 +35,10 @@ class Done:
 def optimize_file(
     args: argparse.Namespace, path: str, output: str | None, keywords: dict[str, Any], alone: bool
 ) -> Done:
-    """Prints nothing but progress. For a file that is `alone`, it also tries what another flag
-    would do. One of several need not have every dim that ``--dim`` names."""
+    """Prints nothing but progress. Unless quiet, it also tries what another flag would do.
+
+    Only a file that is `alone` must have every dim that ``--dim`` names.
+    """
     from layoutopt.files.atomic import write_bytes
     from layoutopt.files.load import load
     from layoutopt.files.save import check_destination, save
@@ -59,7 +61,7 @@ def optimize_file(
 
             say("drawing the report")
             page = render_html(original, result, keywords)
-        if alone and (hint := _rewrite_hint(original, report, keywords)):
+        if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 
     outcome = check.check_before_saving(args, original, result._draft)

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
         return batch.run(args, [path, *args.paths], keywords)
     output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
-    done = optimize_file(args, path, output, keywords, alone=not args.quiet)
+    done = optimize_file(args, path, output, keywords, alone=True)
     with terminal.clear_of(output):
         _show(args, done)
     if done.failure:
