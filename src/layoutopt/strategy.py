@@ -109,12 +109,7 @@ def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
     if price.transposes <= 1:
         return fused
     other = _replaced_and_planned(driver, start, kinds - {"attention"})
-    return other if _is_far_better(driver, driver.price_of(other.model), price) else fused
-
-
-def _is_far_better(driver: Driver, new: Price, old: Price) -> bool:
-    """Whether `new` wins by more than bytes."""
-    return driver.costs.rank(new)[:2] < driver.costs.rank(old)[:2]
+    return other if driver.costs.is_far_better(driver.price_of(other.model), price) else fused
 
 
 def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str]) -> Outcome:
@@ -130,7 +125,7 @@ def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str])
     if bold is not sure:
         other = driver.remove_transposes(bold)
         new, old = driver.price_of(other.model), driver.price_of(best.model)
-        if costs.is_better(new, price) and _is_far_better(driver, new, old):
+        if costs.is_better(new, price) and costs.is_far_better(new, old):
             return other
     return best
 

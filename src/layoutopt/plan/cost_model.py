@@ -149,6 +149,10 @@ class CostModel:
         harmless = new.penalty <= old.penalty and new.dynamic <= old.dynamic
         return new.transposes < old.transposes or (new.bytes < old.bytes and harmless)
 
+    def is_far_better(self, new: Price, old: Price) -> bool:
+        """Whether `new` wins by more than bytes."""
+        return self.rank(new)[:2] < self.rank(old)[:2]
+
     def rank(self, price: Price) -> tuple[float, ...]:
         """Of several plans that are all better than the input, the lowest is taken."""
         if self.by_rates:

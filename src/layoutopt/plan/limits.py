@@ -33,7 +33,8 @@ class LayerLimits:
             self.usual_rank if flattens else _ANY_RANK, self.max_rank or _ANY_RANK
         )
         self.applies = bool(self.max_rank or self.axes)
-        kernels = (n for n in stripped.model.nodes() if self.max_rank and OPS[n.op].channels_first)
+        nodes = stripped.model.nodes() if self.max_rank else ()
+        kernels = (node for node in nodes if OPS[node.op].channels_first)
         values = (value for node in kernels for value in (node.input(0), node.output(0)) if value)
         self.volumes = {_bag(value.shape) for value in values if value.shape}
         """The dims of what kernels read and write. A 3-D Conv keeps its rank, and wrapping the
