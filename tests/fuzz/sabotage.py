@@ -26,7 +26,7 @@ def flipped(node, rule, choice):
     if size < 2:
         return choice.recipe()
     steps = [Step("Gather", [operand, np.arange(size)[::-1]], ["flipped"], {"axis": axis})]
-    for step in choice.recipe():
+    for step in choice.recipe() or [itself(node)]:
         inputs = ["flipped" if isinstance(i, In) and i == operand else i for i in step.inputs]
         steps.append(replace(step, inputs=inputs))
     return steps

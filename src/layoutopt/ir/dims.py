@@ -140,10 +140,7 @@ def atoms_of(dim: Dim) -> tuple[Atom, ...]:
 
 
 def numel(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)
 
 
 def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:

@@ -14,7 +14,9 @@ True
 
 from collections.abc import Iterable
 from functools import lru_cache
+from threading import Lock
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from layoutopt.ir.dims import Dim, Shape, divide, symbol
 from layoutopt.ir.model import Value
@@ -31,11 +33,36 @@ EMPTY = symbol("0", nominal=0)
 _cached = lru_cache(maxsize=1 << 14)
 
 
-class Layout(NamedTuple):
-    """How a tensor is stored: its elements' order, and the shape that they are given."""
+class Layout:
+    """How a tensor is stored: its elements' order, and the shape that they are given.
 
+    Equal layouts are one object, which is never edited. Planning is mostly looking them up.
+
+    >>> Layout(UNCHANGED, (2, 3)) is Layout(UNCHANGED, (2, 3))
+    True
+    """
+
+    __slots__ = ("__weakref__", "order", "shape")
     order: Order
     shape: Shape
+
+    def __new__(cls, order: Order, shape: Shape) -> "Layout":
+        return _layout(order, shape)
+
+    def __repr__(self) -> str:
+        return f"Layout({self.order}, {self.shape})"
+
+
+_in_use = WeakValueDictionary[tuple[Order, Shape], Layout]()
+_in_use_lock = Lock()
+
+
+@_cached
+def _layout(order: Order, shape: Shape) -> Layout:
+    new = object.__new__(Layout)
+    new.order, new.shape = order, shape
+    with _in_use_lock:
+        return _in_use.setdefault((order, shape), new)
 
 
 class Move(NamedTuple):
@@ -46,7 +73,12 @@ class Move(NamedTuple):
 
     @property
     def result(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.perm)
+        return _reordered(self.shape, self.perm)
+
+
+@_cached
+def _reordered(shape: Shape, perm: Perm) -> Shape:
+    return tuple([shape[axis] for axis in perm])
 
 
 def dims_of(value: Value) -> Shape:
@@ -63,12 +95,7 @@ def real_dims(shape: Shape) -> Shape:
 
 def natural(value: Value) -> Layout:
     """The layout that a value has in the input model."""
-    return _unchanged(dims_of(value))
-
-
-@_cached
-def _unchanged(shape: Shape) -> Layout:
-    return Layout(UNCHANGED, shape)
+    return _layout(UNCHANGED, dims_of(value))
 
 
 def simplify(factors: Iterable[Factor]) -> Order:
@@ -173,8 +200,8 @@ def loops_by_axis(layout: Layout) -> tuple[Order, ...] | None:
 @_cached
 def as_perm(shape: Shape, layout: Layout) -> Perm | None:
     """The perm that takes a tensor of `shape` to `layout`, if a plain Transpose does."""
-    axes = loops_by_axis(layout)
-    if axes is None or len(shape) != len(axes):
+    axes = loops_by_axis(layout) if len(shape) == len(layout.shape) else None
+    if axes is None:
         return None
     known: dict[Order, int] = {
         ((size, stride),): axis for axis, (size, stride) in enumerate(zip(shape, strides(shape)))
@@ -197,35 +224,42 @@ def shape_after(shape: Shape, order: Order) -> Shape | None:
     return tuple(1 if size == 1 else next(moved) for size in shape) if order else shape
 
 
+@_cached
 def finest_move(order: Order) -> Move:
     """The Transpose of lowest rank that writes `order`."""
     nesting = _nesting(order)
     return Move(tuple(order[i][0] for i in nesting), tuple(map(nesting.index, range(len(order)))))
 
 
-@_cached
 def move(source: Layout, target: Layout) -> Move | None:
     """The Transpose between two layouts of different order that needs the fewest Reshapes."""
     order = between(source.order, target.order)
     if order is None:
         return None
-    ends = [
-        (source.shape, target.shape),
-        (source.shape, shape_after(source.shape, order)),
-        (shape_after(target.shape, invert(order)), target.shape),
-    ]
-    moves = [
-        Move(start, perm)
-        for start, result in ends
-        if start and result and (perm := as_perm(start, Layout(order, result)))
-    ]
-
-    def arithmetic(step: Move) -> int:
-        return moved_unknowns(source.shape, step.shape) + moved_unknowns(step.result, target.shape)
-
-    return min(moves, key=arithmetic) if moves else finest_move(order)
+    first, last = _move_from(source.shape, order), _move_to(target.shape, order)
+    if not first or not last:
+        return first or last or finest_move(order)
+    if perm := as_perm(source.shape, Layout(order, target.shape)):
+        return Move(source.shape, perm)
+    after = moved_unknowns(first.result, target.shape)
+    return last if moved_unknowns(source.shape, last.shape) < after else first
 
 
+@_cached
+def _move_from(shape: Shape, order: Order) -> Move | None:
+    """The Transpose that writes `order` with no Reshape before it."""
+    result = shape_after(shape, order)
+    return Move(shape, perm) if result and (perm := as_perm(shape, Layout(order, result))) else None
+
+
+@_cached
+def _move_to(result: Shape, order: Order) -> Move | None:
+    """The Transpose that writes `order` with no Reshape after it."""
+    shape = shape_after(result, invert(order))
+    return Move(shape, perm) if shape and (perm := as_perm(shape, Layout(order, result))) else None
+
+
+@_cached
 def moved_unknowns(before: Shape, after: Shape) -> int:
     """How many dynamic dims a Reshape cannot copy from their position."""
     return sum(

@@ -1,13 +1,12 @@
 """DepthToSpace and SpaceToDepth, seen as the Reshape, Transpose and Reshape that they stand for."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from layoutopt.ir.dims import Dim, Shape, divide
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
-from layoutopt.ir.orders import Layout, Order, between, finest_move, permuted
+from layoutopt.ir.orders import Order, finest_move, permuted
 from layoutopt.ops.registry import CHANNELS_FIRST_ONLY, Family, define
 
 BLOCK_OPS = ("DepthToSpace", "SpaceToDepth")
@@ -47,18 +46,16 @@ def block_order(node: Node, shape: Shape) -> Order | None:
     return _order(node.op, node.attribute("mode", "DCR"), shape, node.attribute("blocksize"))
 
 
-@lru_cache(maxsize=1 << 12)
-def block_move(source: Layout, target: Layout, opset: int) -> BlockMove | None:
-    """The DepthToSpace or SpaceToDepth that goes from one layout to the other, if there is one.
+def block_move(order: Order, before: Shape, after: Shape, opset: int) -> BlockMove | None:
+    """The DepthToSpace or SpaceToDepth that writes `order` between these shapes, if there is one.
 
     Only a real image counts: with a height or width of 1, it would be a Transpose in disguise.
     """
-    order = between(source.order, target.order)
-    if not order or len(order) not in (4, 5):
+    if len(order) not in (4, 5):
         return None
     sizes, perm = finest_move(order)
     if len(order) == 4:
-        sizes, perm = (1, *sizes), (0, *(axis + 1 for axis in perm))
+        sizes, perm = (1, *sizes), (0, *[axis + 1 for axis in perm])
     if perm == (0, 3, 1, 4, 2):
         op, (outer, block, again, rows, columns) = "DepthToSpace", sizes
     elif perm == (0, 2, 4, 1, 3):
@@ -74,7 +71,7 @@ def block_move(source: Layout, target: Layout, opset: int) -> BlockMove | None:
         attributes = {"blocksize": block} | ({"mode": mode} if mode != "DCR" else {})
         return BlockMove(op, attributes, *((deep, wide) if op == "DepthToSpace" else (wide, deep)))
 
-    for shape in (source.shape, target.shape):  # prefer the axes that a neighbour already has
+    for shape in (before, after):  # prefer the axes that a neighbour already has
         for c in (shape[1], divide(shape[1], area)) if len(shape) == 4 else ():
             if c is not None and shape[0] == outer and (h := divide(rows, c)) not in (None, 1):
                 return moves("DCR", outer, c, h)

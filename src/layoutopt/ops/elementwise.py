@@ -25,26 +25,27 @@ from layoutopt.rules.axiswise import (
     aligned,
     axiswise,
     outputs_like,
+    own_layout,
+    pointwise_rule,
     trait_if,
     vector,
     whole,
     with_attributes,
 )
 from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind, Operand
+from layoutopt.rules.letters import Kind
 from layoutopt.rules.shapes import broadcast_shapes, same
 
 
 def unary(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``"""
-    outputs = {0: whole(node.output(0))}
-    return axiswise(context, {0: whole(node.input(0))}, outputs, Form(with_attributes(node)))
+    return pointwise_rule(((0, own_layout(node.input(0))),), own_layout(node.output(0)))
 
 
-def _broadcast_inputs(node: Node, indexes: Iterable[int], rank: int) -> dict[int, Operand]:
+def _with_layout(node: Node, indexes: Iterable[int], rank: int) -> list[int]:
     """The inputs that have a layout. A lone number fits any."""
     lone = [(), (1,)] if rank > 1 else [()]
-    return {i: aligned(node.input(i), rank) for i in indexes if input_shape(node, i) not in lone}
+    return [index for index in indexes if input_shape(node, index) not in lone]
 
 
 def _operands(node: Node) -> Sequence[int]:
@@ -54,21 +55,23 @@ def _operands(node: Node) -> Sequence[int]:
 
 def _broadcasting(node: Node, context: Context) -> Rule:
     """``n h w c, c -> n h w c``"""
-    inputs = _broadcast_inputs(node, _operands(node), len(shape_of(node.output(0))))
-    return axiswise(context, inputs, {0: whole(node.output(0))}, Form(with_attributes(node)))
+    result = own_layout(node.output(0))
+    indexes = _with_layout(node, _operands(node), len(result.shape))
+    return pointwise_rule(tuple([(i, own_layout(node.inputs[i])) for i in indexes]), result)
 
 
 def _prelu(node: Node, context: Context) -> Rule:
     """``n c h w, c 1 1 -> n c h w``"""
     result = whole(node.output(0))
-    inputs = _broadcast_inputs(node, (0, 1), len(result.letters))
+    rank = len(result.letters)
+    inputs = {i: aligned(node.input(i), rank) for i in _with_layout(node, (0, 1), rank)}
     sloped = [letter for letter, size in zip(*inputs[1][:2]) if size != 1] if 1 in inputs else []
     moved = trait_if("prelu-channels-last", lambda a: bool(sloped) and a.positions(sloped) != [1])
     return axiswise(context, inputs, {0: result}, Form(with_attributes(node), traits=moved))
 
 
 def _broadcast_shape(node: Node, facts: Facts) -> Shape:
-    return broadcast_shapes(input_shape(node, index) for index in _operands(node))
+    return broadcast_shapes([input_shape(node, index) for index in _operands(node)])
 
 
 def _biased_activation(node: Node, context: Context) -> Rule:

@@ -1,8 +1,10 @@
 """Turns the layouts that a matrix product's neighbours have into choices for it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -66,7 +68,7 @@ class Suggestions:
         self.results: dict[Axes, None] = {tuple((Piece(letter),) for letter in result): None}
         self.inners: dict[Axis, None] = {(Piece(k),): None}
         self.inner_first = {a.index(k) < a.index(m): None}, {b.index(k) < b.index(n): None}
-        self.done: set[Parts] = set()
+        self.done: set[object] = set()
 
     def rule(self, inputs: tuple[int, ...]) -> Rule:
         return Rule(inputs, (0,), (self.propose,), self.product.signature)
@@ -79,12 +81,13 @@ class Suggestions:
             self._learn(port, axes)
         else:
             self.results[tuple(axes)] = None
-        combinations = itertools.product(self.results, self.inners, *self.inner_first)
-        for parts in itertools.starmap(Parts, combinations):
-            if parts not in self.done:
-                self.done.add(parts)
-                for way in product_forms(self.product, parts):
-                    yield Choice(way.layouts, partial(self._recipe, way), way.traits)
+        suggested: tuple[Collection[Any], ...] = self.results, self.inners, *self.inner_first
+        if math.prod(map(len, suggested)) == len(self.done):
+            return
+        for parts in itertools.filterfalse(self.done.__contains__, itertools.product(*suggested)):
+            self.done.add(parts)
+            for way in product_forms(self.product, Parts(*parts)):
+                yield Choice(way.layouts, partial(self._recipe, way), way.traits)
 
     def _learn(self, port: int, axes: list[Axis]) -> None:
         """Notes what a factor's layout suggests. Letters of the other factor take k's place."""

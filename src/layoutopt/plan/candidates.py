@@ -3,131 +3,42 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import count
-from operator import attrgetter
 from typing import NamedTuple
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.dims import Shape
-from layoutopt.ir.dtypes import is_packed, nominal_bytes
+from layoutopt.ir.dtypes import is_packed
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
-from layoutopt.ir.orders import UNCHANGED, Layout, Order, between, compose, natural
+from layoutopt.ir.orders import UNCHANGED, Layout, between, compose, natural
 from layoutopt.ops.custom import described
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.plan.cost_model import FAULT, CostModel
-from layoutopt.plan.limits import LayerLimits, merged
+from layoutopt.plan.layers import MAX_CHOICES, End, Layer, Menu, Port
+from layoutopt.plan.limits import LayerLimits, exceeds_rank, merged
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
-from layoutopt.rules.choices import Choice, Context, Proposer, Recipe, Rule
-from layoutopt.rules.letters import Signature
+from layoutopt.rules.choices import Choice, Context, Recipe, Rule
 from layoutopt.rules.traits import Traits
 from layoutopt.target.model import FORBIDDEN
 
-MAX_CHOICES = 32
-"""The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
-
-_MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
 _MANY_PORTS = 16
 _MAX_LAYOUTS = 48  # per source
 
-
-class Port(NamedTuple):
-    """One operand of a layer. `slot` is None if the layer writes it."""
-
-    value: Value
-    slot: Slot | None
-    source: Source | None
-    """None if the contents are known, so that every layout is free."""
-    view: Order
+_Spread = list[tuple[int, Layout]]
+"""The layouts that new choices have at the ports of their layer."""
 
 
-@dataclass(eq=False, slots=True)
-class Layer:
-    """A node, a link or a weight whose layout can be chosen. Choice 0 is the input's own."""
+class _Verdict(NamedTuple):
+    """On a choice that a rule offers."""
 
-    node: Node | None
-    """The node that a choice's recipe replaces, if there is one."""
-    ports: list[Port]
-    proposers: tuple[Proposer, ...]
-    signature: Signature | None = None
-    choices: list[Choice] = field(default_factory=list)
-    layouts: list[tuple[Layout, ...]] = field(default_factory=list)
-    """For each choice, the layout of each port relative to its source."""
-    penalties: list[float] = field(default_factory=list)
-    sees_all: tuple[bool, ...] = ()
-    """For each port, whether it has as many axes of real size as any other."""
-    constant: tuple[bool, ...] = ()
-    views: tuple[Order, ...] = ()
-
-    def __post_init__(self) -> None:
-        seen = tuple([(natural(p.value), p.view, is_constant(p.value)) for p in self.ports])
-        own, self.views, self.constant, self.sees_all = _by_kind(seen)
-        self.add(own, 0)
-
-    @property
-    def bytes(self) -> int:
-        """The size of its result."""
-        return nominal_bytes(self.ports[-1].value)
-
-    def varies(self, port: int) -> bool:
-        own = self.layouts[0][port]
-        for each in self.layouts[1:]:  # noqa: SIM110 (a generator takes three times as long)
-            if each[port] != own:
-                return True
-        return False
-
-    def add(self, choice: Choice, penalty: float) -> bool:
-        """Holds a choice, unless it is known or cannot be reached. True if it is new."""
-        last, alike = choice.layouts[-1].order, 0
-        for index, held in enumerate(self.choices):
-            if held.layouts[-1].order != last:
-                continue
-            if held.layouts == choice.layouts:
-                if penalty < self.penalties[index]:
-                    self.choices[index], self.penalties[index] = choice, penalty
-                return False
-            alike += [*map(_order_of, held.layouts)] == [*map(_order_of, choice.layouts)]
-        if len(self.choices) >= MAX_CHOICES or alike >= _MAX_SHAPES:
-            return False
-        if (layouts := _through(self.views, choice.layouts)) is None:
-            return False
-        self.choices.append(choice)
-        self.layouts.append(layouts)
-        self.penalties.append(penalty)
-        return True
-
-
-_order_of = attrgetter("order")
-
-
-@lru_cache(maxsize=1 << 12)
-def _by_kind(
-    ports: tuple[tuple[Layout, Order, bool], ...],
-) -> tuple[Choice, tuple[Order, ...], tuple[bool, ...], tuple[bool, ...]]:
-    """What layers whose ports look alike share: choice 0, `views`, `constant` and `sees_all`."""
-    own, views, constant = zip(*ports)
-    ranks = [len(each.shape) - each.shape.count(1) for each in own]
-    most = max(ranks)
-    return Choice(own, Recipe), views, constant, tuple([rank == most for rank in ranks])
-
-
-@lru_cache(maxsize=1 << 12)
-def _through(views: tuple[Order, ...], layouts: tuple[Layout, ...]) -> tuple[Layout, ...] | None:
-    """The layouts of a layer's ports, relative to the sources that the ports see."""
-    relative = []
-    for view, layout in zip(views, layouts):
-        if (order := compose(view, layout.order)) is None:
-            return None
-        relative.append(Layout(order, layout.shape))
-    return tuple(relative)
-
-
-End = tuple[Layer, int]
-"""A layer and one of its ports."""
+    traits: Traits
+    """With those that follow from its layouts."""
+    penalty: float
+    lower_rank: int | None
+    """The rank at which it is worth asking for again, with axes merged."""
 
 
 class Candidates:
@@ -145,7 +56,9 @@ class Candidates:
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
         self._asked: set[object] = set()
-        self._judged: dict[object, tuple[Traits, float]] = {}
+        self._judged: dict[object, _Verdict] = {}
+        self._first_menus: dict[object, Menu] = {}
+        self._answers: dict[tuple[Menu, int, Layout], tuple[Menu, _Spread]] = {}
         self.limits = LayerLimits(stripped)
         if stripped.unsettled or self.limits.applies:
             self._add_scope_links()
@@ -189,7 +102,9 @@ class Candidates:
         self._add(node, reads, writes, rule)
 
     def context_of(self, node: Node) -> Context:
-        data, weight = (self._dequantizer(node.input(index)) for index in (0, 1))
+        if not self.stripped.dequantizes:
+            return self.context
+        data, weight = self._dequantizer(node.input(0)), self._dequantizer(node.input(1))
         if weight and OPS[node.op].mult_adds and is_constant(node.input(1)):
             codes = weight.input(0)
             blocked = weight.attribute("block_size") or (codes and is_packed(codes.dtype))
@@ -224,16 +139,22 @@ class Candidates:
         writes: list[Value],
         rule: Rule,
     ) -> None:
-        ports, aliases = [], self.stripped.aliases
+        ports, kinds, aliases = [], [], self.stripped.aliases
         for slot, value in reads:
             alias = aliases.get(value)
-            source, view = (alias.source, alias.order) if alias else (None, UNCHANGED)
-            ports.append(Port(value, slot, source, view))
-        ports += [Port(value, None, aliases[value].source, UNCHANGED) for value in writes]
-        layer = Layer(node, ports, rule.proposers, rule.signature)
-        layer.penalties[0] = FAULT * self.limits.faults(
-            node, rule.signature, layer.choices[0].layouts
-        )
+            ports.append(Port(value, slot, alias.source if alias else None))
+            kinds.append((natural(value), alias.order if alias else UNCHANGED, is_constant(value)))
+        for value in writes:
+            ports.append(Port(value, None, aliases[value].source))
+            kinds.append((natural(value), UNCHANGED, is_constant(value)))
+        look = (rule, node and node.op, *kinds) if _shares_menu(rule, ports) else None
+        if (menu := self._first_menus.get(look)) is None:
+            menu = Menu.of(tuple(kinds))
+            own = menu.choices[0].layouts
+            menu.penalties[0] = FAULT * self.limits.faults(node, rule.signature, own)
+            if look:
+                self._first_menus[look] = menu
+        layer = Layer(node, tuple(ports), rule, menu)
         self.layers.append(layer)
         for index, port in enumerate(ports):
             if port.slot:
@@ -250,115 +171,138 @@ class Candidates:
         A layer holds a bounded number of choices, and a source of layouts, so this ends.
         """
         queue: list[tuple[int, int, Source, Layout]] = []
-        seen: dict[Source, set[Layout]] = defaultdict(set)
+        seen: dict[Source, list[Layout]] = defaultdict(list)
         postponed: deque[tuple[Layer, int, Layout]] = deque()
         arrival = count()
 
         def offer(source: Source, layout: Layout) -> None:
             known = seen[source]
             if layout not in known and len(known) < _MAX_LAYOUTS:
-                known.add(layout)
+                known.append(layout)
                 heapq.heappush(queue, (max(len(layout.order), 4), next(arrival), source, layout))
 
         def propose(layer: Layer, index: int, layout: Layout) -> None:
-            for added in self._propose(layer, index, layout):
-                for port, each, own in zip(layer.ports, added, layer.layouts[0]):
-                    if port.source and each != own:
-                        offer(port.source, each)
+            for port, each in self._propose(layer, index, layout):
+                if source := layer.ports[port].source:
+                    offer(source, each)
 
         for source in self.stripped.unsettled:
-            layouts = dict.fromkeys([natural(source.value), *(use.layout for use in source.uses)])
+            layouts = dict.fromkeys([natural(source.value), *[use.layout for use in source.uses]])
             for layout in layouts if len(layouts) > 1 else ():
                 offer(source, layout)
         for node in self.stripped.model.nodes() if self.limits.applies else ():
-            for layer, index, layout in self._remedies(node):
-                propose(layer, index, layout)
+            if node.op in self.limits.axes or exceeds_rank(node, self.limits.max_rank):
+                for layer, index, layout in self._remedies(node):
+                    propose(layer, index, layout)
         while queue or postponed:
             if queue:
-                *_, source, layout = heapq.heappop(queue)
+                _, _, source, layout = heapq.heappop(queue)
                 for layer, index in self.ends(source):
-                    if layer.sees_all[index]:
-                        propose(layer, index, layout)
-                    else:
+                    if not layer.menu.sees_all[index]:
                         postponed.append((layer, index, layout))
+                    elif layout is not layer.menu.layouts[0][index]:
+                        propose(layer, index, layout)
             else:
                 layer, index, layout = postponed.popleft()
-                if all(each[index].order != layout.order for each in layer.layouts):
+                if layout.order not in [each[index].order for each in layer.menu.layouts]:
                     propose(layer, index, layout)
 
     def _remedies(self, node: Node) -> Iterator[tuple[Layer, int, Layout]]:
         """Layouts, relative to the source, that may bring a node within the target's limits."""
-        ranks = [len(value.shape or ()) for value in (*node.inputs, *node.outputs) if value]
-        if node.op not in self.limits.axes and max(ranks, default=0) <= (
-            self.limits.max_rank or 99
-        ):
-            return
-        if node in self.stripped.layers and not OPS[node.op].structural:
+        if not OPS[node.op].structural and node in self.stripped.layers:
             self._ask(node)
-        end = next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)
-        if end and (layer := end[0]).penalties[0] and layer.signature:
+        if not (end := next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)):
+            return
+        layer, menu = end[0], end[0].menu
+        if menu.penalties[0] and (signature := layer.rule.signature):
             index = max(
                 range(len(layer.ports)),
-                key=lambda i: (len(layer.layouts[0][i].shape), layer.sees_all[i]),
+                key=lambda i: (len(menu.layouts[0][i].shape), menu.sees_all[i]),
             )
-            for order, shape in self.limits.remedies(node, layer.signature, index):
-                if (order_there := compose(layer.ports[index].view, order)) is not None:
-                    yield layer, index, Layout(order_there, shape)
+            for each in self.limits.remedies(node, signature, index):
+                if (order := compose(menu.views[index], each.order)) is not None:
+                    yield layer, index, Layout(order, each.shape)
 
-    def _propose(self, layer: Layer, index: int, layout: Layout) -> Iterator[tuple[Layout, ...]]:
-        """Gives `layer` the choices that suit `layout` at one port, and yields the new ones."""
-        if layout == layer.layouts[0][index] or len(layer.choices) >= MAX_CHOICES:
-            return
-        order, own = between(layer.ports[index].view, layout.order), layer.choices[0].layouts[index]
-        if order is None or (not order and _is_idle(layer, own.shape, layout.shape)):
-            return
-        if len(layer.ports) > _MANY_PORTS and layer.signature:
+    def _propose(self, layer: Layer, index: int, layout: Layout) -> _Spread:
+        """Gives `layer` the choices that suit `layout` at one port.
+
+        Models repeat one block many times, so a shared menu answers each question once.
+        """
+        if not _shares_menu(layer.rule, layer.ports):
+            return self._extend(layer, index, layout)
+        question = layer.menu, index, layout
+        if (answer := self._answers.get(question)) is None:
+            before, layer.menu = layer.menu, layer.menu.copy()
+            spread = self._extend(layer, index, layout)
+            changed = layer.menu.choices != before.choices
+            answer = self._answers[question] = layer.menu if changed else before, spread
+        layer.menu, spread = answer
+        return spread
+
+    def _extend(self, layer: Layer, index: int, layout: Layout) -> _Spread:
+        menu, signature = layer.menu, layer.rule.signature
+        own, held = menu.layouts[0], len(menu.choices)
+        if layout is own[index] or held >= MAX_CHOICES:
+            return []
+        order = between(menu.views[index], layout.order)
+        if order is None or (not order and _is_idle(layer, own[index].shape, layout.shape)):
+            return []
+        if len(layer.ports) > _MANY_PORTS and signature:
             # An answer takes time for every port, so ports that would get the same do not ask.
-            question = layer, layer.signature.operands[index], order, layout.shape
-            if question in self._asked or any(each[index] == layout for each in layer.layouts):
-                return
+            question = layer, signature.operands[index], order, layout.shape
+            if layout in [each[index] for each in menu.layouts] or question in self._asked:
+                return []
             self._asked.add(question)
         try:
-            for choice in self._offers(layer, index, Layout(order, layout.shape)):
-                if self._admit(layer, choice):
-                    yield layer.layouts[-1]
+            self._take_offers(layer, index, Layout(order, layout.shape))
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
+        if len(menu.choices) == held:
+            return []
+        added = menu.layouts[held:]
+        return [(i, each) for new in added for i, each in enumerate(new) if each is not own[i]]
 
-    def _offers(self, layer: Layer, index: int, layout: Layout) -> Iterator[Choice]:
+    def _take_offers(self, layer: Layer, index: int, layout: Layout) -> None:
         """What the rule has for `layout`. If the target forbids that, axes are merged."""
-        for proposer in layer.proposers:
+        for proposer in layer.rule.proposers:
             for choice in proposer(index, layout):
-                yield choice
-                ranks = [len(each.shape) for each in choice.layouts]
-                forbidden = bool(choice.traits) and self.costs.penalty(choice.traits) == FORBIDDEN
-                rank = min(self.limits.wanted_rank, max(ranks) - forbidden)
-                if 3 <= rank < max(ranks) and layer.signature:
+                lower_rank = self._admit(layer, choice).lower_rank
+                if lower_rank and layer.rule.signature:
+                    ranks = [len(each.shape) for each in choice.layouts]
                     port = index if ranks[index] == max(ranks) else ranks.index(max(ranks))
-                    for lower in merged(choice.layouts[port], rank):
-                        yield from proposer(port, lower)
+                    for lower in merged(choice.layouts[port], lower_rank):
+                        for each in proposer(port, lower):
+                            self._admit(layer, each)
 
-    def _admit(self, layer: Layer, choice: Choice) -> bool:
+    def _admit(self, layer: Layer, choice: Choice) -> _Verdict:
         """Layers that look alike get the same offers, so each offer is judged once."""
-        own = layer.choices[0].layouts
-        offer = own, choice.layouts, choice.traits, layer.node and layer.constant
-        if (judged := self._judged.get(offer)) is None:
-            judged = self._judged[offer] = self._judge(layer, choice)
-        traits, penalty = judged
-        if penalty == FORBIDDEN:
-            return False
-        if traits != choice.traits:
-            choice = Choice(choice.layouts, choice.recipe, traits)
-        faults = FAULT * self.limits.faults(layer.node, layer.signature, choice.layouts)
-        return faults <= layer.penalties[0] and layer.add(choice, penalty + faults)
+        menu, (layouts, recipe, traits) = layer.menu, choice
+        offer = menu.choices[0].layouts, layouts, traits, layer.node and menu.constant
+        if (verdict := self._judged.get(offer)) is None:
+            verdict = self._judged[offer] = self._judge(layer, choice)
+        if verdict.penalty != FORBIDDEN:
+            faults = FAULT * self.limits.faults(layer.node, layer.rule.signature, layouts)
+            if verdict.traits != traits:
+                choice = Choice(layouts, recipe, verdict.traits)
+            if faults <= menu.penalties[0]:
+                menu.add(choice, verdict.penalty + faults)
+        return verdict
 
-    def _judge(self, layer: Layer, choice: Choice) -> tuple[Traits, float]:
-        own, limit, traits = layer.choices[0].layouts, self.context.max_rank, choice.traits
-        if any(len(a.shape) > max(limit, len(b.shape)) for a, b in zip(choice.layouts, own)):
-            return traits, FORBIDDEN
+    def _judge(self, layer: Layer, choice: Choice) -> _Verdict:
+        own, traits = layer.menu.choices[0].layouts, choice.traits
+        ranks = [len(each.shape) for each in choice.layouts]
+        highest, limit = max(ranks), self.context.max_rank
+        rank = min(self.limits.wanted_rank, highest - (self.costs.penalty(traits) == FORBIDDEN))
+        lower_rank = rank if 3 <= rank < highest else None
+        if highest > limit and any(a > max(limit, len(b.shape)) for a, b in zip(ranks, own)):
+            return _Verdict(traits, FORBIDDEN, lower_rank)
         if layer.node:
-            traits += self.limits.traits(own, choice, layer.constant)
-        return traits, self.costs.penalty(traits)
+            traits += self.limits.traits(own, choice, layer.menu.constant)
+        return _Verdict(traits, self.costs.penalty(traits), lower_rank)
+
+
+def _shares_menu(rule: Rule, ports: Sequence[Port]) -> bool:
+    return rule.is_shared and len(ports) <= _MANY_PORTS
 
 
 def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
@@ -368,7 +312,7 @@ def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
     Only a quantized group needs them, as it may have no Reshape inside.
     """
     if (
-        layer.penalties[0]
+        layer.menu.penalties[0]
         or layer.node is None
         or OPS[layer.node.op].quantizes
         or OPS[layer.node.op].dequantizes
@@ -377,5 +321,5 @@ def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
     return len(own) != len(proposed) and 1 not in own[1:]
 
 
-_STORED = Rule((), (0,), (lambda port, layout: [Choice((layout,), Recipe)],))
+_STORED = Rule((), (0,), (lambda port, layout: [Choice((layout,), Recipe)],), is_shared=True)
 """A large constant can be stored in any layout."""

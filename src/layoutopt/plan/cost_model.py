@@ -16,7 +16,6 @@ from layoutopt.ir.model import Model, Node, Value
 from layoutopt.ops.blocks import BLOCK_OPS
 from layoutopt.ops.registry import OPS, is_view
 from layoutopt.options import Options
-from layoutopt.plan.routes import Reshapes
 from layoutopt.rules.traits import ALL_REWRITES, TRAITS, Traits
 from layoutopt.target.model import FORBIDDEN
 
@@ -30,7 +29,7 @@ MOST_WEIGHT, LEAST_WEIGHT = 2.0 * TRANSPOSE, 2.0**-16
 """What a Transpose may cost, as a multiple of all the bytes that a region moves. At the first, the
 count decides; at the second, bytes do."""
 
-LAYER_EDIT = 1j
+LAYER_EDIT, RESHAPE_EDIT, COMPUTED_TARGET_EDIT = 1j, 2j, 4j
 
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
@@ -175,7 +174,3 @@ class CostModel:
         if OPS[node.op].reshapes:
             return 0 if value.data is not None else self.reshape(size)
         return self.rated.transpose(size) * (1 if node.op == "Transpose" else _BLOCKS_SHARE)
-
-
-def edits(reshapes: Reshapes) -> complex:
-    return 2j * reshapes.nodes + 4j * reshapes.computed

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import combinations, pairwise
+from functools import lru_cache
+from itertools import combinations, pairwise, starmap
 
 from layoutopt.ir.dims import Dim, Shape, divide, numel
 from layoutopt.ir.model import Model, Node
@@ -33,8 +34,7 @@ class LayerLimits:
             self.usual_rank if flattens else _ANY_RANK, self.max_rank or _ANY_RANK
         )
         self.applies = bool(self.max_rank or self.axes)
-        nodes = stripped.model.nodes() if self.max_rank else ()
-        kernels = (node for node in nodes if OPS[node.op].channels_first)
+        kernels = stripped.kernels if self.max_rank else ()
         values = (value for node in kernels for value in (node.input(0), node.output(0)) if value)
         self.volumes = {_bag(value.shape) for value in values if value.shape}
         """The dims of what kernels read and write. A 3-D Conv keeps its rank, and wrapping the
@@ -51,12 +51,11 @@ class LayerLimits:
             (len(a.shape), len(b.shape)) == (3, 4) for a, b in pairs
         )
         found: Traits = ("layer-moved",) if self.minds_moving and pairs and not to_image else ()
-        if any(len(each.shape) > self.usual_rank for each in choice.layouts):
+        if max([len(each.shape) for each in choice.layouts]) > self.usual_rank:
             found += ("high-rank-layer",)
-        reshaped = (Counter(a.shape) != Counter(b.shape) for a, b in pairs if len(a.shape) > 1)
-        if self.minds_reshaping and not to_image and any(reshaped):
+        if self.minds_reshaping and not to_image and any(starmap(_regroups, pairs)):
             found += ("layer-reshaped",)
-        if any(self._moves_batch(old, new) for old, new in pairs):
+        if any(starmap(self._moves_batch, pairs)):
             found += ("batch-axis-moved",)
         return found
 
@@ -109,6 +108,18 @@ class LayerLimits:
             yield from merged(layout, self.max_rank or len(shape))
 
 
+def exceeds_rank(node: Node, limit: int | None) -> bool:
+    for value in (*node.inputs, *node.outputs):
+        if limit and value and value.shape and len(value.shape) > limit:
+            return True
+    return False
+
+
+def _regroups(old: Layout, new: Layout) -> bool:
+    return len(old.shape) > 1 and _bag(old.shape) != _bag(new.shape)
+
+
+@lru_cache(maxsize=1 << 12)
 def _bag(shape: Shape) -> frozenset[tuple[Dim, int]]:
     return frozenset(Counter(shape).items())
 
@@ -133,10 +144,11 @@ def faults_of(model: Model, options: Options) -> int:
     for node in model.nodes() if options.max_rank or axes else ():
         if node.cancelled or node.bodies or node.callee or node.op in ("Shape", "Size"):
             continue
-        is_view = OPS[node.op].reshapes
-        values = filter(None, node.outputs if is_view else (*node.inputs, *node.outputs))
-        if any(len(v.shape or ()) > limit and not is_constant(v) for v in values):
-            faults += 1 if is_view else _LAYER_FAULT
+        if exceeds_rank(node, limit):
+            is_view = OPS[node.op].reshapes
+            values = filter(None, node.outputs if is_view else (*node.inputs, *node.outputs))
+            if any(len(v.shape or ()) > limit and not is_constant(v) for v in values):
+                faults += 1 if is_view else _LAYER_FAULT
         if node.op in axes and not keeps_its_axes(node, axes[node.op]):
             faults += _LAYER_FAULT
     return faults

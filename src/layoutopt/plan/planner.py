@@ -11,8 +11,9 @@ import networkx as nx
 from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
-from layoutopt.plan.candidates import Candidates, Layer
+from layoutopt.plan.candidates import Candidates
 from layoutopt.plan.cost_model import FAULT, LEAST_WEIGHT, MOST_WEIGHT, Price
+from layoutopt.plan.layers import Layer
 from layoutopt.plan.problem import Problem
 from layoutopt.plan.solver import solve
 from layoutopt.plan.strip import LayerGraph, Slot, Source
@@ -88,7 +89,7 @@ def regions(candidates: Candidates) -> list[Region]:
     stripped, varying = candidates.stripped, LeanGraph()
     varying.add_nodes_from(stripped.unsettled)
     for layer, port in (*candidates.writers.values(), *candidates.readers.values()):
-        if layer.ports[port].source and layer.varies(port):
+        if layer.ports[port].source and layer.menu.varies(port):
             varying.add_edge(layer, layer.ports[port].source)
     position = {member: index for index, member in enumerate((*varying, *candidates.layers))}
     found = []
@@ -97,7 +98,7 @@ def regions(candidates: Candidates) -> list[Region]:
         sources = [member for member in members if isinstance(member, Source)]
         layers = [member for member in members if isinstance(member, Layer)]
         if any(source in stripped.unsettled for source in sources) or any(
-            layer.penalties[0] for layer in layers
+            layer.menu.penalties[0] for layer in layers
         ):
             found.append(Region(layers, sources))
     varying.clear()  # it refers to itself, and would otherwise wait for the collector
@@ -170,8 +171,8 @@ class _Search:
     def _total(self, prices: list[Price], picks: Picks) -> Price:
         layers = []
         for layer, pick in picks.items():
-            if layer.penalties[pick]:
-                faults, penalty = divmod(round(layer.penalties[pick]), FAULT)
+            if layer.menu.penalties[pick]:
+                faults, penalty = divmod(round(layer.menu.penalties[pick]), FAULT)
                 cost = self.costs.rated.penalty(penalty, layer.bytes)
                 layers.append(Price(penalty=penalty, faults=faults, cost=cost))
         return Price(*map(sum, zip(*prices, *layers)))
@@ -182,17 +183,19 @@ def _record(plan: Plan, outcome: _Outcome) -> None:
     for layer, pick in outcome.picks.items():
         if pick == 0:
             continue
-        for port, layout, own in zip(layer.ports, layer.layouts[pick], layer.layouts[0]):
+        for port, layout, own in zip(layer.ports, layer.menu.layouts[pick], layer.menu.layouts[0]):
             if layout != own:
                 if port.slot:
                     plan.wanted[port.slot] = layout
                 else:
                     plan.made[port.value] = layout
         if node := layer.node:
-            choice = layer.choices[pick]
+            choice = layer.menu.choices[pick]
             try:
-                plan.recipes[node] = choice.recipe()
+                if recipe := choice.recipe():
+                    plan.recipes[node] = recipe
             except Exception as error:
                 raise blame(node, error) from error
-            plan.traits.update(choice.traits)
-            plan.rewritten += [Rewritten(node.label, node.op, kind) for kind in choice.rewrites]
+            if choice.traits:
+                plan.traits.update(choice.traits)
+                plan.rewritten += [Rewritten(node.label, node.op, kind) for kind in choice.rewrites]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutopt.ir.orders import Layout, Move, Order
-from layoutopt.plan.candidates import Layer
-from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, EdgeRates, Scale, edits
-from layoutopt.plan.routes import Limits, scatters
+from layoutopt.ir.orders import Layout, Order
+from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, EdgeRates, Scale
+from layoutopt.plan.layers import Layer, Layouts
+from layoutopt.plan.routes import Limits
 from layoutopt.plan.solver import Factor
-from layoutopt.plan.tensors import TensorEdges, Terms, Work, work
+from layoutopt.plan.strip import EdgeOps
+from layoutopt.plan.tensors import TensorEdges, Terms, Work, new_work, work_as_before
 
-_Layouts = tuple[Layout, ...]
 _Flags = tuple[bool, ...]
 
 
@@ -25,30 +25,55 @@ _cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their table
 
 @_cached
 def _edge_table(
-    written: _Layouts, read: _Layouts, terms: Terms, limits: Limits, rates: EdgeRates, own: _Flags
+    written: Layouts, read: Layouts, terms: Terms, limits: Limits, rates: EdgeRates, own: _Flags
 ) -> _Table:
     """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
-    rows = []
-    for source in written:
-        row = []
-        for target, pays in zip(read, own):
-            as_before = source == written[0] and target == read[0]
-            if (needed := work(source, target, terms, limits, as_before)) is None:
-                row.append(complex(np.inf))
-                continue
-            cost = complex(needed.is_fault * rates.fault)
-            cost += needed.reshapes * rates.reshape if needed.reshapes else 0
-            cost += _rate(source, target, needed, limits, rates, as_before) if pays else 0
-            if needed.route and (not as_before or (terms.transposes and not target.order)):
-                cost += edits(needed.route.reshapes)
-            row.append(cost)
-        rows.append(row)
-    return np.array(rows)
+    kinds, cells = _edge_work(written, read, terms, limits)
+    costs = np.array([_costs(kind, rates) for kind in kinds], complex)
+    table: _Table = costs[cells, np.array(own, int)]
+    return table
+
+
+@_cached
+def _edge_work(
+    written: Layouts, read: Layouts, terms: Terms, limits: Limits
+) -> tuple[list[Work | None], _Table]:
+    """The kinds of work that an edge can have, and which of them each pair of layouts has."""
+    kinds: dict[Work | None, int] = {}
+    rows, allowed = {}, terms.allowed
+    for source in dict.fromkeys(written):
+        row = {}
+        for target in dict.fromkeys(read):
+            if source is written[0] and target is read[0]:
+                kind: Work | None = work_as_before(source, target, terms, limits)
+            else:
+                kind = new_work(source, target, allowed, limits)
+            row[target] = kinds.setdefault(kind, len(kinds))
+        rows[source] = [*map(row.get, read)]
+    return list(kinds), np.array([*map(rows.get, written)], np.int16)
+
+
+@_cached
+def _costs(work: Work | None, rates: EdgeRates) -> tuple[complex, complex]:
+    """Where another edge pays for the order, and where this one does."""
+    if work is None:
+        return np.inf, np.inf
+    cost = work.is_fault * rates.fault + (work.reshapes and work.reshapes * rates.reshape)
+    return cost + work.edits, cost + _rate(work, rates) + work.edits
+
+
+def _rate(work: Work, rates: EdgeRates) -> float:
+    """The cost of making an order. A rate may be infinite, so one that is not used is left out."""
+    if work.is_kept:
+        return work.transposes * (rates.absorbed if work.is_absorbed else rates.transpose)
+    counts = work.transposes, work.blocks, work.high_rank, work.scatters
+    each = rates.transpose, rates.blocks, rates.high_rank, rates.scattering
+    return sum([count * rate for count, rate in zip(counts, each) if count])
 
 
 @_cached
 def _making_table(
-    written: _Layouts, target: Layout, terms: Terms | None, limits: Limits, rates: EdgeRates
+    written: Layouts, target: Layout, terms: Terms | None, limits: Limits, rates: EdgeRates
 ) -> _Table:
     """The cost of leaving an order unmade, and of making it, from each written layout.
 
@@ -56,9 +81,11 @@ def _making_table(
     """
     costs = []
     for each in written:
-        as_before = terms is not None and each == written[0]
-        needed = work(each, target, terms if terms and as_before else Terms(), limits, as_before)
-        costs.append([0, _rate(each, target, needed, limits, rates, as_before) if needed else 0])
+        if terms is not None and each is written[0]:
+            work: Work | None = work_as_before(each, target, terms, limits)
+        else:
+            work = new_work(each, target, EdgeOps.TRANSPOSE, limits)
+        costs.append([0, _rate(work, rates) if work else 0])
     return np.array(costs, complex)
 
 
@@ -74,23 +101,6 @@ def _layer_table(penalties: tuple[float, ...], scale: Scale, size: int) -> _Tabl
     return np.array([costs[0], *(cost + LAYER_EDIT for cost in costs[1:])])
 
 
-def _rate(
-    written: Layout, read: Layout, needed: Work, limits: Limits, rates: EdgeRates, as_before: bool
-) -> float:
-    if needed.route is None:
-        return needed.transposes * (rates.absorbed if needed.is_absorbed else rates.transpose)
-    cost = 0.0
-    for step in needed.route.steps:
-        cost += rates.transpose if isinstance(step, Move) else rates.blocks
-        if len(step.shape) > limits.usual_rank and not as_before:
-            cost += rates.high_rank
-    return (
-        cost + rates.scattering
-        if needed.transposes and scatters(written.order, read.order)
-        else cost
-    )
-
-
 class Problem:
     """The variables and factors of one region. The first variables are its layers."""
 
@@ -103,11 +113,11 @@ class Problem:
     ) -> None:
         """`weight` is what a Transpose costs, as a multiple of all the bytes moved at present."""
         self.variables = {layer: index for index, layer in enumerate(layers)}
-        self.sizes = [len(layer.choices) for layer in layers]
+        self.sizes = [len(layer.menu.choices) for layer in layers]
         self.factors: list[Factor] = []
         scale = costs.scale(weight, sum(each.bytes * each.source.transposes for each in tensors))
         for layer, variable in self.variables.items():
-            table = _layer_table(tuple(layer.penalties), scale, layer.bytes * costs.by_rates)
+            table = _layer_table(tuple(layer.menu.penalties), scale, layer.bytes * costs.by_rates)
             self.factors.append(Factor((variable,), table))
         rates = cache(partial(costs.edge_rates, scale))
         for each in tensors:

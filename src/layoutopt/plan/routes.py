@@ -13,12 +13,6 @@ from layoutopt.ir.orders import Layout, Move, Order, between, finest_move, move,
 from layoutopt.ops.blocks import BlockMove, block_move
 
 
-class Reshapes(NamedTuple):
-    nodes: int = 0
-    computed: int = 0
-    """Those whose target must be computed at run time."""
-
-
 class Limits(NamedTuple):
     """What may be placed on the edges of one source."""
 
@@ -35,11 +29,10 @@ class Route(NamedTuple):
     """The nodes that reorder the elements, in turn. Reshapes lie before, between and after them."""
 
     steps: tuple[Move | BlockMove, ...]
-    reshapes: Reshapes
-
-    @property
-    def transposes(self) -> int:
-        return sum(isinstance(step, Move) for step in self.steps)
+    transposes: int
+    reshapes: int
+    computed: int
+    """The Reshapes whose target must be computed at run time."""
 
 
 @lru_cache(maxsize=1 << 15)
@@ -48,26 +41,35 @@ def route(written: Layout, read: Layout, limits: Limits) -> Route | None:
     steps = () if written.order == read.order else _steps(written, read, limits)
     if steps is None:
         return None
-    shapes = [
-        written.shape,
-        *(end for step in steps for end in (step.shape, step.result)),
-        read.shape,
-    ]
-    needed = [pair for pair in zip(shapes[::2], shapes[1::2]) if pair[0] != pair[1]]
-    return Route(steps, Reshapes(len(needed), sum(moved_unknowns(*pair) > 1 for pair in needed)))
+    shape, transposes, reshapes, computed = written.shape, 0, 0, 0
+    for step in (*steps, read):
+        if shape != step.shape:
+            reshapes += 1
+            computed += moved_unknowns(shape, step.shape) > 1
+        if not isinstance(step, Layout):
+            shape = step.result
+            transposes += isinstance(step, Move)
+    return Route(steps, transposes, reshapes, computed)
 
 
 def _steps(written: Layout, read: Layout, limits: Limits) -> tuple[Move | BlockMove, ...] | None:
-    if limits.block_opset and (blocks := block_move(written, read, limits.block_opset)):
-        return (blocks,)
-    step, order = move(written, read), between(written.order, read.order)
-    if step is None or not order:
+    if not (order := between(written.order, read.order)):
         return None
-    if len(step.perm) <= limits.rank and step.perm not in limits.barred_perms:
+    if limits.block_opset and (
+        blocks := block_move(order, written.shape, read.shape, limits.block_opset)
+    ):
+        return (blocks,)
+    step = move(written, read)
+    if step and len(step.perm) <= limits.rank and step.perm not in limits.barred_perms:
         return (step,)
+    return _in_several_moves(order, limits.rank, limits.barred_perms)
+
+
+@lru_cache(maxsize=1 << 12)
+def _in_several_moves(order: Order, rank: int, barred: tuple[Perm, ...]) -> tuple[Move, ...] | None:
     shape, perm = finest_move(order)
     found = []
-    for groups, each in _factored(perm, limits.rank, limits.barred_perms):
+    for groups, each in _factored(perm, rank, barred):
         found.append(Move(tuple(numel(shape[axis] for axis in group) for group in groups), each))
     return tuple(found) or None
 

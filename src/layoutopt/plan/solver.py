@@ -11,7 +11,10 @@ Solution(choices=[0, 1], proven=True)
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +27,12 @@ _FALLBACK_TABLE = 1 << 15
 _KEPT_CELLS, _KEPT_CELLS_PER_VARIABLE = 1 << 21, 32
 _MAX_SWEEPS = 8
 
+_Scope = tuple[int, ...]
+_Table = NDArray[Any]
+
 
 class Factor(NamedTuple):
-    """A cost for each combination of choices. `table` has an axis for each of `variables`."""
+    """A cost of 0 or more for each combination of choices, with an axis for each of `variables`."""
 
     variables: tuple[int, ...]
     table: NDArray[Any]
@@ -43,57 +49,74 @@ def solve(sizes: Sequence[int], factors: Sequence[Factor], limit: int = MAX_TABL
 
     If that needs a table of more than `limit` cells, or too many large ones, the result is not
     proven. It is then the best of three local searches: from all zeros, from all ones (where no
-    single change pays, but all together do), and from an approximate elimination.
+    single change pays, but all together do), and from an approximate elimination. The last takes
+    by far the most time and memory, and is left out if another ends at a real cost of 0.
     """
     order, fits = _elimination_order(sizes, factors, limit)
-    choices, proven = _eliminate(
-        sizes, factors, order, limit if fits else min(limit, _FALLBACK_TABLE)
-    )
-    if proven:
-        return Solution(choices, True)
-    starts = [0] * len(sizes), [min(size - 1, 1) for size in sizes], choices
+    eliminated = _eliminate(sizes, factors, order, limit) if fits else None
+    if eliminated and eliminated.proven:
+        return eliminated
+    starts = [0] * len(sizes), [min(size - 1, 1) for size in sizes]
     found = [_descend(sizes, factors, start) for start in starts]
+    if eliminated or all(total_cost(factors, each).real for each in found):
+        eliminated = eliminated or _eliminate(sizes, factors, order, min(limit, _FALLBACK_TABLE))
+        found.append(_descend(sizes, factors, eliminated.choices))
     totals = np.array([total_cost(factors, each) for each in found])
     return Solution(found[int(totals.argmin())], False)
 
 
 def total_cost(factors: Sequence[Factor], choices: Sequence[int]) -> Any:
-    return sum(table[tuple(choices[v] for v in variables)] for variables, table in factors)
+    return sum(table[tuple(map(choices.__getitem__, variables))] for variables, table in factors)
 
 
 def _elimination_order(
     sizes: Sequence[int], factors: Sequence[Factor], limit: int
 ) -> tuple[list[int], bool]:
     """Greedily the variable with the smallest table, and whether every table fits `limit`."""
-    neighbours: list[set[int]] = [set() for _ in sizes]
+    listed: list[list[int]] = [[] for _ in sizes]
     for variables, _ in factors:
-        for variable in variables:
-            neighbours[variable].update(variables)
+        if len(variables) > 1:
+            for variable in variables:
+                listed[variable] += variables
     # Integer logarithms, updated in place: a hub's table size is never summed again.
-    bits = [round(math.log2(size) * 1024) for size in sizes]
-    weights = [sum(bits[other] for other in group | {v}) for v, group in enumerate(neighbours)]
-    for variable, group in enumerate(neighbours):
+    bits = [_bits(size) for size in sizes]
+    weights = [sum(map(bits.__getitem__, {v, *group})) for v, group in enumerate(listed)]
+    neighbours: dict[int, set[int]] = {}  # only for those beside an eliminated one, to save memory
+
+    def take(variable: int) -> set[int]:
+        if variable in neighbours:
+            return neighbours.pop(variable)
+        group, listed[variable] = set(listed[variable]), []
         group.discard(variable)
-    heap = [(weight, variable) for variable, weight in enumerate(weights)]
+        return group
+
+    count = len(sizes)
+    heap = [weight * count + variable for variable, weight in enumerate(weights)]
     heapq.heapify(heap)
     order, fits, most = [], True, math.log2(limit) * 1024
     while heap:
-        weight, variable = heapq.heappop(heap)
+        weight, variable = divmod(heapq.heappop(heap), count)
         if weight != weights[variable]:
             continue
         order.append(variable)
         weights[variable] = -1
         fits = fits and weight <= most
-        for other in neighbours[variable]:
-            group = neighbours[other]
+        around = take(variable)
+        for other in around:
+            group = neighbours[other] = take(other)
             group.discard(variable)
             weights[other] -= bits[variable]
-            if weight <= most:
-                added = neighbours[variable] - group - {other}
+            if weight <= most and len(added := around - group) > 1:
+                added.discard(other)
                 group |= added
-                weights[other] += sum(bits[each] for each in added)
-            heapq.heappush(heap, (weights[other], other))
+                weights[other] += sum(map(bits.__getitem__, added))
+            heapq.heappush(heap, weights[other] * count + other)
     return order, fits
+
+
+@cache
+def _bits(size: int) -> int:
+    return round(math.log2(size) * 1024)
 
 
 def _eliminate(
@@ -103,20 +126,21 @@ def _eliminate(
 
     The tables that are kept for the way back share a budget, so time and memory stay linear.
     """
-    rank = {variable: index for index, variable in enumerate(order)}
-    buckets: list[dict[tuple[int, ...], NDArray[Any]]] = [{} for _ in order]
-
-    def put(scope: tuple[int, ...], table: NDArray[Any]) -> None:
-        bucket = buckets[scope[0]]
-        bucket[scope] = bucket[scope] + table if scope in bucket else table
-
-    for variables, table in factors:  # from here on, a variable goes by its rank
-        ranks = [rank[variable] for variable in variables]
-        scope = sorted(ranks)
-        put(tuple(scope), table if scope == ranks else table.transpose([*map(ranks.index, scope)]))
+    rank = [0] * len(order)  # from here on, a variable goes by its rank
+    for index, variable in enumerate(order):
+        rank[variable] = index
     extent = [sizes[variable] for variable in order]
+    waiting: list[list[Factor]] = [[] for _ in order]
+    for factor in factors:
+        waiting[min(map(rank.__getitem__, factor.variables))].append(factor)
+    made: dict[int, list[tuple[_Scope, _Table]]] = defaultdict(list)
+    kept: list[list[tuple[_Scope, _Table]]] = []
     budget, exact = _KEPT_CELLS, True
-    for bucket, size in zip(buckets, extent):
+    for index, size in enumerate(extent):
+        bucket: dict[_Scope, _Table] = {}
+        for scope, table in [_ranked(each, rank) for each in waiting[index]] + made.pop(index, []):
+            bucket[scope] = bucket[scope] + table if scope in bucket else table
+        waiting[index].clear()
         budget += _KEPT_CELLS_PER_VARIABLE
         groups = _groups(
             bucket, extent, min(limit, size * max(budget // 8, _KEPT_CELLS_PER_VARIABLE))
@@ -124,29 +148,49 @@ def _eliminate(
         exact = exact and len(groups) <= 1
         for joint, members in groups:
             if len(joint) > 1:
-                tables = [
-                    bucket[member].reshape([extent[v] if v in member else 1 for v in joint])
-                    for member in members
-                ]
-                best = np.minimum.reduce(sum(tables[1:], tables[0]))
+                best = np.minimum.reduce(_joined(bucket, members, joint, extent))
                 budget -= best.size
-                put(joint[1:], best)
+                made[joint[1]].append((joint[1:], best))
+        kept.append([*bucket.items()])
     picked = [0] * len(order)
     for index in reversed(range(len(order))):
         rows = [
-            table.T[tuple([picked[v] for v in scope[:0:-1]])]
-            for scope, table in buckets[index].items()
+            table.T[tuple(map(picked.__getitem__, scope[:0:-1]))] for scope, table in kept.pop()
         ]
         if rows:
             picked[index] = int(sum(rows[1:], rows[0]).argmin())
-    return Solution([picked[rank[variable]] for variable in range(len(sizes))], exact)
+    return Solution([picked[index] for index in rank], exact)
+
+
+def _ranked(factor: Factor, rank: list[int]) -> tuple[_Scope, _Table]:
+    """With its variables replaced by their ranks, and in that order."""
+    ranks = [*map(rank.__getitem__, factor.variables)]
+    if (scope := sorted(ranks)) == ranks:
+        return tuple(scope), factor.table
+    return tuple(scope), factor.table.transpose([*map(ranks.index, scope)])
+
+
+def _joined(
+    bucket: dict[_Scope, _Table], members: Iterable[_Scope], joint: _Scope, extent: list[int]
+) -> _Table:
+    """The sum of some tables, with an axis for each variable of `joint`."""
+    total = None
+    for scope in members:
+        table = bucket[scope]
+        if len(scope) < len(joint):
+            table = table.reshape([extent[v] if v in scope else 1 for v in joint])
+        total = table if total is None else total + table
+    assert total is not None
+    return total
 
 
 def _groups(
-    bucket: dict[tuple[int, ...], NDArray[Any]], extent: list[int], limit: int
-) -> list[tuple[tuple[int, ...], list[tuple[int, ...]]]]:
+    bucket: dict[_Scope, _Table], extent: list[int], limit: int
+) -> Sequence[tuple[_Scope, Iterable[_Scope]]]:
     """The bucket's scopes, in as few runs as keep each joint table within `limit`."""
-    groups: list[tuple[set[int], list[tuple[int, ...]]]] = []
+    if math.prod(map(extent.__getitem__, whole := {*chain(*bucket)})) <= limit:
+        return [(tuple(sorted(whole)), bucket)]
+    groups: list[tuple[set[int], list[_Scope]]] = []
     for scope in bucket:
         if groups and math.prod(map(extent.__getitem__, groups[-1][0].union(scope))) <= limit:
             groups[-1][0].update(scope)
@@ -166,17 +210,19 @@ def _descend(sizes: Sequence[int], factors: Sequence[Factor], start: list[int]) 
     for factor in factors:
         for variable in factor.variables:
             touching[variable].append(factor)
+    unsettled = [bool(own) for own in touching]  # only a change beside it can move a variable again
     for _ in range(_MAX_SWEEPS):
-        before = list(choices)
-        for variable, own in reversed(list(enumerate(touching))):
+        for variable in reversed(range(len(sizes))):
+            if not unsettled[variable]:
+                continue
             rows = [
-                table[tuple(slice(None) if v == variable else choices[v] for v in variables)]
-                for variables, table in own
+                table[tuple([slice(None) if v == variable else choices[v] for v in variables])]
+                for variables, table in touching[variable]
             ]
-            if rows:
-                costs = sum(rows[1:], rows[0])
-                if costs[best := int(costs.argmin())] != costs[choices[variable]]:
-                    choices[variable] = best
-        if choices == before:
-            break
+            costs = sum(rows[1:], rows[0])
+            if costs[best := int(costs.argmin())] != costs[choices[variable]]:
+                choices[variable] = best
+                for other in chain.from_iterable(each.variables for each in touching[variable]):
+                    unsettled[other] = True
+            unsettled[variable] = False
     return choices

@@ -7,11 +7,11 @@ builds, a source's writer has an edge to each reader. The model is not edited.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
 
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import atoms_of, numel
@@ -67,7 +67,8 @@ class Source:
         return self.value.producer or self.value
 
 
-class Alias(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Alias:
     """What a value is in terms of its source."""
 
     source: Source
@@ -83,7 +84,8 @@ class Alias(NamedTuple):
     """The highest of any Transpose on the way, and of any tensor between its two ends."""
 
 
-class Use(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Use:
     slot: Slot
     value: Value
     alias: Alias
@@ -120,28 +122,21 @@ class LayerGraph:
     def __init__(self, model: Model, options: Options, frozen: Collection[Node] = ()) -> None:
         self.model, self.options, self.frozen = model, options, frozen
         self.runs = runs_of_scopes(model)
-        self.max_rank = options.max_rank or max(
-            DEFAULT_MAX_RANK,
-            *(len(v.shape or ()) for n in model.nodes() if n.op == "Transpose" for v in n.reads()),
-            0,
-        )
-        volumes = any(
-            len(v.shape or ()) > 4
-            for n in model.nodes()
-            if OPS[n.op].channels_first
-            for v in n.outputs
-            if v
-        )
-        self.usual_rank = 4 + volumes
-        self.recurs = any(OPS[op].recurrent for op in {node.op for node in model.nodes()})
+        by_op: dict[str, list[Node]] = defaultdict(list)
+        for node in model.nodes():
+            by_op[node.op].append(node)
+        moved = [len(v.shape or ()) for node in by_op["Transpose"] for v in node.inputs if v]
+        self.max_rank = options.max_rank or max([DEFAULT_MAX_RANK, *moved])
+        self.kernels = [node for op in by_op if OPS[op].channels_first for node in by_op[op]]
+        ranks = [len(v.shape or ()) for node in self.kernels for v in node.outputs if v]
+        self.usual_rank = 4 + (max(ranks, default=0) > 4)
+        self.dequantizes = any(OPS[op].dequantizes for op in by_op)
+        self.recurs = any(OPS[op].recurrent for op in by_op)
         self.minds_recurrences = self.recurs and options.target.forbids(
             "recurrent-transpose-merged"
         )
         self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
-        self.layers = LeanDiGraph()
-        """Its nodes are the layers, the values that no layer writes, and the slots that no layer
-        reads, such as outputs. An edge stands for all the uses between its two ends."""
         self._types_only: set[Slot] = set()
         self.unsettled: dict[Source, None] = {}
         """The sources that have a Transpose on an edge, or a rank past the limit."""
@@ -152,16 +147,27 @@ class LayerGraph:
         for graph in model.scopes():
             self._scope(graph)
 
+    @cached_property
+    def layers(self) -> LeanDiGraph:
+        """Its nodes are the layers, the values that no layer writes, and the slots that no layer
+        reads, such as outputs. An edge stands for all the uses between its two ends."""
+        graph = LeanDiGraph()
+        for source in dict.fromkeys([alias.source for alias in self.aliases.values()]):
+            for use in source.uses:
+                graph.add_edge(source.writer, reader_at(use.slot))
+        return graph
+
     def release(self) -> None:
         """Breaks the cycles between sources and uses, so that their memory is free at once."""
         for alias in self.aliases.values():
-            alias.source.uses = []
-        self.layers.clear()
+            alias.source.uses.clear()
+        self.aliases.clear()
+        if "layers" in vars(self):
+            self.layers.clear()
 
-    def is_used(self, slot: Slot, value: Value) -> bool:
-        """False where only the type or shape of `value` is read."""
-        ends = self.aliases[value].source.writer, reader_at(slot)
-        return slot not in self._types_only and self.layers.has_edge(*ends)
+    def is_used(self, slot: Slot) -> bool:
+        """False where only the type or shape of an operand is read."""
+        return slot not in self._types_only and slot[0] not in self.shape_readers
 
     def may_change(self, node: Node) -> bool:
         options = self.options
@@ -219,7 +225,6 @@ class LayerGraph:
     def _use(self, slot: Slot, value: Value) -> None:
         if alias := self.aliases.get(value):
             alias.source.uses.append(Use(slot, value, alias))
-            self.layers.add_edge(alias.source.writer, reader_at(slot))
 
     def _dissolve(self, node: Node, readers: Counter[Value | None]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""
@@ -240,8 +245,8 @@ class LayerGraph:
         alias = self.aliases.get(read)
         if alias is None or self._marks_a_recurrence(node):
             return False
-        source, stage, order, crossed, alone, transposes, reshapes, rank = alias
-        alone = alone and readers[read] == 1
+        source, stage, order, crossed = alias.source, alias.stage, alias.order, alias.crossed
+        alone, rank = alias.alone and readers[read] == 1, alias.rank
         if family.activation:
             # With a second reader, running it in its input's layout may not be the best choice.
             if not alone or written.shape != read.shape:
@@ -267,10 +272,8 @@ class LayerGraph:
         source.rank = max(source.rank, rank, len(written.shape))
         if op == "Transpose" or rank > (self.options.max_rank or rank):
             self.unsettled[source] = None
-        transposes, reshapes = (
-            transposes + (op == "Transpose"),
-            reshapes + (family.reshapes and op != "Identity"),
-        )
+        transposes = alias.transposes + (op == "Transpose")
+        reshapes = alias.reshapes + (family.reshapes and op != "Identity")
         source.nodes.append(node)
         self.aliases[written] = Alias(
             source, stage, order, crossed, alone, transposes, reshapes, rank

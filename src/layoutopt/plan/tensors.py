@@ -9,10 +9,11 @@ from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.ops.blocks import BLOCK_OPS
 from layoutopt.ops.registry import OPS
-from layoutopt.plan.candidates import Candidates, End, Layer
-from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.plan.candidates import Candidates
+from layoutopt.plan.cost_model import COMPUTED_TARGET_EDIT, RESHAPE_EDIT, CostModel, Price
 from layoutopt.plan.edges import allowance, is_absorbed, is_fused, limits_of
-from layoutopt.plan.routes import Limits, Route, route, scatters
+from layoutopt.plan.layers import End, Layer
+from layoutopt.plan.routes import Limits, route, scatters
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 from layoutopt.rules.traits import LARGE_BYTES
 
@@ -34,32 +35,58 @@ class Terms(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What runs on one edge."""
+    """What runs on one edge. It says nothing of shapes, so that few differ."""
 
-    route: Route | None
-    """None where the input's own nodes stay."""
     transposes: int
     reshapes: int
+    blocks: int = 0
+    """DepthToSpace and SpaceToDepth nodes."""
+    high_rank: int = 0
+    """New nodes above the usual rank."""
+    scatters: bool = False
+    edits: complex = 0
+    is_kept: bool = False
+    """The input's own nodes stay."""
     is_absorbed: bool = False
     is_fault: bool = False
 
 
-@lru_cache(maxsize=1 << 14)
-def work(
-    written: Layout, read: Layout, terms: Terms, limits: Limits, as_before: bool
-) -> Work | None:
-    """None if the edge cannot have these layouts. `as_before` says that both are the input's."""
-    found = route(written, read, limits)
-    needs = EdgeOps.TRANSPOSE if found and found.steps else EdgeOps(written.shape != read.shape)
-    if found and needs > terms.allowed:
-        found = None
-    if as_before and (
-        not found
+_work_of = lru_cache(maxsize=1 << 10)(Work)
+
+
+@lru_cache(maxsize=1 << 15)
+def new_work(written: Layout, read: Layout, allowed: EdgeOps, limits: Limits) -> Work | None:
+    """Of an edge that is laid anew. None if it cannot have these layouts."""
+    if (found := route(written, read, limits)) is None:
+        return None
+    steps, transposes, reshapes, computed = found
+    if (EdgeOps.TRANSPOSE if steps else reshapes) > allowed:
+        return None
+    high_rank = 0
+    for step in steps:
+        high_rank += len(step.shape) > limits.usual_rank
+    scattering = bool(transposes) and scatters(written.order, read.order)
+    edits = reshapes * RESHAPE_EDIT + computed * COMPUTED_TARGET_EDIT
+    return _work_of(transposes, reshapes, len(steps) - transposes, high_rank, scattering, edits)
+
+
+@lru_cache(maxsize=1 << 12)
+def work_as_before(written: Layout, read: Layout, terms: Terms, limits: Limits) -> Work:
+    """Of an edge whose two layouts are those of the input model."""
+    new = new_work(written, read, terms.allowed, limits)
+    if (
+        not new
         or terms.is_absorbed
-        or (found.transposes > terms.transposes and not terms.is_too_high)
+        or (new.transposes > terms.transposes and not terms.is_too_high)
     ):
-        return Work(None, terms.transposes, terms.reshapes, terms.is_absorbed, terms.is_too_high)
-    return found and Work(found, found.transposes, found.reshapes.nodes)
+        return Work(
+            terms.transposes,
+            terms.reshapes,
+            is_kept=True,
+            is_absorbed=terms.is_absorbed,
+            is_fault=terms.is_too_high,
+        )
+    return new._replace(high_rank=0, edits=new.edits if terms.transposes and not read.order else 0)
 
 
 class Side(NamedTuple):
@@ -76,7 +103,7 @@ class Side(NamedTuple):
 def _side(end: End | None, own: Layout, terms: Terms) -> Side:
     if end is not None:
         layer, port = end
-        layouts = tuple([each[port] for each in layer.layouts])
+        layouts = layer.menu.at(port)
         if layouts.count(own) < len(layouts):
             return Side(layer, layouts, terms)
     return Side(None, (own,), terms)
@@ -168,8 +195,11 @@ class TensorEdges:
         written, orders, reshapes, faults = self.writer.pick(picks), dict[Order, Work](), {}, 0
         for side in self.readers:
             read = side.pick(picks)
-            as_before = written == self.writer.layouts[0] and read == side.layouts[0]
-            if (needed := work(written, read, side.terms, self.limits, as_before)) is None:
+            if written is self.writer.layouts[0] and read is side.layouts[0]:
+                needed = work_as_before(written, read, side.terms, self.limits)
+            elif new := new_work(written, read, side.terms.allowed, self.limits):
+                needed = new
+            else:
                 return None
             if read.order not in orders or not needed.is_absorbed:
                 orders[read.order] = needed
@@ -178,7 +208,7 @@ class TensorEdges:
         count = absorbed = blocks = 0
         for each in orders.values():
             count, absorbed = count + each.transposes, absorbed + each.is_absorbed
-            blocks += len(each.route.steps) - each.transposes if each.route else 0
+            blocks += each.blocks
         return self._price(costs, count, absorbed, sum(reshapes.values()), blocks, faults)
 
     def _price(

@@ -183,7 +183,7 @@ class _Scope:
     def _read(self, slot: Slot, value: Value) -> Value:
         layout = self.plan.wanted.get(slot)
         if edges := self._edges(value):
-            if not self.stripped.is_used(slot, value):  # only its type is read
+            if not self.stripped.is_used(slot):  # only its type is read
                 return value if value in self.builder.defined else edges.held[edges.written]
             return edges.fetch(layout) if layout else edges.fetch(edges.layout_of(value), value)
         return (

@@ -1,13 +1,13 @@
 """The rule that most ops share: every operand follows one arrangement of the letters."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-from layoutopt.ir.dims import Dim
+from layoutopt.ir.dims import Dim, Shape
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.operands import Unknown, shape_of
-from layoutopt.ir.orders import Layout, dims_of
+from layoutopt.ir.operands import Unknown
+from layoutopt.ir.orders import Layout, natural
 from layoutopt.rules.choices import Choice, Context, Recipe, Rule, itself
 from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
 from layoutopt.rules.traits import Traits
@@ -86,28 +86,38 @@ def _with_attributes(node: Node, settings: _Settings | None, arrangement: Arrang
     return [itself(node, attributes=attributes)]
 
 
+def own_layout(value: Value | None) -> Layout:
+    if value is None or value.shape is None:
+        raise Unknown("the rank of an operand is not known")
+    return natural(value)
+
+
 def whole(value: Value | None, letters: Sequence[int] | None = None) -> Operand:
     """An operand whose axes are `letters`: by default 0, 1, 2 and so on."""
-    rank = len(shape_of(value))
-    assert value is not None
-    letters = range(rank) if letters is None else letters
-    if len(letters) != rank:
+    shape = own_layout(value).shape
+    if letters is None:
+        return _aligned(shape, len(shape))
+    if len(letters) != len(shape):
         raise Unknown("the ranks of its operands do not fit")
-    return Operand(tuple(letters), dims_of(value))
+    return Operand(tuple(letters), shape)
 
 
 def aligned(value: Value | None, rank: int) -> Operand:
     """An operand that broadcasts against the last axes of a tensor of `rank`."""
-    own = len(shape_of(value))
-    if own > rank:
+    return _aligned(own_layout(value).shape, rank)
+
+
+@lru_cache(maxsize=1 << 12)
+def _aligned(shape: Shape, rank: int) -> Operand:
+    if len(shape) > rank:
         raise Unknown("the ranks of its operands do not fit")
-    operand = whole(value, range(rank - own, rank))
-    return operand if own == rank else operand._replace(fit=Fit.BROADCAST)
+    fit = Fit.DROP if len(shape) == rank else Fit.BROADCAST
+    return Operand(tuple(range(rank - len(shape), rank)), shape, fit)
 
 
 def vector(value: Value | None, letter: int) -> Operand:
     """A rank-1 operand with an entry for each index of `letter`."""
-    return whole(value, [letter])._replace(fit=Fit.VECTOR)
+    return Operand((letter,), whole(value, [letter]).shape, Fit.VECTOR)
 
 
 def outputs_like(node: Node, letters: Sequence[int] | None = None) -> dict[int, Operand]:
@@ -128,6 +138,15 @@ def axiswise(
     shared = signature(operands, tuple((kinds or {}).items()), frozenset(marked), same_rank)
     usable = [form for form in forms if form.rewrite is None or form.rewrite in context.rewrites]
     return Rule(tuple(inputs), tuple(outputs), (partial(_propose, shared, usable),), shared)
+
+
+@lru_cache(maxsize=1 << 12)
+def pointwise_rule(inputs: tuple[tuple[int, Layout], ...], result: Layout) -> Rule:
+    """For any node that stays as it is. `inputs` are given by position, and broadcast."""
+    layouts = (*(layout for _, layout in inputs), result)
+    shared = signature(tuple([_aligned(each.shape, len(result.shape)) for each in layouts]))
+    proposer = partial(_propose, shared, [Form(lambda arrangement: [])])
+    return Rule(tuple(dict(inputs)), (0,), (proposer,), shared, is_shared=True)
 
 
 def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout) -> list[Choice]:

@@ -58,6 +58,7 @@ class Choice(NamedTuple):
     layouts: tuple[Layout, ...]
     """For each port: the rule's inputs, then its outputs."""
     recipe: Callable[[], Recipe]
+    """It may give no steps if the node stays as it is."""
     traits: Traits = ()
 
     @property
@@ -70,7 +71,7 @@ Proposer = Callable[[int, Layout], Iterable[Choice]]
 """Given a port and a layout that a neighbour has for it, the choices that would suit."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Rule:
     """The operands of a node whose layout can change, and the ways in which it can."""
 
@@ -79,10 +80,11 @@ class Rule:
     proposers: tuple[Proposer, ...]
     signature: Signature | None = None
     """Which axes of its ports correspond, where letters can say so."""
+    is_shared: bool = False
+    """It serves many nodes: its proposers remember nothing, and its recipes are empty."""
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What the caller allows."""
 
     rewrites: frozenset[str]

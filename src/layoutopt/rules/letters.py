@@ -10,11 +10,11 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from layoutopt.ir.dims import Dim, Shape, divide, numel
+from layoutopt.ir.dims import Dim, Shape, divide
 from layoutopt.ir.orders import EMPTY, Layout, cut, loops_by_axis, simplify, strides
 
 
-class Kind(Enum):
+class Kind(str, Enum):
     """How freely a letter may be stored."""
 
     FREE = "the op treats every index alike, so any pieces may go anywhere"
@@ -23,12 +23,17 @@ class Kind(Enum):
     WHOLE = "it needs an axis to itself, as it is"
 
 
-class Fit(Enum):
+class Fit(str, Enum):
     """What an operand does about the axes whose letters it lacks."""
 
     DROP = "it has no such axis"
     BROADCAST = "it has an axis of size 1 there, unless that would be a leading one"
     VECTOR = "it has no such axis, and no spare axis of size 1 either"
+
+
+# Reading a member off its enum takes ten times as long as reading a name.
+_FREE, _ONE_AXIS, _OUTER, _WHOLE = Kind
+_DROP, _BROADCAST, _VECTOR = Fit
 
 
 class Piece(NamedTuple):
@@ -63,41 +68,49 @@ class Signature:
         """`marked` letters are those that the op's arguments name; they keep to themselves.
         With `same_rank`, every letter keeps exactly one axis."""
         self.operands, self.marked = operands, marked
-        self.sizes = [dict(zip(operand.letters, operand.shape)) for operand in operands]
-        self.letters = sorted({letter for operand in operands for letter in operand.letters})
-        empty = any(EMPTY in operand.shape for operand in operands)
+        # A join may have thousands of operands, but few that differ.
+        firsts = {operand: index for index, operand in reversed(list(enumerate(operands)))}
+        self._alike_ports = [*map(firsts.__getitem__, operands)]
+        self._distinct = sorted(firsts.values())
+        sizes_of = {operand: dict(zip(operand.letters, operand.shape)) for operand in firsts}
+        self.sizes = [*map(sizes_of.__getitem__, operands)]
+        self.letters = sorted({letter for operand in firsts for letter in operand.letters})
+        empty = any(EMPTY in operand.shape for operand in firsts)
         self.same_rank = same_rank or empty
         self.kinds: dict[int, Kind] = {}
         self.presence: dict[int, tuple[bool, ...]] = {}
+        given = dict(kinds)
         for letter in self.letters:
             sizes = [sizes.get(letter, 1) for sizes in self.sizes]
-            kind = dict(kinds).get(letter, Kind.FREE)
-            if empty or (kind is not Kind.OUTER and len(set(sizes) - {1}) > 1):
-                kind = Kind.WHOLE
+            kind = given.get(letter, _FREE)
+            if empty or (kind is not _OUTER and len({1, *sizes}) > 2):
+                kind = _WHOLE
             elif same_rank:
-                kind = {Kind.FREE: Kind.ONE_AXIS, Kind.OUTER: Kind.WHOLE}.get(kind, kind)
+                kind = {_FREE: _ONE_AXIS, _OUTER: _WHOLE}.get(kind, kind)
             self.kinds[letter] = kind
-            self.presence[letter] = tuple(size != 1 for size in sizes)
+            self.presence[letter] = tuple([size != 1 for size in sizes])
         self.named = marked | {letter for letter, _ in kinds} if len(kinds) < 3 else marked
         """The letters that the op works along."""
-        self._distinct = {operand: index for index, operand in enumerate(operands)}
         self._pieces: dict[tuple[int, Layout], list[Axis] | None] = {}
         self._arranged: dict[tuple[int, Layout], tuple[Axes, tuple[Layout, ...]] | None] = {}
+        self._layouts: dict[tuple[int, Axes, int | None], Layout | None] = {}
 
     def arrange(self, port: int, layout: Layout) -> tuple[Axes, tuple[Layout, ...]] | None:
         """The arrangement nearest to `layout` at `port`, with the layout of every operand."""
-        port = self._distinct[self.operands[port]]  # operands that are alike answer alike
-        if (port, layout) not in self._arranged:
-            axes = self.deal(port, layout)
+        question = self._alike_ports[port], layout
+        if question not in self._arranged:
+            axes = self.deal(*question)
             found = axes and (self._laid_out(axes) or self._laid_out(self._rejoined(axes)))
-            self._arranged[port, layout] = found or None
-        return self._arranged[port, layout]
+            self._arranged[question] = found or None
+        return self._arranged[question]
 
     def _laid_out(self, axes: Axes) -> tuple[Axes, tuple[Layout, ...]] | None:
-        layouts = {each: self.layout(index, axes) for each, index in self._distinct.items()}
-        if None in layouts.values():
-            return None
-        return axes, tuple(filter(None, map(layouts.get, self.operands)))
+        layouts = {}
+        for port in self._distinct:
+            if (layout := self.layout(port, axes)) is None:
+                return None
+            layouts[port] = layout
+        return axes, tuple(map(layouts.__getitem__, self._alike_ports))
 
     def _rejoined(self, axes: Axes) -> Axes:
         """With each letter that the op cuts along whole again, where its innermost piece was.
@@ -105,9 +118,9 @@ class Signature:
         The writer of such an operand may be able to reorder the rest, as a Conv does its filters.
         """
         return tuple(
-            (Piece(axis[0].letter),) if axis and self.kinds[axis[0].letter] is Kind.OUTER else axis
+            (Piece(axis[0].letter),) if axis and self.kinds[axis[0].letter] is _OUTER else axis
             for axis in axes
-            if not axis or self.kinds[axis[0].letter] is not Kind.OUTER or axis[-1].stride == 1
+            if not axis or self.kinds[axis[0].letter] is not _OUTER or axis[-1].stride == 1
         )
 
     def pieces(self, port: int, layout: Layout) -> list[Axis] | None:
@@ -119,23 +132,14 @@ class Signature:
 
     def _cut_up(self, port: int, layout: Layout) -> list[Axis] | None:
         letters, shape, _ = self.operands[port]
-        loops = loops_by_axis(layout)
-        if loops is None:
+        if (stored := _stored_pieces(letters, shape, layout)) is None:
             return None
         axes: list[Axis] = []
-        for factors in loops:
-            if not factors:
+        for pieces in stored:
+            if not pieces:
                 axes.append(())
-            starts_axis = True
-            for factor in factors:
-                parts = cut(factor, shape)
-                if parts is None:
-                    return None
-                for index, size, stride in parts:
-                    outermost = size * stride == shape[index]
-                    piece = Piece(letters[index], stride, None if outermost else size)
-                    self._append(axes, piece, starts_axis)
-                    starts_axis = False
+            for index, piece in enumerate(pieces):
+                self._append(axes, piece, starts_axis=not index)
         return axes if self._allows(axes) else None
 
     def _append(self, axes: list[Axis], piece: Piece, starts_axis: bool) -> None:
@@ -145,12 +149,12 @@ class Signature:
             end -= 1
         if end >= 0:
             last = axes[end][-1]
-            if last.letter == piece.letter and (kind is not Kind.FREE or not starts_axis):
+            if last.letter == piece.letter and (kind is not _FREE or not starts_axis):
                 if piece.size is not None and last.stride == piece.size * piece.stride:
                     size = None if last.size is None else last.size * piece.size
                     axes[end] = (*axes[end][:-1], Piece(piece.letter, piece.stride, size))
                     return
-                if kind is not Kind.OUTER:
+                if kind is not _OUTER:
                     axes[end] += (piece,)
                     return
             elif not starts_axis and self._alike(last.letter, piece.letter):
@@ -160,21 +164,21 @@ class Signature:
 
     def _alike(self, first: int, second: int) -> bool:
         return (
-            self.kinds[first] is self.kinds[second] is Kind.FREE
+            self.kinds[first] is self.kinds[second] is _FREE
             and self.presence[first] == self.presence[second]
             and (first in self.marked) == (second in self.marked)
         )
 
     def _allows(self, axes: list[Axis]) -> bool:
-        return not any(
-            (self.kinds[axis[0].letter] is Kind.WHOLE and axis != (Piece(axis[0].letter),))
-            or (
-                self.kinds[axis[0].letter] is Kind.ONE_AXIS
-                and any(other and other[0].letter == axis[0].letter for other in axes[:index])
-            )
-            for index, axis in enumerate(axes)
-            if axis
-        )
+        seen = set()
+        for axis in filter(None, axes):
+            kind = self.kinds[letter := axis[0].letter]
+            if (kind is _WHOLE and axis != (Piece(letter),)) or (
+                kind is _ONE_AXIS and letter in seen
+            ):
+                return False
+            seen.add(letter)
+        return True
 
     def deal(self, port: int, layout: Layout) -> Axes | None:
         """`pieces`, with a place found for each letter that `layout` says nothing about."""
@@ -183,6 +187,8 @@ class Signature:
             return None
         placed = {piece.letter for axis in axes for piece in axis}
         missing = [letter for letter in self.letters if letter not in placed]
+        if not missing:
+            return tuple([axis for axis in axes if axis or not self.same_rank]) or None
         if not layout.order and any(any(self.presence[letter]) for letter in missing):
             return None  # a mere change of shape, of an operand that sees only some axes
         units = [letter for letter in missing if letter in self.sizes[port]]
@@ -195,11 +201,11 @@ class Signature:
             if not self._idle(letter):
                 self._insert(axes, letter, letter in units)
         axes = [() if axis and self._idle(axis[0].letter) else axis for axis in axes]
-        return tuple(axis for axis in axes if axis or not self.same_rank) or None
+        return tuple([axis for axis in axes if axis or not self.same_rank]) or None
 
     def _idle(self, letter: int) -> bool:
         """Whether a letter has size 1 everywhere, and nothing needs to know where it is."""
-        free = self.kinds[letter] is Kind.FREE and letter not in self.marked
+        free = self.kinds[letter] is _FREE and letter not in self.marked
         return free and not any(self.presence[letter])
 
     def _insert(self, axes: list[Axis], letter: int, fills_gap: bool) -> None:
@@ -217,34 +223,61 @@ class Signature:
     def axes_of(self, port: int, axes: Sequence[Axis]) -> list[Axis]:
         """The stored axes that one operand has, before leading ones are trimmed."""
         fit, sizes = self.operands[port].fit, self.sizes[port]
-        if fit is Fit.BROADCAST:
+        if fit is _BROADCAST or (fit is _DROP and len(sizes) == len(self.letters)):
             return list(axes)
         return [
             axis
             for axis in axes
-            if any(piece.letter in sizes for piece in axis) or (not axis and fit is Fit.DROP)
+            if any(piece.letter in sizes for piece in axis) or (not axis and fit is _DROP)
         ]
 
     def layout(self, port: int, axes: Sequence[Axis], rank: int | None = None) -> Layout | None:
         """An operand's layout. A broadcast one drops leading axes of size 1, down to `rank`."""
+        question = port, tuple(axes), rank
+        if (found := self._layouts.get(question)) is None:
+            found = self._layouts[question] = self._layout(*question)
+        return found
+
+    def _layout(self, port: int, axes: Axes, rank: int | None) -> Layout | None:
         letters, original, fit = self.operands[port]
         sizes, steps = self.sizes[port], dict(zip(letters, strides(original)))
         factors, shape = [], []
         for axis in self.axes_of(port, axes):
-            lengths = []
+            length: Dim = 1
             for letter, stride, size in axis:
                 whole = sizes.get(letter, 1)
-                if whole == 1 and self.kinds[letter] is not Kind.OUTER:
+                if whole == 1 and self.kinds[letter] is not _OUTER:
                     continue
-                if size is None and (size := divide(whole, stride)) is None:
+                if (
+                    size is None
+                    and (size := whole if stride == 1 else divide(whole, stride)) is None
+                ):
                     return None
-                lengths.append(size)
+                length *= size
                 factors.append((size, stride * steps[letter]))
-            shape.append(numel(lengths))
-        if fit is Fit.BROADCAST:
+            shape.append(length)
+        if fit is _BROADCAST:
             while len(shape) > (len(original) if rank is None else rank) and shape[0] == 1:
                 del shape[0]
         return Layout(simplify(factors), tuple(shape))
+
+
+@lru_cache(maxsize=1 << 12)
+def _stored_pieces(letters: tuple[int, ...], shape: Shape, layout: Layout) -> Axes | None:
+    """The pieces that make up each axis of `layout`, whatever the op allows."""
+    if (loops := loops_by_axis(layout)) is None:
+        return None
+    axes = []
+    for factors in loops:
+        pieces = []
+        for factor in factors:
+            if (parts := cut(factor, shape)) is None:
+                return None
+            for index, size, stride in parts:
+                outermost = size * stride == shape[index]
+                pieces.append(Piece(letters[index], stride, None if outermost else size))
+        axes.append(tuple(pieces))
+    return tuple(axes)
 
 
 @lru_cache(maxsize=1 << 12)

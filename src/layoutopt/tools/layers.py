@@ -11,7 +11,7 @@ from layoutopt.files.load import ModelSource, load
 from layoutopt.interface.inputs import pin_input_shapes
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
-from layoutopt.ir.orders import Layout, as_perm, dims_of, natural, real_dims
+from layoutopt.ir.orders import as_perm, dims_of, natural, real_dims
 from layoutopt.options import settle
 from layoutopt.plan.planner import make_plan
 from layoutopt.plan.strip import LayerGraph, Slot, reader_at
@@ -77,12 +77,12 @@ class _View:
         plan = make_plan(stripped)
         regions = {s: i for i, region in enumerate(plan.regions) for s in region.sources}
         sources = dict.fromkeys(alias.source for alias in stripped.aliases.values())
-        for slot, value, alias in (use for source in sources for use in source.uses):
-            source, own = alias.source, Layout(alias.order, dims_of(value))
+        for use in (use for source in sources for use in source.uses):
+            slot, value, source, own = use.slot, use.value, use.alias.source, use.layout
             if not source.value.weight:
                 written = plan.made.get(source.value, natural(source.value))
                 self._edge(source.value, reader_at(slot), value, source.graph).update(
-                    transposed=bool(alias.order),
+                    transposed=bool(own.order),
                     perm=as_perm(dims_of(source.value), own),
                     planned_transposed=written.order != plan.wanted.get(slot, own).order,
                     region=regions.get(source),
@@ -92,7 +92,7 @@ class _View:
         for index, region in enumerate(plan.regions):
             for layer in region.layers:
                 if layer.node in self.keys:
-                    shapes = (shown_dims(real_dims(each[-1].shape)) for each in layer.layouts)
+                    shapes = (shown_dims(real_dims(each[-1].shape)) for each in layer.menu.layouts)
                     self.graph.nodes[self.keys[layer.node]].update(
                         region=index, layouts=list(dict.fromkeys(shapes))
                     )

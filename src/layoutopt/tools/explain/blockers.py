@@ -15,15 +15,13 @@ from layoutopt.ir.names import Perm
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.options import Options
-from layoutopt.plan.candidates import Candidates, End, Layer
+from layoutopt.plan.candidates import Candidates
 from layoutopt.plan.edges import allowance, limits_of
+from layoutopt.plan.layers import End, Layer, Layouts
 from layoutopt.plan.routes import route
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Slot, Source, Use
 from layoutopt.tools.explain.reasons import Reasons
 from layoutopt.tools.explain.result import Blocker
-
-Layouts = tuple[Layout, ...]
-"""One for each port of a layer."""
 
 _AGAINST = 8
 """What a step against the direction of the push costs, so that blockers in line come first."""
@@ -176,7 +174,7 @@ class BlockerFinder:
 
 
 def _moves_last_axis(end: End, layout: Layout) -> bool:
-    order = between(end[0].layouts[0][end[1]].order, layout.order)
+    order = between(end[0].menu.layouts[0][end[1]].order, layout.order)
     return bool(order and order[-1][1] != 1)
 
 
@@ -187,14 +185,14 @@ def _lightest_choice(end: End, layout: Layout) -> Layouts | None:
     def burden(choice: Layouts) -> int:
         return sum(not is_constant(each.source.value) for each in _consequences(end, choice))
 
-    fitting = (choice for choice in layer.layouts if choice[index].order == layout.order)
+    fitting = (choice for choice in layer.menu.layouts if choice[index].order == layout.order)
     return min(fitting, key=burden, default=None)
 
 
 def _consequences(end: End, choice: Layouts) -> Iterator[_Demand]:
     """What a choice asks of the layer's neighbours, but for those at `end`."""
     layer, index = end
-    for other, (port, old, new) in enumerate(zip(layer.ports, layer.layouts[0], choice)):
+    for other, (port, old, new) in enumerate(zip(layer.ports, layer.menu.layouts[0], choice)):
         if other != index and port.source and old.order != new.order:
             for demand in _followers(port.source, old.order, new):
                 if (demand.use and demand.use.slot) != port.slot:

@@ -1,7 +1,6 @@
 """Puts into words why a layer, an input, an output or a weight keeps its layout."""
 
 from copy import copy
-from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -10,7 +9,8 @@ from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.orders import Layout, between, dims_of, shape_after
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
-from layoutopt.plan.candidates import MAX_CHOICES, Candidates, End
+from layoutopt.plan.candidates import Candidates
+from layoutopt.plan.layers import MAX_CHOICES, End
 from layoutopt.plan.strip import KEPT, Source, Use
 from layoutopt.rules.choices import Choice, Context
 from layoutopt.rules.traits import REWRITES
@@ -32,7 +32,7 @@ class Reasons:
         self.readers = readers_of(self.model.nodes())
         self.rewriting = copy(candidates)
         """Tells what each layer would be allowed under ``--rewrite-ops``."""
-        self.rewriting.context = replace(candidates.context, rewrites=frozenset(REWRITES))
+        self.rewriting.context = candidates.context._replace(rewrites=frozenset(REWRITES))
 
     def blocker(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Blocker:
         """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
@@ -130,9 +130,9 @@ class Reasons:
         costs, limits, own = (
             self.candidates.costs,
             self.candidates.limits,
-            end[0].choices[0].layouts,
+            end[0].menu.choices[0].layouts,
         )
-        traits = [each.traits + limits.traits(own, each, end[0].constant) for each in offers]
+        traits = [each.traits + limits.traits(own, each, end[0].menu.constant) for each in offers]
         if all(costs.penalty(each) == FORBIDDEN for each in traits):
             trait = next(each for each in traits[0] if costs.target.forbids(each))
             return f"has a form for the other layout, but {costs.target.name} forbids {trait}"
@@ -143,7 +143,7 @@ class Reasons:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
         if (axes := limits.axes.get(node.op)) is not None:
             return f"{costs.target.name} lets it work only along the axes {list(axes)}"
-        if len(end[0].choices) >= MAX_CHOICES:
+        if len(end[0].menu.choices) >= MAX_CHOICES:
             return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
         return "has no candidate in the other layout that its other operands can reach"
 
@@ -159,7 +159,7 @@ class Reasons:
     def _offers(self, node: Node, end: End, layout: Layout, context: Context) -> list[Choice]:
         """What the node's rule has for `layout`, asked afresh and with no limits."""
         layer, index = end
-        order = between(layer.ports[index].view, layout.order)
+        order = between(layer.menu.views[index], layout.order)
         if order is None:
             return []
         rule = rule_for(node, context, self.candidates.custom)
@@ -214,7 +214,7 @@ def _is_integer_product(node: Node) -> bool:
 def _misfit(end: End, layout: Layout) -> str:
     """Why an op that takes its axes in any order still cannot take `layout`."""
     port = end[0].ports[end[1]]
-    order = between(port.view, layout.order)
+    order = between(end[0].menu.views[end[1]], layout.order)
     if order is None or shape_after(dims_of(port.value), order) is None:
         return "needs an axis whole that the other layout breaks up"
     return "its rule has no form for the other layout"
