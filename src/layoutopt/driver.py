@@ -41,6 +41,8 @@ class Outcome:
     traits: Counter[str] = field(default_factory=Counter)
     trusted_names: list[str] = field(default_factory=list)
     """The result is right only if the input dims that share one of these names are equal."""
+    executed: Price | None = None
+    """What the target is expected to run for `model`, if that has been worked out."""
 
     def after(self, step: Rewrite, shared: set[str]) -> Outcome:
         """What there is to tell once `step` is kept."""
@@ -51,6 +53,7 @@ class Outcome:
             renamed=_followed(self.renamed, _unambiguous(step, shared)),
             rewritten=self.rewritten + step.rewritten,
             traits=self.traits + step.traits,
+            executed=None,
         )
 
 

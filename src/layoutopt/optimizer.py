@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx
 
-from layoutopt.driver import Progress
+from layoutopt.driver import Outcome, Progress
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
@@ -144,7 +144,8 @@ def optimize(
             infer_shapes(graph, options)
         edited = bool(edited or input_shape or dim or changes)
         stale = seal_for_stale_outputs(graph)
-        outcome = improve(graph, options, say)
+        price = None if changes or stale else start.price
+        outcome = improve(Outcome(graph, executed=price), options, say)
         report = report_on(outcome, start, options, changes, warnings)
         draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
         release(outcome.model)

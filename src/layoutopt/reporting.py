@@ -13,8 +13,8 @@ from layoutopt.ir.model import Model
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import is_constant
 from layoutopt.options import Options
-from layoutopt.plan.cost_model import CostModel
-from layoutopt.plan.limits import keeps_its_axes
+from layoutopt.plan.cost_model import CostModel, Price
+from layoutopt.plan.limits import exceeds_rank, keeps_its_axes
 from layoutopt.plan.strip import is_known
 from layoutopt.report import Counts, Executed, InterfaceChange, OffAccelerator, Report, TargetReport
 from layoutopt.rewrite.lowering import cancelled_transposes
@@ -37,25 +37,23 @@ class Start(NamedTuple):
 
     counts: Counts
     nominal: bool
-    executed: Executed | None
+    price: Price | None
+    """What the target runs, if the report is to say."""
+    cancelled: int
 
     @classmethod
     def of(cls, model: Model, options: Options, for_target: bool) -> Start:
         return cls(
             measure(model),
             rests_on_nominal_sizes(model),
-            execution(model, options) if for_target else None,
+            executed(model, options) if for_target else None,
+            len(cancelled_transposes(model, options.target)),
         )
 
 
 def unchanged_report(model: Model, reason: str) -> Report:
     counts = measure(model)
     return Report(counts, counts, False, rests_on_nominal_sizes(model), warnings=(reason,))
-
-
-def execution(model: Model, options: Options) -> Executed:
-    price = executed(model, options)
-    return Executed(price.transposes, price.bytes, len(cancelled_transposes(model, options.target)))
 
 
 def report_on(
@@ -66,10 +64,14 @@ def report_on(
     warnings: list[str],
 ) -> Report:
     model, target, changed = outcome.model, None, bool(outcome.rounds or changes)
-    if start.executed:
-        after = execution(model, options) if changed else start.executed
+    if start.price:
+        before = after = Executed(start.price.transposes, start.price.bytes, start.cancelled)
+        if changed:
+            price = outcome.executed or executed(model, options)
+            cancelled = cancelled_transposes(model, options.target)
+            after = Executed(price.transposes, price.bytes, len(cancelled))
         target = TargetReport(
-            options.target.name, start.executed, after, tuple(off_accelerator(model, options))
+            options.target.name, before, after, tuple(off_accelerator(model, options))
         )
     elif options.max_rank and (
         too_high := list(off_accelerator(model, Options(Target(), max_rank=options.max_rank)))
@@ -102,7 +104,10 @@ def report_on(
 def off_accelerator(model: Model, options: Options) -> Iterator[OffAccelerator]:
     """The nodes that break a limit of the target, or ``--max-rank``."""
     target, limit = options.target, options.max_rank
+    listed = {"Transpose", *target.cpu_ops, *target.axes}
     for node in model.nodes():
+        if not (node.op in listed or exceeds_rank(node, limit)):
+            continue
         values = [
             value for value in (*node.inputs, *node.outputs) if value and not is_constant(value)
         ]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layoutopt.driver import Driver, Outcome, Progress
-from layoutopt.ir.copying import copy_of
+from layoutopt.ir.copying import copy_of, have_one_form
 from layoutopt.ir.counting import transposes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
@@ -24,9 +24,9 @@ _GAMBLES = frozenset({"split-projection"})
 """The patterns that pay only if the planner can make something of them."""
 
 
-def improve(model: Model, options: Options, progress: Progress) -> Outcome:
-    """Optimizes a model whose shapes are inferred. The result's are too; `model` is used up."""
-    driver, best = Driver(model, options, progress), Outcome(model)
+def improve(start: Outcome, options: Options, progress: Progress) -> Outcome:
+    """Optimizes a model whose shapes are inferred. The result's are too; `start` is used up."""
+    driver, best = Driver(start.model, options, progress), start
     for _ in range(_MOST_PASSES):
         # A kernel op that is lowered in rank is one no longer, and leaves its Transposes behind.
         had_kernels = bool(kernel_nodes(best.model, options.target))
@@ -90,12 +90,20 @@ def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
     options = driver.options
     model = lowered(start.model, options.target, driver.namer)
     check_invariants(model, "lower", start.model)
-    result = driver.raise_kernels(_with_patterns(driver, replace(start, model=model)))
-    new, old = (
-        executed(each, options)._replace(faults=faults_of(each, options))
-        for each in (result.model, start.model)
+    result = driver.raise_kernels(
+        _with_patterns(driver, replace(start, model=model, executed=None))
     )
-    return result if driver.costs.is_better(new, old) else start
+    if have_one_form(result.model, start.model):
+        return start
+    before, after = (
+        start.executed or executed(start.model, options),
+        executed(result.model, options),
+    )
+    is_better = driver.costs.is_better(
+        after._replace(faults=faults_of(result.model, options)),
+        before._replace(faults=faults_of(start.model, options)),
+    )
+    return replace(result, executed=after) if is_better else replace(start, executed=before)
 
 
 def _with_patterns(driver: Driver, start: Outcome) -> Outcome:
@@ -144,7 +152,9 @@ def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
     model = replace(copy_of(start.model), trusts_names=True)
     infer_shapes(model, driver.options, again=True)
     before = driver.price_of(best.model).transposes
-    trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))
+    trusting = _with_patterns(
+        driver, replace(start, model=model, trusted_names=names, executed=None)
+    )
     if _may_gain_again(driver, trusting):
         trusting = _with_patterns(driver, trusting)
     return trusting if 2 * driver.price_of(trusting.model).transposes <= before else best

@@ -102,19 +102,21 @@ class Folder(_Path):
             file.pin()
 
 
+_EXTERNAL = TensorProto.EXTERNAL
+
+
 def as_folder(path: Path | None) -> Folder | None:
     return path if path is None or isinstance(path, Folder) else Folder(path)
 
 
 def is_external(tensor: TensorProto) -> bool:
-    return bool(tensor.data_location == TensorProto.EXTERNAL)
+    return bool(tensor.data_location == _EXTERNAL)
 
 
 def locate(tensor: TensorProto, path: Path | None) -> Payload | None:
     """The data of an external tensor or a stub, read from the folder `path`; None for others."""
-    folder = as_folder(path)
     if is_external(tensor):
-        if folder is None:
+        if (folder := as_folder(path)) is None:
             raise ModelError(
                 f"the data of {describe(tensor)} is in a file that was not loaded with the "
                 "model; pass the model's path instead of the model"
@@ -123,7 +125,7 @@ def locate(tensor: TensorProto, path: Path | None) -> Payload | None:
     index = stub_index(tensor)
     if index is None:
         return None
-    if folder is None or index >= len(folder.held):
+    if (folder := as_folder(path)) is None or index >= len(folder.held):
         raise ModelError(f"{describe(tensor)} has no data")
     return folder.held[index]
 

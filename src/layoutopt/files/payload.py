@@ -74,6 +74,14 @@ def element_bits(dtype: int) -> int | None:
     return _PACKED_BITS.get(TensorProto.DataType.Name(dtype), whole)
 
 
+@cache
+def plain_type(dtype: int) -> np.dtype[Any] | None:
+    """The numpy type of elements whose raw bytes are stored as they lie in memory."""
+    if sys.byteorder != "little" or element_bits(dtype) in (None, 2, 4, 6):
+        return None
+    return helper.tensor_dtype_to_np_dtype(dtype)
+
+
 def raw_size(dtype: int, shape: Sequence[int]) -> int | None:
     """How many bytes such a tensor takes, if that is known.
 
@@ -87,7 +95,7 @@ def raw_size(dtype: int, shape: Sequence[int]) -> int | None:
 def decode(payload: Payload, dtype: int, shape: Sequence[int]) -> Array:
     """The array that a raw payload holds. It may share the payload's memory."""
     numpy_type = helper.tensor_dtype_to_np_dtype(dtype)
-    if _stored_as_in_memory(dtype):
+    if plain_type(dtype) is not None:
         return np.frombuffer(payload.whole(), numpy_type).reshape(shape)
     bits = element_bits(dtype)
     assert bits is not None
@@ -103,7 +111,7 @@ def decode(payload: Payload, dtype: int, shape: Sequence[int]) -> Array:
 def encode(array: Array, dtype: int) -> Iterator[Bytes]:
     """The raw bytes of `array`, which may be a transposed view, with no whole copy made of it."""
     blocks = _blocks(_plain(array))
-    if _stored_as_in_memory(dtype):
+    if plain_type(dtype) is not None:
         yield from (block.view(np.uint8).data for block in blocks)
         return
     rest = np.empty(0, _plain(array).dtype)
@@ -111,10 +119,6 @@ def encode(array: Array, dtype: int) -> Iterator[Bytes]:
         ready, rest = np.split(np.concatenate([rest, block]), [(rest.size + block.size) // 8 * 8])
         yield numpy_helper.from_array(ready.view(array.dtype)).raw_data
     yield numpy_helper.from_array(rest.view(array.dtype)).raw_data
-
-
-def _stored_as_in_memory(dtype: int) -> bool:
-    return sys.byteorder == "little" and element_bits(dtype) not in (2, 4, 6)
 
 
 def _plain(array: Array) -> Array:

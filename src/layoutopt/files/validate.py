@@ -31,7 +31,8 @@ def validate(model: onnx.ModelProto, folder: Path | None) -> None:
     unclaimed = set(folder.held if isinstance(folder, Folder) else ())
     for item in contents(model):
         if isinstance(item, TensorProto):
-            unclaimed -= {_check_tensor(item, folder)}
+            if payload := _check_tensor(item, folder):
+                unclaimed.discard(payload)
         else:
             _check_names(item)
     if unclaimed:
@@ -65,12 +66,13 @@ def _check_text(texts: list[Any]) -> None:
 def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
     """Returns the tensor's data, if that lies apart."""
     dims, dtype = tensor.dims[:], tensor.data_type
-    _check_text([tensor.name])
+    if isinstance(name := tensor.name, bytes):
+        _check_text([name])
     if dims and min(dims) < 0:
         raise ModelError(f"{describe(tensor)} has a negative dimension")
-    if dtype == TensorProto.UNDEFINED:
+    if not dtype:
         raise ModelError(f"{describe(tensor)} has no element type")
-    if is_external(tensor) and folder is None:
+    if folder is None and is_external(tensor):
         return None
     payload = locate(tensor, folder)
     if dtype in helper.get_all_tensor_dtypes() and not tensor.HasField("segment"):

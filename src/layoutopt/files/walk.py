@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import onnx
+from google.protobuf.message import Message
 from onnx import AttributeProto
 
 Scope = onnx.GraphProto | onnx.FunctionProto
@@ -30,8 +31,10 @@ def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
             holders += scope.attribute_proto
             sparse = []
         for attribute in holders:
-            for _, content in attribute.ListFields():
-                for item in content if hasattr(content, "extend") else [content]:
+            for field, content in attribute.ListFields():
+                if field.message_type is None:
+                    continue
+                for item in [content] if isinstance(content, Message) else content:
                     if isinstance(item, onnx.TensorProto):
                         yield item
                     elif isinstance(item, onnx.GraphProto):

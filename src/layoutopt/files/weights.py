@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from layoutopt.errors import ModelError
 from layoutopt.files.folder import describe, is_external, locate
 from layoutopt.files.payload import Array as Array
-from layoutopt.files.payload import Bytes, Payload, decode, encode, raw_size
+from layoutopt.files.payload import Bytes, Payload, decode, encode, plain_type, raw_size
 from layoutopt.files.wire import merge_into
 
 # A sparse tensor is made dense only if that is small, or not far larger than what the file holds.
@@ -35,7 +35,7 @@ class StoredWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.dims)
+        return tuple(self.tensor.dims[:])
 
     @property
     def readable(self) -> bool:
@@ -50,7 +50,10 @@ class StoredWeight:
         """The contents, which may be read-only. Raises ModelError if they cannot be had."""
         tensor, payload = self.tensor, locate(self.tensor, self.folder)
         try:
-            if payload is not None:
+            if payload is None and (numpy_type := plain_type(self.dtype)) is not None:
+                if raw := tensor.raw_data:
+                    return np.frombuffer(raw, numpy_type).reshape(self.shape)
+            elif payload is not None:
                 if payload.is_raw:
                     return decode(payload, self.dtype, self.shape)
                 tensor = onnx.TensorProto(data_type=self.dtype, dims=self.shape)

@@ -112,7 +112,7 @@ def merge_into(tensor: TensorProto, payload: Payload) -> None:
 
 
 def size_of(parts: Sequence[Part]) -> int:
-    return sum(part.size if isinstance(part, Payload) else len(part) for part in parts)
+    return sum([part.size if isinstance(part, Payload) else len(part) for part in parts])
 
 
 def is_truncated(data: Bytes) -> bool:
@@ -158,11 +158,16 @@ def _fields(data: Bytes, position: int, end: int) -> Iterator[tuple[int, int, in
     """Each field's number, and where its tag starts, its content starts, and it ends."""
     while position < end:
         head = position
-        tag, body = _varint(data, position, end)
+        tag, body = data[position], position + 1
+        if tag >= 0x80:
+            tag, body = _varint(data, position, end)
         if tag < 8:
             raise WireError
         if tag & 7 == _DELIMITED:
-            length, body = _varint(data, body, end)
+            if body < end and data[body] < 0x80:
+                length, body = data[body], body + 1
+            else:
+                length, body = _varint(data, body, end)
             position = body + length
         elif tag & 7 == _VARINT:
             _, position = _varint(data, body, end)

@@ -19,7 +19,7 @@ def runs_of_scopes(model: Model) -> dict[Graph, int]:
         while pending:
             graph, count = pending.pop()
             runs[graph] = count = min(count, 2**20)
-            for node in graph.nodes:
+            for node in graph.nodes if model.has_bodies or model.functions else ():
                 if node.callee:
                     calls[node.callee] += count
                 for body in node.bodies:

@@ -31,6 +31,9 @@ _depth_of = attrgetter("depth")
 class Atom:
     """An integer that is known only by identity."""
 
+    lessons = 0
+    """How often any atom has turned out not to be 0 or negative. That outdates what followed."""
+
     __slots__ = (
         "args",
         "depth",
@@ -198,8 +201,10 @@ def as_size(dim: Dim) -> Dim:
 
 def not_negative(dim: Dim) -> Dim:
     """Returns `dim`, which the caller has shown not to be negative for any input."""
-    if isinstance(dim, SymbolicDim) and dim.coefficient > 0 and len(dim.atoms) == 1:
-        dim.atoms[0].signed = False
+    atoms = atoms_of(dim)
+    if len(atoms) == 1 and atoms[0].signed and _coefficient(dim) > 0:
+        atoms[0].signed = False
+        Atom.lessons += 1
     return dim
 
 

@@ -73,7 +73,9 @@ class Facts:
     def rule_out_zero(self, dim: Dim) -> None:
         """Records that the scope fails if `dim` is 0."""
         for atom in atoms_of(dim) if self.always_runs else ():
-            atom.never_zero = True
+            if not atom.never_zero:
+                atom.never_zero = True
+                Atom.lessons += 1
 
     def quotient(self, total: Dim, known: Dim) -> Dim:
         """The size that a -1 in a Reshape stands for."""

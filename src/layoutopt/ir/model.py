@@ -16,16 +16,15 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 import onnx
-from onnx import helper
 
 from layoutopt.files.weights import Array, Weight
+from layoutopt.ir.attributes import NO_ATTRIBUTES, Attributes, attributes_of
 from layoutopt.ir.dims import Dim, Shape
 
 FunctionKey = tuple[str, str, str]
 """A model-local function's domain, name and overload."""
 
 _outputs_of = attrgetter("outputs")
-_INT, _INTS = onnx.AttributeProto.INT, onnx.AttributeProto.INTS
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -87,12 +86,18 @@ class Node:
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     leaves_dims_open: bool = False
     """If its output has a static shape, that is only because a later node pins it."""
-    attribute_names: tuple[str, ...] | None = None
-    """Those of `proto`, read when the first is asked for."""
+    _stored: Attributes | None = None
+
+    @property
+    def stored(self) -> Attributes:
+        """The attributes of `proto`."""
+        if self._stored is None:
+            self._stored = attributes_of(self.proto) if self.proto else NO_ATTRIBUTES
+        return self._stored
 
     def attributes(self) -> dict[str, Any]:
-        names = [attribute.name for attribute in self.proto.attribute] if self.proto else []
-        settings = {name: self.attribute(name) for name in (*names, *(self.edits or ()))}
+        names = (*self.stored.protos, *(self.edits or ()))
+        settings = {name: self.attribute(name) for name in names}
         return {name: setting for name, setting in settings.items() if setting is not None}
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -100,27 +105,15 @@ class Node:
         if self.edits and name in self.edits:
             edited = self.edits[name]
             return default if edited is None else edited
-        if self.proto is None:
-            return default
-        if self.attribute_names is None:
-            self.attribute_names = tuple([attribute.name for attribute in self.proto.attribute])
-        if name not in self.attribute_names:
-            return default
-        found = self.proto.attribute[self.attribute_names.index(name)]
-        kind = found.type
-        if kind == _INT:
-            return found.i
-        if kind == _INTS:
-            return found.ints[:]
-        value = helper.get_attribute_value(found)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        stored = self._stored or self.stored
+        return stored.value(name) if name in stored.protos else default
 
     def rewired(self, inputs: list[Value | None], outputs: list[Value | None]) -> Node:
         """A copy with other operands. This is many times faster than ``dataclasses.replace``."""
         new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
         new.bodies, new.callee = self.bodies, self.callee
         new.opaque, new.sealed, new.cancelled = self.opaque, self.sealed, self.cancelled
-        new.leaves_dims_open, new.attribute_names = self.leaves_dims_open, self.attribute_names
+        new.leaves_dims_open, new._stored = self.leaves_dims_open, self._stored
         return new
 
     def input(self, index: int) -> Value | None:
@@ -198,6 +191,8 @@ class Model:
     graph: Graph
     functions: dict[FunctionKey, Graph]
     """Callers come before the functions that they call."""
+    has_bodies: bool = True
+    """False saves looking at every node to find the scopes."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
     trusts_names: bool = False
@@ -214,7 +209,8 @@ class Model:
         while pending:
             graph = pending.pop()
             yield graph
-            pending += [body for node in graph.nodes if node.bodies for body in node.bodies]
+            if self.has_bodies:
+                pending += [body for node in graph.nodes if node.bodies for body in node.bodies]
 
     def nodes(self) -> Iterator[Node]:
         return chain.from_iterable(graph.nodes for graph in self.scopes())

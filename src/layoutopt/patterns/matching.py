@@ -116,16 +116,19 @@ def pattern(ops: str, kind: str, after: str = "", since: int = 0) -> Callable[[M
 
 def may_match(model: Model, kinds: Collection[str]) -> bool:
     """A quick look, which saves stripping a model in which no pattern of these kinds can match."""
+    ops = {op for op, listed in PATTERNS.items() if any(kind in kinds for kind, _ in listed)}
     return any(
         kind in kinds and _fits(node, *_NEEDS[matcher])
-        for node in model.nodes()
-        for kind, matcher in PATTERNS.get(node.op, ())
+        for node in (model.nodes() if ops else ())
+        if node.op in ops
+        for kind, matcher in PATTERNS[node.op]
     )
 
 
 def _fits(node: Node, after: Collection[str], since: int) -> bool:
-    writers = map(_op_behind_activations, node.reads())
-    return node.opset >= since and (not after or any(op in after for op in writers))
+    if node.opset < since:
+        return False
+    return not after or any(_op_behind_activations(value) in after for value in node.reads())
 
 
 def _op_behind_activations(value: Value | None) -> str:

@@ -109,11 +109,15 @@ def reader_at(slot: Slot) -> Node | Slot:
 def is_known(value: Value) -> bool:
     """Whether a value's contents are known, so that it can be had in any layout for free."""
     data = value.data
-    if data is None or data.dtype != object:
+    if data is None or not data.dtype.hasobject:
         return data is not None
-    return not all(
-        any(atom.signed and atom.kind == "symbol" for atom in atoms_of(dim)) for dim in data.flat
-    )
+    for dim in data.flat:
+        for atom in atoms_of(dim):
+            if atom.signed and atom.kind == "symbol":
+                break
+        else:
+            return True
+    return False
 
 
 class LayerGraph:

@@ -16,7 +16,9 @@ from layoutopt.target.model import Target
 
 def kernel_nodes(model: Model, target: Target) -> set[Node]:
     """The nodes that the target turns to channels last."""
-    ops = target.kernel_ops if target.kernel_layout == "channels-last" else ()
+    if target.kernel_layout != "channels-last":
+        return set()
+    ops = set(target.kernel_ops)
     return {node for node in model.nodes() if node.op in ops and _is_image_op(node)}
 
 

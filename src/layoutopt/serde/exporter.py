@@ -95,7 +95,7 @@ class _Exporter:
         elif (
             node.edits
             or node.bodies
-            or (source.input, source.output, source.name) != (inputs, outputs, node.name)
+            or (source.input[:], source.output[:], source.name) != (inputs, outputs, node.name)
         ):
             proto = onnx.NodeProto()
             proto.CopyFrom(source)
@@ -106,9 +106,11 @@ class _Exporter:
         proto.input[:], proto.output[:] = inputs, outputs
         for name, setting in (node.edits or {}).items():
             _set_attribute(proto, name, setting)
+        if not node.bodies:
+            return proto
         for capture in node.captures:
             capture.inner.name = capture.outer.name
-        for body, out in zip(node.bodies, graph_attributes(proto) if node.bodies else ()):
+        for body, out in zip(node.bodies, graph_attributes(proto)):
             initializers = self.declare(body, out)
             for info, value in zip(out.output, () if body.sealed else body.outputs):
                 if contradicts(info, value):

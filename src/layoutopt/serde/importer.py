@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import networkx as nx
 import numpy as np
@@ -13,6 +14,7 @@ from onnx import AttributeProto, TensorProto
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
+from layoutopt.ir.attributes import Attributes
 from layoutopt.ir.model import Capture, FunctionKey, Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.sealing import seal
@@ -90,7 +92,7 @@ class _Importer:
         self.calls = nx.DiGraph()
         self.calls.add_nodes_from(self.function_protos)
         self.caller: FunctionKey | None = None
-        self.node_count = 0
+        self.node_count, self.has_bodies = 0, False
 
     def run(self) -> Model:
         if not self.proto.HasField("graph"):
@@ -106,7 +108,7 @@ class _Importer:
         if nx.dag_longest_path_length(self.calls) >= MAX_DEPTH:
             raise ModelError(f"functions nest more than {MAX_DEPTH} deep, which is the limit")
         ordered = {key: functions[key] for key in nx.topological_sort(self.calls)}
-        model = Model(self.proto, self.folder, graph, ordered)
+        model = Model(self.proto, self.folder, graph, ordered, self.has_bodies)
         seal(model)
         return model
 
@@ -148,8 +150,8 @@ class _Importer:
         waiting = set(graph.nodes)
         for node in graph.nodes:
             self._connect(node, scope, depth)
-            for value in node.reads():
-                if value.producer in waiting:
+            for value in node.reads() if node.bodies else node.inputs:
+                if value and value.producer in waiting:
                     in_order = False
             waiting.remove(node)
         graph.outputs = [_need(scope, name, "a graph output") for name in outputs]
@@ -161,7 +163,7 @@ class _Importer:
         if not isinstance(op, str) or not isinstance(domain, str):
             raise ModelError("an op type or domain is not valid UTF-8")
         outputs = [scope.define(name) if name else None for name in proto.output[:]]
-        node = Node(op, proto.name, [], outputs, opset, proto)
+        node = Node(sys.intern(op), proto.name, [], outputs, opset, proto)
         if domain in _STANDARD:
             node.opaque = OPS[op].is_standard and not _is_known(op, opset)
         else:
@@ -189,6 +191,7 @@ class _Importer:
         ]
         plain = not node.opaque and node.op not in _CONTROL_FLOW and "." not in node.op
         if not plain and (bodies := graph_attributes(node.proto)):
+            self.has_bodies = True
             node.bodies = tuple(
                 self._graph(body, _Scope(scope), node.opset, depth + 1) for body in bodies
             )
@@ -196,7 +199,7 @@ class _Importer:
             _check_transpose(node)
 
     def _constant(self, proto: onnx.NodeProto) -> Weight | None:
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:
             if attribute.type == AttributeProto.TENSOR:
                 return StoredWeight(attribute.t, self.folder)
             if attribute.type == AttributeProto.SPARSE_TENSOR:
@@ -230,10 +233,15 @@ def _need(scope: _Scope, name: str, reader: Node | str) -> Value:
 def _check_transpose(node: Node) -> None:
     if len(node.inputs) != 1 or len(node.outputs) != 1 or None in (*node.inputs, *node.outputs):
         raise ModelError(f"{node} must have one input and one output")
-    perm = node.attribute("perm", [])
+    if not _has_valid_perm(node.stored):
+        raise ModelError(f"{node} has an invalid perm: {node.attribute('perm')}")
+
+
+@lru_cache(maxsize=1 << 8)
+def _has_valid_perm(attributes: Attributes) -> bool:
+    perm = attributes.value("perm") if "perm" in attributes.protos else []
     integers = isinstance(perm, list) and all(isinstance(axis, int) for axis in perm)
-    if not integers or sorted(perm) != list(range(len(perm))):
-        raise ModelError(f"{node} has an invalid perm: {perm}")
+    return integers and sorted(perm) == list(range(len(perm)))
 
 
 def _running_order(graph: Graph) -> list[Node]:

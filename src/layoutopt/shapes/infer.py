@@ -1,8 +1,7 @@
 """Walks every scope in running order, through branches, loops and function calls."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Hashable, Sequence
 
 import onnx
 
@@ -26,6 +25,7 @@ from layoutopt.ops.registry import OPS, UNKNOWN, Family
 from layoutopt.options import Options
 from layoutopt.rules.shapes import unknown_dims
 from layoutopt.shapes import crossing, values
+from layoutopt.shapes.alike import Inferred, likeness
 from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.ranks import Ranks
@@ -41,8 +41,6 @@ _SCALARS: dict[str, Type] = {
 _MAX_PASSED_BYTES = 1024
 """A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
 layout like any other tensor, so that it is not stored twice."""
-
-_producer_of = attrgetter("producer")
 
 _MAX_PASSES = 3
 _VISITS_PER_NODE = 20
@@ -93,7 +91,7 @@ class _Inference:
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
         facts = Facts(always_runs=is_main)
-        ranks, needed = Ranks(graph), _needed(graph)
+        ranks, needed, answers = Ranks(graph), _needed(graph), dict[Hashable, Inferred]()
         for value in graph.initializers:
             if value.weight:
                 values.set_stored(value, self.budget)
@@ -111,15 +109,20 @@ class _Inference:
                 for value in node.reads():
                     facts.apply(value)
             try:
-                self._node(node, facts if node in needed else Facts(), graph)
+                if node in needed:
+                    self._node_or_its_like(node, facts, graph, answers)
+                else:
+                    self._node(node, Facts(), graph)
             except Exception as error:
                 raise blame(node, error) from error
             node.constrains_dims = len(facts.bound) > known or node in ranks.witnesses
             for output in node.outputs:
                 if output and output.data is None:
-                    ranks.fill(output)
+                    if output.shape is None:
+                        ranks.fill(output)
                     node.leaves_dims_open |= static(output.shape) is None
-                    output.data = values.unknown_data(output)
+                    if output.dtype in INDEX_TYPES:
+                        output.data = values.unknown_data(output)
         graph.fails = facts.contradicted
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
@@ -139,6 +142,23 @@ class _Inference:
                     _pass(initial, state)
         self.scope(body)
         return list(map(_type, body.outputs))
+
+    def _node_or_its_like(
+        self, node: Node, facts: Facts, graph: Graph, answers: dict[Hashable, Inferred]
+    ) -> None:
+        family = OPS[node.op]
+        is_plain = family.shape and not (node.opaque or node.bodies or node.op in self.custom)
+        key = likeness(node, family, facts) if is_plain else None
+        if answer := answers.get(key):
+            for value, (dtype, shape, data) in zip(filter(None, node.outputs), answer):
+                value.dtype, value.shape = dtype, shape
+                held = data is not None and self.budget.allows(value, values.MAX_COMPUTED_BYTES)
+                value.data = data if held else None
+            return
+        mark = next_serial()
+        self._node(node, facts, graph)
+        if key and next_serial() == mark + 1:  # a new unknown would be this node's alone
+            answers[key] = [(v.dtype, v.shape, v.data) for v in node.outputs if v]
 
     def _node(self, node: Node, facts: Facts, graph: Graph) -> None:
         if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
@@ -255,13 +275,15 @@ class _Inference:
                 return [], []
 
 
-def _needed(graph: Graph) -> set[Node]:
+def _needed(graph: Graph) -> set[Node | None]:
     """The nodes that lead to an output. A runtime may skip the rest, so they prove nothing."""
     nodes = {value.producer for value in graph.outputs}
     for node in reversed(graph.nodes):
         if node in nodes:
-            nodes.update(map(_producer_of, node.reads()))
-    return {node for node in nodes if node}
+            for value in node.reads() if node.bodies else node.inputs:
+                if value:
+                    nodes.add(value.producer)
+    return nodes
 
 
 def _runs_at_least_once(loop: Node) -> bool:

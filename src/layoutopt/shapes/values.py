@@ -76,14 +76,14 @@ def unknown_data(value: Value) -> Array | None:
 
 def evaluate(node: Node, function: Evaluator, budget: FoldingBudget) -> None:
     """Sets the data of `node`'s outputs, if its inputs' data and its outputs' shapes allow."""
-    arrays = []
+    arrays, symbolic = [], False
     if node.op not in ("Shape", "Size"):
         for value in node.inputs:
             if value is not None:
                 if value.data is None:
                     return
                 arrays.append(value.data)
-    symbolic = any(array.dtype == object for array in arrays)
+                symbolic |= value.data.dtype.hasobject
     outputs = []
     for value in node.outputs:
         if value is None or (shape := static(value.shape)) is None:
@@ -106,7 +106,7 @@ def _settled(array: Array, value: Value, shape: tuple[int, ...]) -> Array:
     """`array` in its own numpy type, or as objects if some entry is symbolic."""
     if array.size != numel(shape):
         raise Unknown("its operands do not fit")
-    if array.dtype == object:
+    if array.dtype.hasobject:
         plain = static(array.flat)
         if plain is None:
             if value.dtype not in INDEX_TYPES:

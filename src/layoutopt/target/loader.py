@@ -39,6 +39,11 @@ TargetSource = str | os.PathLike[str]
 
 
 def builtin_names() -> list[str]:
+    return [*_builtin_names()]
+
+
+@cache
+def _builtin_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 

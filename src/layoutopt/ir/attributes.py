@@ -1,0 +1,48 @@
+"""The attributes that a node has in the input model, read once for all nodes that have the same."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, helper
+
+_SMALL = frozenset({
+    *(AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING),
+})  # fmt: skip
+_MAX_SHARED_BYTES = 1024
+
+
+class Attributes:
+    """Two nodes that have the same object have equal attributes."""
+
+    __slots__ = ("_values", "protos")
+
+    def __init__(self, protos: Iterable[AttributeProto]) -> None:
+        self.protos: dict[str, AttributeProto] = {}
+        for proto in protos:
+            self.protos.setdefault(proto.name, proto)
+        self._values: dict[str, Any] = {}
+
+    def value(self, name: str) -> Any:
+        """One that is among `protos`, as a Python value, with strings decoded."""
+        if (value := self._values.get(name)) is None:
+            value = helper.get_attribute_value(self.protos[name])
+            value = value.decode(errors="replace") if isinstance(value, bytes) else value
+            self._values[name] = value
+        return value.copy() if type(value) is list else value
+
+
+def attributes_of(node: NodeProto) -> Attributes:
+    protos = node.attribute[:]
+    encoded = [proto.SerializeToString() for proto in protos if proto.type in _SMALL]
+    if len(encoded) < len(protos) or sum(map(len, encoded)) > _MAX_SHARED_BYTES:
+        return Attributes(protos)
+    return _shared(*encoded)
+
+
+@lru_cache(maxsize=1 << 10)
+def _shared(*encoded: bytes) -> Attributes:
+    return Attributes(map(AttributeProto.FromString, encoded))
+
+
+NO_ATTRIBUTES = _shared()
