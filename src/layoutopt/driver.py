@@ -140,7 +140,6 @@ class Driver:
             if not any(use.alias.order or use.alias.reshapes for use in each.uses)
         }
         step = rewrite(stripped, Plan(rebuilt=idle), self.namer)
-        stripped.release()
         if step.stuck:
             return outcome
         infer_shapes(step.model, self.options, again=True)

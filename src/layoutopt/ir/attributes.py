@@ -26,10 +26,18 @@ class Attributes:
     def value(self, name: str) -> Any:
         """One that is among `protos`, as a Python value, with strings decoded."""
         if (value := self._values.get(name)) is None:
-            value = helper.get_attribute_value(self.protos[name])
-            value = value.decode(errors="replace") if isinstance(value, bytes) else value
-            self._values[name] = value
+            value = self._values[name] = _decoded(self.protos[name])
         return value.copy() if type(value) is list else value
+
+
+def _decoded(proto: AttributeProto) -> Any:
+    """Integers that a function's caller sets read as 0 or none, where onnx would raise."""
+    if proto.type == AttributeProto.INT:
+        return proto.i
+    if proto.type == AttributeProto.INTS:
+        return proto.ints[:]
+    value = helper.get_attribute_value(proto)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def attributes_of(node: NodeProto) -> Attributes:

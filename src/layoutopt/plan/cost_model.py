@@ -34,6 +34,7 @@ LAYER_EDIT, RESHAPE_EDIT, COMPUTED_TARGET_EDIT = 1j, 2j, 4j
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
 _SLOWER = 20  # where the count outranks speed, no trait has a higher penalty
+_MOVERS = frozenset({*filter(is_view, OPS), *BLOCK_OPS})
 
 
 class Price(NamedTuple):
@@ -99,6 +100,7 @@ class CostModel:
                 )
             self._penalties[trait] = penalty
         self.rated = Scale(self.target.rates.transpose, 1, penalty_grows=True)
+        self._rates: dict[object, EdgeRates] = {}
 
     def penalty(self, traits: Traits) -> float:
         """FORBIDDEN if the target forbids one of them."""
@@ -113,6 +115,12 @@ class CostModel:
     def edge_rates(self, scale: Scale, size: int, traits: Traits, scattering: Traits) -> EdgeRates:
         """For a tensor of `size` bytes. Any new Transpose of it has `traits`, and one that scatters
         has `scattering` too."""
+        question = scale, size, traits, scattering
+        if (rates := self._rates.get(question)) is None:
+            rates = self._rates[question] = self._edge_rates(*question)
+        return rates
+
+    def _edge_rates(self, scale: Scale, size: int, traits: Traits, scattering: Traits) -> EdgeRates:
         parting = scale.penalty(self.penalty(traits), size)
         whole = scale.transpose(size) + parting
         return EdgeRates(
@@ -164,7 +172,7 @@ class CostModel:
         cost = 0.0
         for graph, runs in runs_of_scopes(model).items() if self.by_rates else ():
             for node in graph.nodes:
-                if (is_view(node.op) or node.op in BLOCK_OPS) and (value := node.output(0)):
+                if node.op in _MOVERS and (value := node.output(0)):
                     cost += self._cost_of(node, value, runs * nominal_bytes(value))
         return Price(len(sizes), sum(sizes), cost=cost)
 

@@ -1,5 +1,7 @@
 """What may lie on the edges of the layer graph, and what runtimes fuse across them."""
 
+from functools import lru_cache
+
 from onnx import TensorProto
 
 from layoutopt.ir.dims import numel
@@ -13,6 +15,9 @@ from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 
 _ARITHMETIC = ("Add", "Div", "Mul")
 
+_limits_of = lru_cache(maxsize=1 << 8)(Limits)
+"""Most sources have the same limits, and so share one tuple."""
+
 
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     options, usual = stripped.options, max(stripped.usual_rank, _rank_in_use(source))
@@ -24,7 +29,7 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
         and rank >= 4
         and source.value.dtype == TensorProto.FLOAT
     )
-    return Limits(rank, usual, options.target.cpu_perms, source.graph.opset * blocks)
+    return _limits_of(rank, usual, options.target.cpu_perms, source.graph.opset * blocks)
 
 
 def _rank_in_use(source: Source) -> int:
@@ -107,10 +112,11 @@ def _is_in_dynamic_kernel(writer: Node) -> bool:
 
 def is_absorbed(use: Use, stripped: LayerGraph) -> bool:
     """Whether the target runs the Transpose on this edge as part of a MatMul."""
-    order, reader, shape = use.alias.order, use.slot[0], dims_of(use.value)
-    if not order or len(shape) < 2 or "matmul-operand" not in stripped.options.target.absorbs:
+    if not use.alias.order or "matmul-operand" not in stripped.options.target.absorbs:
         return False
-    last = use.value.producer
+    reader, shape, last = use.slot[0], dims_of(use.value), use.value.producer
+    if len(shape) < 2:
+        return False
     if last and last.op == "Reshape" and dims_of(operand(last, 0))[-2:] == shape[-2:]:
         last = operand(last, 0).producer  # PyTorch merges the batch axes around its Transpose
     rank = len(dims_of(operand(last, 0))) if last and last.op == "Transpose" else 0

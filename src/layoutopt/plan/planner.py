@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
-
-import networkx as nx
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Node, Value
@@ -17,10 +16,9 @@ from layoutopt.plan.layers import Layer
 from layoutopt.plan.problem import Problem
 from layoutopt.plan.solver import solve
 from layoutopt.plan.strip import LayerGraph, Slot, Source
-from layoutopt.plan.tensors import Picks, TensorEdges
+from layoutopt.plan.tensors import FREE, Picks, TensorEdges
 from layoutopt.report import Rewritten
 from layoutopt.rules.choices import Recipe
-from layoutopt.util.lean_graphs import LeanGraph
 
 _BISECTIONS = 7
 
@@ -64,9 +62,10 @@ class _Outcome(NamedTuple):
 
 def make_plan(stripped: LayerGraph, spare_bytes: int = 0) -> Plan:
     """The budget of bytes is the whole model's: what one region saves, another may spend."""
-    candidates = Candidates(stripped)
-    plan = Plan(folded=set(stripped.foldable), regions=regions(candidates), spare_bytes=spare_bytes)
-    searches = [_Search(region, candidates) for region in plan.regions]
+    found, searches = _searches(stripped)
+    plan = Plan(folded=set(stripped.foldable), regions=found, spare_bytes=spare_bytes)
+    for search in searches:
+        search.find_fewest()
     for search in sorted(searches, key=_Search.extra_bytes):
         outcome = search.best(plan.spare_bytes * search.has_known_bytes)
         reached = outcome.price if outcome else search.now
@@ -80,29 +79,49 @@ def make_plan(stripped: LayerGraph, spare_bytes: int = 0) -> Plan:
     return plan
 
 
+def _searches(stripped: LayerGraph) -> tuple[list[Region], list[_Search]]:
+    """Once this returns, the candidates' indexes leave their memory to the solver."""
+    candidates = Candidates(stripped)
+    found = regions(candidates)
+    return found, [_Search(region, candidates) for region in found]
+
+
 def regions(candidates: Candidates) -> list[Region]:
     """The regions that hold a Transpose, or something past a limit of the target.
 
     Two layers bear on each other if both can change the layout of one tensor. So the regions are
     the components of the layer graph, once each edge is cut loose from the ends that cannot.
+    They are found by union-find, since a graph of them would take more memory than the layers do.
     """
-    stripped, varying = candidates.stripped, LeanGraph()
-    varying.add_nodes_from(stripped.unsettled)
-    for layer, port in (*candidates.writers.values(), *candidates.readers.values()):
-        if layer.ports[port].source and layer.menu.varies(port):
-            varying.add_edge(layer, layer.ports[port].source)
-    position = {member: index for index, member in enumerate((*varying, *candidates.layers))}
-    found = []
-    for component in nx.connected_components(varying):
-        members = sorted(component, key=position.__getitem__)
-        sources = [member for member in members if isinstance(member, Source)]
-        layers = [member for member in members if isinstance(member, Layer)]
-        if any(source in stripped.unsettled for source in sources) or any(
-            layer.menu.penalties[0] for layer in layers
-        ):
-            found.append(Region(layers, sources))
-    varying.clear()  # it refers to itself, and would otherwise wait for the collector
-    return found
+    unsettled = candidates.stripped.unsettled
+    leaders: dict[Layer | Source, Layer | Source] = {source: source for source in unsettled}
+
+    def leader_of(member: Layer | Source) -> Layer | Source:
+        while (above := leaders.setdefault(member, member)) is not member:
+            leaders[member] = leaders[above]
+            member = above
+        return member
+
+    for layer, port in chain(candidates.writers.values(), candidates.readers.values()):
+        if (source := layer.ports[port].source) and layer.menu.varies(port):
+            leader = leader_of(layer)
+            leaders[leader] = leader_of(source)
+    position = {layer: index for index, layer in enumerate(candidates.layers)}
+    found: dict[Layer | Source, Region] = defaultdict(lambda: Region([], []))
+    for member in leaders:
+        region = found[leader_of(member)]
+        if isinstance(member, Layer):
+            region.layers.append(member)
+        else:
+            region.sources.append(member)
+    for region in found.values():
+        region.layers.sort(key=position.__getitem__)
+    return [
+        region
+        for region in found.values()
+        if not unsettled.keys().isdisjoint(region.sources)
+        or any(layer.menu.penalties[0] for layer in region.layers)
+    ]
 
 
 class _Search:
@@ -120,9 +139,13 @@ class _Search:
         """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
         self._prices_now = [each.price_now(self.costs) for each in self.tensors]
         self.now = self._total(self._prices_now, dict.fromkeys(self.layers, 0))
+        self.least = self.now
+        self.fewest: _Outcome | None = None
+        self.outcome: _Outcome | None = None
+
+    def find_fewest(self) -> None:
         self.fewest = self._solve(MOST_WEIGHT)
         self.least = self.fewest.price if self.fewest else self.now
-        self.outcome: _Outcome | None = None
 
     def extra_bytes(self) -> int:
         return self.least.bytes - self.now.bytes
@@ -153,8 +176,7 @@ class _Search:
     def _solve(self, weight: float) -> _Outcome | None:
         if not self.layers:
             return self._outcome({})
-        problem = Problem(self.layers, self.tensors, self.costs, weight)
-        solution = solve(problem.sizes, problem.factors)
+        solution = solve(*Problem(self.layers, self.tensors, self.costs, weight).tables())
         self.exact &= solution.proven
         return self._outcome(dict(zip(self.layers, solution.choices)))
 
@@ -175,7 +197,8 @@ class _Search:
                 faults, penalty = divmod(round(layer.menu.penalties[pick]), FAULT)
                 cost = self.costs.rated.penalty(penalty, layer.bytes)
                 layers.append(Price(penalty=penalty, faults=faults, cost=cost))
-        return Price(*map(sum, zip(*prices, *layers)))
+        parts = [each for each in prices if each is not FREE] + layers
+        return parts[0] if len(parts) == 1 else Price(*map(sum, zip(*parts)))
 
 
 def _record(plan: Plan, outcome: _Outcome) -> None:

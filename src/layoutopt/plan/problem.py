@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -119,9 +119,13 @@ class Problem:
         for layer, variable in self.variables.items():
             table = _layer_table(tuple(layer.menu.penalties), scale, layer.bytes * costs.by_rates)
             self.factors.append(Factor((variable,), table))
-        rates = cache(partial(costs.edge_rates, scale))
         for each in tensors:
-            self._add_tensor(each, rates(each.bytes, each.traits, each.scattering))
+            self._add_tensor(
+                each, costs.edge_rates(scale, each.bytes, each.traits, each.scattering)
+            )
+
+    def tables(self) -> tuple[list[int], list[Factor]]:
+        return self.sizes, self.factors
 
     def _add_tensor(self, tensor: TensorEdges, rates: EdgeRates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
@@ -133,9 +137,10 @@ class Problem:
         written = tensor.writer.layouts
         writer = self.variables[tensor.writer.layer] if tensor.writer.layer else None
         if len(tensor.readers) == 1:  # by far the commonest case, and it pays for every order
-            ((layer, read, terms),) = tensor.readers
-            table = _edge_table(written, read, terms, tensor.limits, rates, (True,) * len(read))
-            self._add(writer, self.variables[layer] if layer else None, table)
+            (side,) = tensor.readers
+            pays = (True,) * len(side.layouts)
+            table = _edge_table(written, side.layouts, side.terms, tensor.limits, rates, pays)
+            self._add(writer, self.variables[side.layer] if side.layer else None, table)
             return
         unpaid = {side.layouts[0].order for side in tensor.readers if side.layer is None}
         wanted_by: Counter[Order] = Counter()

@@ -12,7 +12,7 @@ Solution(choices=[0, 1], proven=True)
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ MAX_TABLE = 1 << 18
 _FALLBACK_TABLE = 1 << 15
 _KEPT_CELLS, _KEPT_CELLS_PER_VARIABLE = 1 << 21, 32
 _MAX_SWEEPS = 8
+_HUB = 32
 
 _Scope = tuple[int, ...]
 _Table = NDArray[Any]
@@ -75,21 +76,13 @@ def _elimination_order(
     """Greedily the variable with the smallest table, and whether every table fits `limit`."""
     listed: list[list[int]] = [[] for _ in sizes]
     for variables, _ in factors:
-        if len(variables) > 1:
-            for variable in variables:
-                listed[variable] += variables
+        for variable in variables:
+            listed[variable] += variables
+    neighbours: list[Collection[int]] = [*map(_compact, map(set, listed))]  # each is its own too
+    del listed
     # Integer logarithms, updated in place: a hub's table size is never summed again.
     bits = [_bits(size) for size in sizes]
-    weights = [sum(map(bits.__getitem__, {v, *group})) for v, group in enumerate(listed)]
-    neighbours: dict[int, set[int]] = {}  # only for those beside an eliminated one, to save memory
-
-    def take(variable: int) -> set[int]:
-        if variable in neighbours:
-            return neighbours.pop(variable)
-        group, listed[variable] = set(listed[variable]), []
-        group.discard(variable)
-        return group
-
+    weights = [sum(map(bits.__getitem__, group or [v])) for v, group in enumerate(neighbours)]
     count = len(sizes)
     heap = [weight * count + variable for variable, weight in enumerate(weights)]
     heapq.heapify(heap)
@@ -101,17 +94,23 @@ def _elimination_order(
         order.append(variable)
         weights[variable] = -1
         fits = fits and weight <= most
-        around = take(variable)
+        around, neighbours[variable] = set(neighbours[variable]), ()
+        around.discard(variable)
         for other in around:
-            group = neighbours[other] = take(other)
+            group = held if isinstance(held := neighbours[other], set) else set(held)
             group.discard(variable)
             weights[other] -= bits[variable]
-            if weight <= most and len(added := around - group) > 1:
-                added.discard(other)
+            if weight <= most and (added := around - group):
                 group |= added
                 weights[other] += sum(map(bits.__getitem__, added))
+            neighbours[other] = _compact(group)
             heapq.heappush(heap, weights[other] * count + other)
     return order, fits
+
+
+def _compact(group: set[int]) -> Collection[int]:
+    """A set takes ten times the memory of a tuple, and only a hub needs its speed."""
+    return group if len(group) > _HUB else tuple(group)
 
 
 @cache
@@ -133,14 +132,14 @@ def _eliminate(
     waiting: list[list[Factor]] = [[] for _ in order]
     for factor in factors:
         waiting[min(map(rank.__getitem__, factor.variables))].append(factor)
-    made: dict[int, list[tuple[_Scope, _Table]]] = defaultdict(list)
-    kept: list[list[tuple[_Scope, _Table]]] = []
+    made: dict[int, dict[_Scope, _Table]] = defaultdict(dict)
     budget, exact = _KEPT_CELLS, True
     for index, size in enumerate(extent):
         bucket: dict[_Scope, _Table] = {}
-        for scope, table in [_ranked(each, rank) for each in waiting[index]] + made.pop(index, []):
-            bucket[scope] = bucket[scope] + table if scope in bucket else table
-        waiting[index].clear()
+        for factor in waiting[index]:
+            _put(bucket, *_ranked(factor, rank))
+        for scope, table in made.get(index, {}).items():
+            _put(bucket, scope, table)
         budget += _KEPT_CELLS_PER_VARIABLE
         groups = _groups(
             bucket, extent, min(limit, size * max(budget // 8, _KEPT_CELLS_PER_VARIABLE))
@@ -148,18 +147,22 @@ def _eliminate(
         exact = exact and len(groups) <= 1
         for joint, members in groups:
             if len(joint) > 1:
-                best = np.minimum.reduce(_joined(bucket, members, joint, extent))
-                budget -= best.size
-                made[joint[1]].append((joint[1:], best))
-        kept.append([*bucket.items()])
-    picked = [0] * len(order)
+                least = np.minimum.reduce(_joined(bucket, members, joint, extent))
+                budget -= least.size
+                _put(made[joint[1]], joint[1:], least)
+    picked: list[Any] = [slice(None)] * len(order)
+    choices = picked.copy()  # by variable, where `picked` is by rank
     for index in reversed(range(len(order))):
-        rows = [
-            table.T[tuple(map(picked.__getitem__, scope[:0:-1]))] for scope, table in kept.pop()
-        ]
-        if rows:
-            picked[index] = int(sum(rows[1:], rows[0]).argmin())
-    return Solution([picked[index] for index in rank], exact)
+        rows = [table[tuple(map(choices.__getitem__, scope))] for scope, table in waiting.pop()]
+        for scope, table in made.pop(index, {}).items():
+            rows.append(table[tuple(map(picked.__getitem__, scope))])
+        best = int(sum(rows[1:], rows[0]).argmin()) if rows else 0
+        choices[order[index]] = picked[index] = best
+    return Solution(choices, exact)
+
+
+def _put(bucket: dict[_Scope, _Table], scope: _Scope, table: _Table) -> None:
+    bucket[scope] = bucket[scope] + table if scope in bucket else table
 
 
 def _ranked(factor: Factor, rank: list[int]) -> tuple[_Scope, _Table]:

@@ -1,10 +1,11 @@
 """One tensor with the ends of all its edges, and what a choice of layouts makes of them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from layoutopt.ir.dims import atoms_of, static
+from layoutopt.ir.dims import Shape, atoms_of, static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.orders import UNCHANGED, Layout, Order, natural
 from layoutopt.ops.blocks import BLOCK_OPS
@@ -20,7 +21,7 @@ from layoutopt.rules.traits import LARGE_BYTES
 Picks = Mapping[Layer, int]
 """The index of a choice for each layer."""
 
-_FREE = Price()
+FREE = Price()
 
 
 class Terms(NamedTuple):
@@ -89,12 +90,13 @@ def work_as_before(written: Layout, read: Layout, terms: Terms, limits: Limits) 
     return new._replace(high_rank=0, edits=new.edits if terms.transposes and not read.order else 0)
 
 
-class Side(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Side:
     """One end of an edge: its layout under each choice of its layer, if it has a choice."""
 
     layer: Layer | None
     layouts: tuple[Layout, ...]
-    terms: Terms = Terms()
+    terms: Terms
 
     def pick(self, picks: Picks) -> Layout:
         return self.layouts[picks[self.layer] if self.layer else 0]
@@ -106,6 +108,11 @@ def _side(end: End | None, own: Layout, terms: Terms) -> Side:
         layouts = layer.menu.at(port)
         if layouts.count(own) < len(layouts):
             return Side(layer, layouts, terms)
+    return _fixed_side(own, terms)
+
+
+@lru_cache(maxsize=1 << 12)
+def _fixed_side(own: Layout, terms: Terms) -> Side:
     return Side(None, (own,), terms)
 
 
@@ -123,6 +130,15 @@ def _terms(use: Use, stripped: LayerGraph) -> Terms:
         is_absorbed(use, stripped),
         too_high,
     )
+
+
+def _without_transposes(terms: Terms) -> Terms:
+    return terms._replace(allowed=min(terms.allowed, EdgeOps.RESHAPE))
+
+
+@lru_cache(maxsize=1 << 12)
+def _degree(shape: Shape) -> int:
+    return sum(atom.nominal > 1 for dim in shape for atom in atoms_of(dim))
 
 
 class TensorEdges:
@@ -143,7 +159,7 @@ class TensorEdges:
         self.source, self.limits = source, limits_of(source, stripped)
         self.runs = stripped.runs[source.graph]
         self.bytes = nominal_bytes(value) * self.runs
-        self.degree = sum(atom.nominal > 1 for dim in value.shape or () for atom in atoms_of(dim))
+        self.degree = _degree(value.shape or ())
         """How many dynamic dims other than a batch it grows with."""
         self.writer = _side(candidates.writers.get(value), natural(value), _terms_of())
         self.readers = [
@@ -158,41 +174,37 @@ class TensorEdges:
 
     def bar_transposes(self) -> None:
         self.readers = [
-            side._replace(
-                terms=side.terms._replace(allowed=min(side.terms.allowed, EdgeOps.RESHAPE))
-            )
-            for side in self.readers
+            Side(side.layer, side.layouts, _without_transposes(side.terms)) for side in self.readers
         ]
 
     def changes(self, picks: Picks) -> bool:
-        for layer, layouts, _ in (self.writer, *self.readers):
-            if layer and layouts[picks[layer]] != layouts[0]:
+        for side in (self.writer, *self.readers):
+            if side.layer and side.layouts[picks[side.layer]] is not side.layouts[0]:
                 return True
         return False
 
     def price_now(self, costs: CostModel) -> Price:
         if not self.source.nodes:
-            return _FREE
-        terms = [side.terms for side in self.readers]
-        absorbed = {side.layouts[0] for side in self.readers if side.terms.is_absorbed}
-        absorbed -= {side.layouts[0] for side in self.readers if not side.terms.is_absorbed}
-        reshapes = sum(
-            OPS[node.op].reshapes and node.op != "Identity" for node in self.source.nodes
-        )
+            return FREE
+        reshapes = blocks = faults = 0
+        for node in self.source.nodes:
+            reshapes += OPS[node.op].reshapes and node.op != "Identity"
+            blocks += node.op in BLOCK_OPS
+        absorbed: dict[Layout, bool] = {}  # only if it is so for all readers of that layout
+        for side in self.readers:
+            absorbed[side.layouts[0]] = (
+                absorbed.get(side.layouts[0], True) and side.terms.is_absorbed
+            )
+            faults += side.terms.is_too_high
         count = self.source.transposes
-        blocks = sum(node.op in BLOCK_OPS for node in self.source.nodes)
         return self._price(
-            costs,
-            count,
-            min(len(absorbed), count),
-            reshapes,
-            blocks,
-            sum(each.is_too_high for each in terms),
+            costs, count, min(sum(absorbed.values()), count), reshapes, blocks, faults
         )
 
     def price(self, costs: CostModel, picks: Picks) -> Price | None:
         """With its edges laid anew for `picks`. None if they cannot be."""
-        written, orders, reshapes, faults = self.writer.pick(picks), dict[Order, Work](), {}, 0
+        written, reshapes, faults = self.writer.pick(picks), {}, 0
+        orders: dict[Order, Work] = {}
         for side in self.readers:
             read = side.pick(picks)
             if written is self.writer.layouts[0] and read is side.layouts[0]:
@@ -216,7 +228,7 @@ class TensorEdges:
     ) -> Price:
         cost, run = 0.0, count - absorbed
         if not count and not faults and not (costs.by_rates and (reshapes or blocks)):
-            return _FREE
+            return FREE
         if costs.by_rates:
             rates = costs.edge_rates(costs.rated, self.bytes, (), ())
             cost = run * rates.transpose + reshapes * rates.reshape + blocks * rates.blocks

@@ -8,8 +8,9 @@ from layoutopt.ir.names import Namer
 
 def sweep(graph: Graph, old: Graph, kept: Iterable[Value]) -> None:
     """Removes from `graph` what nothing reads, unless nothing read it in `old` either."""
-    was_read = {*old.outputs, *(value for node in old.nodes for value in node.reads())}
-    idle = {value for value in old.values() if value not in was_read}
+    idle = set(old.values()).difference(old.outputs)
+    for node in old.nodes:
+        idle.difference_update(node.reads() if node.bodies else node.inputs)
     live = {*graph.outputs, *graph.inputs, *kept}
     nodes = []
     for node in reversed(graph.nodes):

@@ -1,6 +1,7 @@
 """Lays the edges of one source anew: each layout that is read is made once, when first needed."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 from layoutopt.files.weights import PermutedWeight
 from layoutopt.ir.dims import static
@@ -15,6 +16,7 @@ from layoutopt.ir.orders import (
     compose,
     dims_of,
     finest_move,
+    natural,
     permuted,
     real_dims,
 )
@@ -24,41 +26,50 @@ from layoutopt.plan.edges import limits_of
 from layoutopt.plan.routes import route
 from layoutopt.plan.strip import LayerGraph, Source
 from layoutopt.report import Rewritten
+from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.reshapes import reshape
 
 _MAX_REVIVED = 16
 
 
+@dataclass(eq=False)
+class EdgeSite:
+    """What the edges of one scope share."""
+
+    stripped: LayerGraph
+    sizes: DimWriter
+    builder: Builder
+    named: Collection[Value]
+    """Of old tensors that are equal, one of these lives on."""
+    stages: dict[Value, Value] = field(default_factory=dict)
+    """For each stage, the tensor that is written in its place."""
+    traits: list[str] = field(default_factory=list)
+    blocks: dict[Source, list[Rewritten]] = field(default_factory=dict)
+    """The Transposes that have become a DepthToSpace or SpaceToDepth."""
+
+
 class Edges:
     """The tensors that hold one source. All layouts are relative to that source."""
 
-    def __init__(
-        self, source: Source, stripped: LayerGraph, sizes: DimWriter, named: Collection[Value]
-    ) -> None:
-        """Of old tensors that are equal, one that is in `named` lives on."""
-        self.source, self.aliases, self.limits = (
-            source,
-            stripped.aliases,
-            limits_of(source, stripped),
-        )
-        self.sizes, self.builder = sizes, sizes.builder
-        self.old = [
-            source.value,
-            *(value for node in source.nodes for value in node.outputs if value),
-        ]
+    __slots__ = ("aliases", "held", "limits", "originals", "site", "source", "stage", "written")
+
+    def __init__(self, source: Source, site: EdgeSite) -> None:
+        self.source, self.site, self.aliases = source, site, site.stripped.aliases
+        self.limits = limits_of(source, site.stripped)
         self.originals: dict[tuple[Value, Layout], Value] = {}
-        for value in sorted(self.old, key=lambda value: value not in named):
-            self.originals.setdefault((self.aliases[value].stage, self.layout_of(value)), value)
+        for value in self._old():
+            key = self.aliases[value].stage, self.layout_of(value)
+            first = self.originals.setdefault(key, value)
+            if value in site.named and first not in site.named:
+                self.originals[key] = value
         self.stage = source.value
         """Activations run one after another, and everything else reads the last."""
-        self.written: Layout = self.layout_of(source.value)
+        self.written: Layout = natural(source.value)
         self.held: dict[Layout, Value] = {}
-        self.by_order: dict[Order, Value] = {}
-        self.stages: dict[Value, Value] = {}
-        """For each stage, the tensor that is written in its place."""
-        self.rewritten: list[Rewritten] = []
-        self.max_rank, self.traits = stripped.options.max_rank, list[str]()
+
+    def _old(self) -> list[Value]:
+        return [self.source.value, *filter(None, [node.outputs[0] for node in self.source.nodes])]
 
     def layout_of(self, value: Value) -> Layout:
         return Layout(self.aliases[value].order, dims_of(value))
@@ -70,10 +81,10 @@ class Edges:
     def start(self, stage: Value, layout: Layout | None = None, fixed: bool = False) -> Value:
         """The tensor to write for `stage`. If `fixed` and in its old layout, it is the old one."""
         self.stage, self.written = stage, layout or self.written
-        self.held, self.by_order = {}, {}
+        self.held = {}
         unchanged = fixed and self.written == self.layout_of(stage)
         value = stage if unchanged else self._tensor(self.written)
-        self.stages[stage] = value
+        self.site.stages[stage] = value
         return self._hold(self.written, value)
 
     def start_weight(self, layout: Layout) -> None:
@@ -83,24 +94,33 @@ class Edges:
         step = finest_move(layout.order) if layout.order else None
         split, perm = (static(real_dims(step.shape)), step.perm) if step else ((-1,), (0,))
         weight = PermutedWeight(old.weight, split or (), perm, shape)
-        value = self.builder.store(self.builder.namer.fresh(self._name(layout)), weight)
-        self.builder.defined.remove(old)  # were it read again, it would be stored twice
+        value = self.site.builder.store(self.site.builder.namer.fresh(self._name(layout)), weight)
+        self.site.builder.defined.remove(old)  # were it read again, it would be stored twice
         self.forget([old])
-        self.written, self.stages[old] = layout, value
+        self.written, self.site.stages[old] = layout, value
         self._hold(layout, value)
 
     def fetch(self, layout: Layout, old: Value | None = None) -> Value:
         """The source in `layout`. `old` is the tensor that had that layout before, if any."""
-        if old in self.builder.defined and old and self.aliases[old].stage is self.stage:
+        if old in self.site.builder.defined and old and self.aliases[old].stage is self.stage:
             return old
         if layout in self.held:
             return self.held[layout]
         old = old or self.originals.get((self.stage, layout))
         if old and self._revive(old):
             return old
-        if layout.order not in self.by_order:
+        if (data := self._in_order(layout.order)) is None:
             self._reorder(layout)
-        return self._reshaped(self.by_order[layout.order], layout)
+            data = self._in_order(layout.order)
+        assert data is not None
+        return self._reshaped(data, layout)
+
+    def _in_order(self, order: Order) -> Value | None:
+        """The first tensor that was made in this order."""
+        for layout, value in self.held.items():
+            if layout.order == order:
+                return value
+        return None
 
     def _reorder(self, target: Layout) -> None:
         data, order = self.held[self.written], self.written.order
@@ -111,11 +131,13 @@ class Edges:
             if isinstance(step, Move):
                 op, attributes = "Transpose", {"perm": [*step.perm]}
                 after = compose(order, permuted(*step))
-                self.traits += ["high-rank-transpose"] * (len(step.perm) > self.limits.usual_rank)
+                self.site.traits += ["high-rank-transpose"] * (
+                    len(step.perm) > self.limits.usual_rank
+                )
             else:
                 op, attributes, after = step.op, step.attributes, target.order
                 replaced = (node.label for node in self.source.nodes if node.op == "Transpose")
-                self.rewritten.append(
+                self.site.blocks.setdefault(self.source, []).append(
                     Rewritten(next(replaced, data.name), "Transpose", "depth-to-space")
                 )
             if after is None:
@@ -125,18 +147,18 @@ class Edges:
                 after,
             )
             data = self.held.get(result) or self._hold(
-                result, self.builder.add(op, [data], self._tensor(result), attributes)
+                result, self.site.builder.add(op, [data], self._tensor(result), attributes)
             )
 
     def _reshaped(self, data: Value, layout: Layout) -> Value:
         if layout not in self.held:
-            self._hold(layout, reshape(self.sizes, data, self._tensor(layout)))
+            self._hold(layout, reshape(self.site.sizes, data, self._tensor(layout)))
         return self.held[layout]
 
     def _revive(self, old: Value) -> bool:
         """Puts back the nodes that made `old`, if they start from a tensor that still exists and
         move the data no more often than the plan does."""
-        defined, chain, value = self.builder.defined, list[Node](), old
+        defined, chain, value = self.site.builder.defined, list[Node](), old
         while value not in defined:
             node = value.producer
             if value is self.stage or node is None or len(chain) == _MAX_REVIVED:
@@ -148,29 +170,31 @@ class Edges:
         layout = self.layout_of(old)
         movers = [node.op for node in chain if not OPS[node.op].reshapes]
         found = route(self.written, layout, self.limits)
-        if found and len(movers) > len(found.steps) * (layout.order not in self.by_order):
+        if found and len(movers) > len(found.steps) * (self._in_order(layout.order) is None):
             return False
         if found and found.steps and "Transpose" in movers and not found.transposes:
             return False
-        if found and self.aliases[old].rank > (self.max_rank or self.aliases[old].rank):
+        rank = self.aliases[old].rank
+        if found and rank > (self.site.stripped.options.max_rank or rank):
             return False
         for node in reversed(chain):
-            self.builder.append(node)
+            self.site.builder.append(node)
             for output in filter(None, node.outputs):
                 self._hold(self.layout_of(output), output)
         return True
 
     def _hold(self, layout: Layout, value: Value) -> Value:
         self.held.setdefault(layout, value)
-        self.by_order.setdefault(layout.order, value)
         return value
 
     def _tensor(self, layout: Layout) -> Value:
         """The old tensor that equals the present stage in `layout`, or else a new one."""
         old = self.originals.get((self.stage, layout))
-        if old is not None and old not in self.builder.defined:
+        if old is not None and old not in self.site.builder.defined:
             return old
-        return self.builder.value(self._name(layout), self.stage.dtype, real_dims(layout.shape))
+        return self.site.builder.value(
+            self._name(layout), self.stage.dtype, real_dims(layout.shape)
+        )
 
     def _name(self, layout: Layout) -> str:
         return moved(self.stage.name, self._perm(self.stage, layout))
@@ -181,12 +205,13 @@ class Edges:
 
     def gone(self) -> Iterator[tuple[Value, Value, Perm | None]]:
         """Each old tensor that no longer exists, the one that holds its elements, and the perm."""
-        for old in self.old:
-            if old not in self.builder.defined:
-                yield old, self.stages[self.aliases[old].stage], self._perm(old, self.written)
+        for old in self._old():
+            if old not in self.site.builder.defined:
+                yield old, self.site.stages[self.aliases[old].stage], self._perm(old, self.written)
 
-    def dissolved(self) -> Iterator[Rewritten]:
-        """The DepthToSpace and SpaceToDepth nodes that are now part of a Transpose."""
+    def rewritten(self) -> Iterator[Rewritten]:
+        """The Transposes that are now a DepthToSpace or SpaceToDepth, and the other way round."""
+        yield from self.site.blocks.get(self.source, ())
         for node in self.source.nodes:
-            if node.op in BLOCK_OPS and node.outputs[0] not in self.builder.defined:
+            if node.op in BLOCK_OPS and node.outputs[0] not in self.site.builder.defined:
                 yield Rewritten(node.label, node.op, "depth-to-space")

@@ -21,7 +21,7 @@ from layoutopt.rewrite.biases import fold_biases
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
-from layoutopt.rewrite.edges import Edges
+from layoutopt.rewrite.edges import Edges, EdgeSite
 from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.quantized import (
     group_integer_reshapes,
@@ -50,6 +50,7 @@ class Rewrite:
 
 
 def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
+    """`stripped` is used up."""
     old = stripped.model
     result = Rewrite(old, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
 
@@ -58,6 +59,7 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
 
     functions = {key: scope(function) for key, function in old.functions.items()}
     built = replace(old, graph=scope(old.graph), functions=functions)
+    stripped.release()
     if not result.stuck:
         before, after = _stored_bytes(old), _stored_bytes(built)
         result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
@@ -83,6 +85,7 @@ class _Scope:
         self.kept = [v for v in graph.values() if v.name in stripped.keep] if stripped.keep else []
         self.named = {*graph.outputs, *self.kept}
         self.edges: dict[Source, Edges] = {}
+        self.site = EdgeSite(stripped, self.sizes, self.builder, self.named)
         self.known = KnownValues(self.sizes, self.named)
         self.steps_done: dict[object, Value] = {}
         """The results of recipes' inner steps, which another recipe may need as well."""
@@ -108,10 +111,12 @@ class _Scope:
         kept = [self._outgoing((value, KEPT), value) for value in self.kept]
         is_main = graph is self.stripped.model.graph
         renamed = self.result.renamed if is_main else self.result.renamed_inside
-        for edges in self.edges.values():
-            renamed |= {a.name: Renamed(b.name, perm) for a, b, perm in edges.gone()}
-            self.result.traits.update(edges.traits)
-            self.result.rewritten += [*edges.rewritten, *edges.dissolved()]
+        for source in list(self.edges):
+            edges = self.edges.pop(source)  # its memory serves for what is noted here
+            for old, new, perm in edges.gone():
+                renamed[old.name] = Renamed(new.name, perm)
+            self.result.rewritten += edges.rewritten()
+        self.result.traits.update(self.site.traits)
         built = replace(
             graph,
             inputs=self.inputs,
@@ -137,9 +142,9 @@ class _Scope:
         alias = self.stripped.aliases.get(value) if value else None
         if alias is None or alias.source not in self.plan.rebuilt:
             return None
-        if alias.source not in self.edges:
-            self.edges[alias.source] = Edges(alias.source, self.stripped, self.sizes, self.named)
-        return self.edges[alias.source]
+        if (edges := self.edges.get(alias.source)) is None:
+            edges = self.edges[alias.source] = Edges(alias.source, self.site)
+        return edges
 
     def _incoming(self, value: Value) -> Value:
         if edges := self._edges(value):

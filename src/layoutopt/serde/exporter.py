@@ -58,6 +58,8 @@ def dim_name(dim: Dim) -> str | None:
 class _Exporter:
     def __init__(self, lists_initializers: bool) -> None:
         self.lists_initializers = lists_initializers
+        self.made = onnx.GraphProto().node
+        """A message of its own would take a kilobyte for each node."""
 
     def declare(self, graph: Graph, out: onnx.GraphProto) -> _Initializers:
         """Fills in all but the nodes and dense initializers, and returns the latter."""
@@ -90,14 +92,15 @@ class _Exporter:
         inputs = [value.name if value else "" for value in node.inputs]
         outputs = [value.name if value else "" for value in node.outputs]
         source = node.proto
+        proto: onnx.NodeProto
         if source is None:
-            proto = onnx.NodeProto(op_type=node.op, name=node.name or None)
+            proto = self.made.add(op_type=node.op, name=node.name or None)
         elif (
             node.edits
             or node.bodies
             or (source.input[:], source.output[:], source.name) != (inputs, outputs, node.name)
         ):
-            proto = onnx.NodeProto()
+            proto = onnx.NodeProto() if node.bodies else self.made.add()
             proto.CopyFrom(source)
         else:
             return source
@@ -116,8 +119,10 @@ class _Exporter:
                 if contradicts(info, value):
                     info.type.tensor_type.ClearField("shape")
             out.initializer.extend(map(_built, initializers))
-            out.node.extend(map(self.node, body.nodes))
-        return proto
+            out.node.extend(map(_Exporter(self.lists_initializers).node, body.nodes))
+        made: onnx.NodeProto = self.made.add()
+        made.CopyFrom(proto)  # which leaves the memory of the old bodies behind
+        return made
 
 
 def _copy(message: _Message, without: Collection[str]) -> _Message:
