@@ -35,6 +35,12 @@ def run_layoutopt_probe(source, target):
     layoutopt.probe(source).save(target)
 
 
+def run_layoutopt_explain(source, target):
+    import layoutopt
+
+    Path(target).write_text(str(layoutopt.explain(source)), encoding="utf-8")
+
+
 def run_onnxruntime(source, target):
     """The basic level is the highest whose output is standard ONNX."""
     import running
@@ -77,7 +83,11 @@ TOOLS = {
 }
 VARIANTS = {
     "layoutopt-probe": run_layoutopt_probe,
-    **{f"layoutopt-{name}": partial(run_layoutopt, target=name) for name in ("qnn", "tflite")},
+    "layoutopt-explain": run_layoutopt_explain,
+    **{
+        f"layoutopt-{name}": partial(run_layoutopt, target=name)
+        for name in ("onnxruntime", "openvino", "qnn", "rknn", "tflite", "webgpu")
+    },
 }
 """Measured only when they are asked for."""
 

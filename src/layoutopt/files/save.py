@@ -14,6 +14,7 @@ from layoutopt.files import atomic, formats, sidecar, wire
 from layoutopt.files.draft import SMALLEST_EXTERNAL, Detached, Draft
 from layoutopt.files.folder import Folder, as_folder
 from layoutopt.files.payload import Payload
+from layoutopt.files.wire import Insertions
 
 MAX_MODEL_BYTES = (1 << 31) - 1
 """What protobuf can parse. A larger model gets a data file."""
@@ -32,14 +33,14 @@ def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
     with atomic.writing("standard output" if path == "-" else path):
         if path != "-" and not atomic.is_stream(Path(path)):
             return _save_file(model, detached, Path(path), draft)
-        if not _fits(model, detached, draft):
+        if not _fits(model, detached, draft.insertions):
             raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
         if path == "-":
-            _write(model, _marked(detached), draft, None, sys.stdout.buffer)
+            _write(model, _marked(detached), draft.insertions, None, sys.stdout.buffer)
             sys.stdout.buffer.flush()
         else:
             with open(path, "wb") as stream:
-                _write(model, _marked(detached), draft, None, stream)
+                _write(model, _marked(detached), draft.insertions, None, stream)
         return None
 
 
@@ -55,8 +56,8 @@ def check_destination(path: str | os.PathLike[str], folder: Path | None = None) 
 
 
 def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Draft) -> Path | None:
-    external, inline = _divide(model, detached, draft)
-    write_model = partial(_write, model, _marked(inline), draft, formats.form_for(path))
+    external, inline = _divide(model, detached, draft.insertions)
+    write_model = partial(_write, model, _marked(inline), draft.insertions, formats.form_for(path))
     source = as_folder(draft.folder) or Folder()
     original = source.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
@@ -77,7 +78,9 @@ def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Dr
     return data_path
 
 
-def _divide(model: onnx.ModelProto, detached: Detached, draft: Draft) -> tuple[Detached, Detached]:
+def _divide(
+    model: onnx.ModelProto, detached: Detached, insertions: Insertions
+) -> tuple[Detached, Detached]:
     """The tensors that go to the data file, and those that stay in the model."""
     for spill in (False, True):
         external: Detached = []
@@ -85,17 +88,19 @@ def _divide(model: onnx.ModelProto, detached: Detached, draft: Draft) -> tuple[D
         for tensor, payload in detached:
             spills = spill and payload.is_raw and payload.size >= SMALLEST_EXTERNAL
             (external if payload.external or spills else inline).append((tensor, payload))
-        if _fits(model, inline, draft, len(external)):
+        if _fits(model, inline, insertions, len(external)):
             return external, inline
     raise ModelError("the model is past 2 GB even without the tensors that a data file can take")
 
 
-def _fits(model: onnx.ModelProto, inline: Detached, draft: Draft, external_count: int = 0) -> bool:
+def _fits(
+    model: onnx.ModelProto, inline: Detached, insertions: Insertions, external_count: int = 0
+) -> bool:
     try:
         size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
     except (EncodeError, ValueError):
         return False
-    size += wire.size_of([*draft.insertions.values(), *(payload for _, payload in inline)])
+    size += wire.size_of([*insertions.values(), *(payload for _, payload in inline)])
     return bool(size <= MAX_MODEL_BYTES)
 
 
@@ -107,9 +112,13 @@ def _marked(inline: Detached) -> list[Payload]:
 
 
 def _write(
-    model: onnx.ModelProto, held: list[Payload], draft: Draft, form: str | None, file: BinaryIO
+    model: onnx.ModelProto,
+    held: list[Payload],
+    insertions: Insertions,
+    form: str | None,
+    file: BinaryIO,
 ) -> None:
-    parts = wire.splice_in(model.SerializeToString(), held, draft.insertions)
+    parts = wire.splice_in(model.SerializeToString(), held, insertions)
     chunks = (c for part in parts for c in (part.chunks() if isinstance(part, Payload) else [part]))
     if form in (None, "protobuf"):
         file.writelines(chunks)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -68,7 +68,9 @@ class Suggestions:
         self.results: dict[Axes, None] = {tuple((Piece(letter),) for letter in result): None}
         self.inners: dict[Axis, None] = {(Piece(k),): None}
         self.inner_first = {a.index(k) < a.index(m): None}, {b.index(k) < b.index(n): None}
-        self.done: set[object] = set()
+        self.suggested: list[dict[Any, None]] = [self.results, self.inners, *self.inner_first]
+        self.done: set[tuple[int, ...]] = set()
+        """The combinations that were offered, by position in those sets."""
 
     def rule(self, inputs: tuple[int, ...]) -> Rule:
         return Rule(inputs, (0,), (self.propose,), self.product.signature)
@@ -81,12 +83,14 @@ class Suggestions:
             self._learn(port, axes)
         else:
             self.results[tuple(axes)] = None
-        suggested: tuple[Collection[Any], ...] = self.results, self.inners, *self.inner_first
-        if math.prod(map(len, suggested)) == len(self.done):
+        if math.prod(map(len, self.suggested)) == len(self.done):
             return
-        for parts in itertools.filterfalse(self.done.__contains__, itertools.product(*suggested)):
-            self.done.add(parts)
-            for way in product_forms(self.product, Parts(*parts)):
+        results, inners, a_firsts, b_firsts = map(list, self.suggested)
+        picks = itertools.product(*map(range, map(len, self.suggested)))
+        for pick in itertools.filterfalse(self.done.__contains__, picks):
+            self.done.add(pick)
+            parts = Parts(results[pick[0]], inners[pick[1]], a_firsts[pick[2]], b_firsts[pick[3]])
+            for way in product_forms(self.product, parts):
                 yield Choice(way.layouts, partial(self._recipe, way), way.traits)
 
     def _learn(self, port: int, axes: list[Axis]) -> None:

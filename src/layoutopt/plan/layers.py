@@ -47,17 +47,19 @@ class Menu:
     layouts: list[Layouts]
     """For each choice, the layout of each port relative to its source."""
     penalties: list[float]
+    _orders: list[Layouts]
+    """`layouts` with no shapes."""
     _by_port: list[Layouts] | None = None
 
     @classmethod
     def of(cls, ports: tuple[PortKind, ...]) -> Menu:
         own, views, constant, sees_all = _described(ports)
-        menu = cls(views, constant, sees_all, [], [], [])
+        menu = cls(views, constant, sees_all, [], [], [], [])
         menu.add(own, 0)
         return menu
 
     def copy(self) -> Menu:
-        lists = self.choices.copy(), self.layouts.copy(), self.penalties.copy()
+        lists = self.choices.copy(), self.layouts.copy(), self.penalties.copy(), self._orders.copy()
         return Menu(self.views, self.constant, self.sees_all, *lists)
 
     def add(self, choice: Choice, penalty: float) -> None:
@@ -67,16 +69,14 @@ class Menu:
         if layouts in self.layouts:
             if penalty < self.penalties[index := self.layouts.index(layouts)]:
                 self.choices[index], self.penalties[index] = choice, penalty
-        elif len(self.choices) < MAX_CHOICES and not self._has_enough_shapes(layouts):
-            self.choices.append(choice)
-            self.layouts.append(layouts)
-            self.penalties.append(penalty)
-            self._by_port = None
-
-    def _has_enough_shapes(self, layouts: Layouts) -> bool:
-        if len(self.layouts) < _MAX_SHAPES:
-            return False
-        return [*map(_orders, self.layouts)].count(_orders(layouts)) >= _MAX_SHAPES
+        elif len(self.choices) < MAX_CHOICES:
+            orders = _without_shapes(layouts)
+            if self._orders.count(orders) < _MAX_SHAPES:
+                self.choices.append(choice)
+                self.layouts.append(layouts)
+                self.penalties.append(penalty)
+                self._orders.append(orders)
+                self._by_port = None
 
     def at(self, port: int) -> Layouts:
         """The layout of one port under each choice."""
@@ -118,8 +118,8 @@ def _shared(layouts: Layouts) -> Layouts:
 
 
 @_cached
-def _orders(layouts: Layouts) -> tuple[Order, ...]:
-    return tuple([each.order for each in layouts])
+def _without_shapes(layouts: Layouts) -> Layouts:
+    return tuple([Layout(each.order, ()) for each in layouts])
 
 
 @_cached

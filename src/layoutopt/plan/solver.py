@@ -176,15 +176,12 @@ def _ranked(factor: Factor, rank: list[int]) -> tuple[_Scope, _Table]:
 def _joined(
     bucket: dict[_Scope, _Table], members: Iterable[_Scope], joint: _Scope, extent: list[int]
 ) -> _Table:
-    """The sum of some tables, with an axis for each variable of `joint`."""
-    total = None
-    for scope in members:
-        table = bucket[scope]
-        if len(scope) < len(joint):
-            table = table.reshape([extent[v] if v in scope else 1 for v in joint])
-        total = table if total is None else total + table
-    assert total is not None
-    return total
+    """The sum of some tables, with an axis for each variable of `joint`. Small ones go first."""
+    tables = [
+        bucket[scope].reshape([extent[v] if v in scope else 1 for v in joint])
+        for scope in sorted(members, key=len)
+    ]
+    return sum(tables[1:], tables[0])
 
 
 def _groups(

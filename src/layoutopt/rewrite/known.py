@@ -25,7 +25,7 @@ class KnownValues:
         """A value in `named` needs its name for itself."""
         self.sizes, self.builder, self.named = sizes, sizes.builder, named
         self.replaced: dict[Value, Value] = {}
-        self._stale: set[Value] = set()
+        self.stale: set[Value] = set()
         """The replaced values, and the known values that are computed from them."""
 
     def arranged(self, value: Value, layout: Layout) -> Value:
@@ -41,7 +41,7 @@ class KnownValues:
     def replace(self, value: Value, subject: Value | None = None) -> None:
         """Writes `value` down without the node that made it. `subject` may be measured for it."""
         data = _data(value)
-        self._stale.add(value)
+        self.stale.add(value)
         if _is_symbolic(data):
             self.replaced[value] = self.sizes.tensor(data, value.dtype, subject)
         else:
@@ -51,10 +51,10 @@ class KnownValues:
 
     def is_better_replaced(self, node: Node, output: Value) -> bool:
         """Whether `node` follows a replaced value, and writing its result down is simpler."""
-        stale = [value for value in node.reads() if value in self._stale] if self._stale else []
+        stale = [value for value in node.reads() if value in self.stale] if self.stale else []
         if not stale or len(node.outputs) > 1 or not is_known(output):
             return False
-        self._stale.add(output)
+        self.stale.add(output)
         data = _data(output)
         if not _is_symbolic(data):
             return nominal_bytes(output) <= max(_ALWAYS_FOLDED_BYTES, *map(nominal_bytes, stale))
@@ -68,7 +68,7 @@ class KnownValues:
     def target_of(self, reshape: Node) -> Value | None:
         """A constant for a Reshape whose target follows a replaced value, if one will do."""
         before, after = (v.shape if v else None for v in (reshape.input(0), reshape.output(0)))
-        if reshape.input(1) not in self._stale or before is None or after is None:
+        if reshape.input(1) not in self.stale or before is None or after is None:
             return None
         target = constant_target(before, after)
         if target is None or (0 in target and reshape.attribute("allowzero", 0)):

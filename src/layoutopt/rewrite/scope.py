@@ -54,8 +54,13 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
     old = stripped.model
     result = Rewrite(old, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
 
+    touched: set[object] = {*plan.recipes, *plan.folded, *(owner for owner, _ in plan.wanted)}
+    touched.update(
+        [value for value, alias in stripped.aliases.items() if alias.source in plan.rebuilt]
+    )
+
     def scope(graph: Graph) -> Graph:
-        return _Scope(graph, stripped, plan, namer, result).run()
+        return _Scope(graph, stripped, plan, touched, namer, result).run()
 
     functions = {key: scope(function) for key, function in old.functions.items()}
     built = replace(old, graph=scope(old.graph), functions=functions)
@@ -73,8 +78,16 @@ def _stored_bytes(model: Model) -> int:
 
 class _Scope:
     def __init__(
-        self, graph: Graph, stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite
+        self,
+        graph: Graph,
+        stripped: LayerGraph,
+        plan: Plan,
+        touched: set[object],
+        namer: Namer,
+        result: Rewrite,
     ) -> None:
+        """`touched` holds the nodes that the plan names, and the values on its edges."""
+        self.touched = touched
         self.graph, self.stripped, self.plan, self.result = graph, stripped, plan, result
         model = stripped.model
         takes_initializers = graph is model.graph or (
@@ -102,7 +115,10 @@ class _Scope:
                 self._weight(value)
         for node in graph.nodes:
             try:
-                self._node(node)
+                if self._is_touched(node):
+                    self._node(node)
+                else:
+                    builder.append(node)
             except Unbuildable:
                 self._give_up(node)
             except Exception as error:
@@ -136,6 +152,13 @@ class _Scope:
         fold_biases(built, builder, self.named)
         sweep(built, graph, kept)
         return built
+
+    def _is_touched(self, node: Node) -> bool:
+        """False for most nodes, which neither the plan nor a replaced constant comes near."""
+        if node in self.touched or node.bodies or node.sealed:
+            return True
+        operands = *node.inputs, *node.outputs
+        return not (self.touched.isdisjoint(operands) and self.known.stale.isdisjoint(operands))
 
     def _edges(self, value: Value | None) -> Edges | None:
         """The edges that `value` lies on, if they are being laid anew."""
@@ -255,7 +278,9 @@ class _Scope:
         self.builder.append(node)
 
     def _body(self, body: Graph) -> Graph:
-        scope = _Scope(body, self.stripped, self.plan, self.builder.namer, self.result)
+        scope = _Scope(
+            body, self.stripped, self.plan, self.touched, self.builder.namer, self.result
+        )
         built = scope.run()
         built.captures = [
             Capture(self._read((scope.old_inners[inner], 0), outer), inner)
