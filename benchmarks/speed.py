@@ -22,6 +22,8 @@ PEER, DEFAULT = "onnxruntime", "layoutopt"
 
 
 def timed(tool, source, target):
+    """The tiny model goes first again, since a fork copies each page that it touches."""
+    ALL_TOOLS[tool](tools.write_tiny_model(Path(target).parent), target)
     start = time.perf_counter()
     ALL_TOOLS[tool](source, target)
     return time.perf_counter() - start
@@ -67,12 +69,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(scratch, "out.onnx")
         for tool in names:
-            timed(tool, tools.write_tiny_model(scratch), str(target))
+            ALL_TOOLS[tool](tools.write_tiny_model(scratch), str(target))
         for path in common.find_models(args):
             common.progress(path.stem)
             seconds = results[path.stem] = dict.fromkeys(names, math.inf)
             for tool in names * args.repeats:
-                target.unlink(missing_ok=True)
                 seconds[tool] = min(seconds[tool], timed_apart(tool, str(path), str(target)))
     common.save_results(args.output, results, markdown(results))
     print(markdown(results))

@@ -132,11 +132,21 @@ def _with_opset(case, runs):
             return _without(case, "opset"), runs
         raise Failure("raised opset does not run", error) from error
     # onnxruntime's versions of Attention differ on a row that is wholly masked.
-    attends = any(node.op_type == "Attention" for node in all_nodes(case.model))
-    for (_, old), (_, new) in () if attends else zip(runs, later):
+    attentions = [node for node in all_nodes(case.model) if node.op_type == "Attention"]
+    masks = [name for node in attentions for name in node.input[3:4] if name]
+    for (_, old), (_, new) in zip(runs, later):
+        known = _constants(case.model) | old
+        if any(name not in known or _may_mask_a_row(known[name]) for name in masks):
+            continue
         for name in (info.name for info in case.model.graph.output):
             _compare(old[name], new[name], _tolerance(case.model, old), "raised opset", name)
     return raised, later
+
+
+def _may_mask_a_row(mask):
+    """Whether it hides a first key, which is all that a causal layer's first row sees."""
+    first = np.atleast_1d(mask)[..., :1]
+    return not (first if mask.dtype == bool else first > -1e4).all()
 
 
 def _options(case):

@@ -52,3 +52,16 @@ def test_the_fallback_flips_a_whole_mesh():
         factors.append(Factor((column * side + row, (column + 1) * side + row), alike))
     solution = solve([2] * side * side, factors, limit=256)
     assert solution == ([1] * side * side, False)
+
+
+def test_the_fallback_eliminates_where_neither_start_is_free():
+    """Each half of this mesh must flip as a whole, and each to another choice."""
+    side, alike = 8, 9 - 9 * np.eye(4)
+    factors = []
+    for half, best in enumerate((2, 3)):
+        cells = half * side * side + np.arange(side * side).reshape(side, side)
+        factors += [Factor((cell,), 1 - np.eye(4)[best]) for cell in cells.ravel().tolist()]
+        for line in (*cells.tolist(), *cells.T.tolist()):
+            factors += [Factor(pair, alike) for pair in itertools.pairwise(line)]
+    solution = solve([4] * 2 * side * side, factors, limit=256)
+    assert solution == ([2] * side * side + [3] * side * side, False)

@@ -93,7 +93,7 @@ def _trilu(node: Node, shape: tuple[int, ...], array: Array, *offset: Array) -> 
 define("LpNormalization", Family(AXIS_REMAPPED, along_axis(-1, Kind.ONE_AXIS), shape=same))
 define("LogCumSumExp", Family(AXIS_REMAPPED, along_axis(0), shape=same))
 define("CumProd CumSum", Family(AXIS_REMAPPED, _cumulative, shape=same))
-define("Compress", Family(AXIS_REMAPPED, _compress, data=(0,)))
+define("Compress", Family(AXIS_REMAPPED, _compress, data=(0,), searches=True))
 define(
     "TopK",
     Family(AXIS_REMAPPED, _top_k, shape=_top_k_shapes, keeps_rank=True, data=(0,)),

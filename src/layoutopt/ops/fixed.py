@@ -40,7 +40,7 @@ define(
     SoftmaxCrossEntropyLoss TensorScatter ai.onnx.preview.FlexAttention""",
     _POSITIONAL,
 )
-define("NonMaxSuppression", _POSITIONAL, data=())
+define("NonMaxSuppression", _POSITIONAL, data=(), searches=True)
 define("ReverseSequence", _POSITIONAL, shape=same)
 define("STFT", _POSITIONAL, data=(0,))
 
@@ -48,7 +48,9 @@ _RANDOM = Family("draws its numbers in storage order", random=True)
 define("Bernoulli Multinomial RandomNormal RandomUniform", _RANDOM)
 define("RandomNormalLike RandomUniformLike", _RANDOM, data=())
 
-define("NonZero Unique", Family("lists its results in storage order"))
+_LISTING = Family("lists its results in storage order")
+define("NonZero", _LISTING, searches=True)
+define("Unique", _LISTING)
 define("DequantizePacked Pack Unpack", Family("packs neighbours in storage order into one word"))
 define("StringNormalizer StringSplit TfIdfVectorizer", Family("works on lists of words"))
 define(

@@ -90,6 +90,8 @@ class Family:
     """It reads and writes images, with their channels on axis 1."""
     ends_fusion: bool = False
     """Runtimes store its first input, so a Shape node can read that at no cost."""
+    searches: bool = False
+    """Its result is as long as what it finds in the data, which may be nothing."""
     recurrent: bool = False
     random: bool = False
 

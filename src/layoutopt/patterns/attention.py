@@ -3,7 +3,6 @@ Transposes."""
 
 from dataclasses import replace
 
-import networkx as nx
 import numpy as np
 from onnx import TensorProto as Types
 
@@ -21,8 +20,6 @@ from layoutopt.patterns.matching import (
 )
 from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
-
-_SEARCHES = ("Compress", "NonMaxSuppression", "NonZero")
 
 
 @pattern("MatMul", "attention", after="Cast Identity Softmax Where", since=23)
@@ -52,8 +49,8 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
         return None
     if static((q[1], q[3], v[3])) is None or 0 in (*q, *kt, *v) or is_quantized(node):
         return None
-    if static((*q, *kt)) is None and _may_find_nothing(product, site):
-        return None
+    if static((*q, *kt)) is None and product in site.stripped.after_searches:
+        return None  # onnxruntime's Attention refuses an empty operand
     # A mask may be larger than the scores, but the op never broadcasts its operands to it.
     batch, heads, length, total = shape_of(weights)
     if mask and (mask.dtype != Types.FLOAT or (batch, heads, total) != (*q[:2], kt[3])):
@@ -66,12 +63,6 @@ def _decomposed(node: Node, site: Site) -> Recipe | None:
         inputs.append(_as_attention_mask(writer, mask, (q[2], kt[3]), keeps_nan=not guarded))
     writer.add("Attention", *inputs, scale=scale)
     return writer.recipe()
-
-
-def _may_find_nothing(node: Node, site: Site) -> bool:
-    """onnxruntime's Attention refuses an empty operand, and a search may well come up empty."""
-    before = nx.ancestors(site.stripped.layers, node)
-    return any(isinstance(each, Node) and each.op in _SEARCHES for each in before)
 
 
 def _is_product(value: Value) -> bool:

@@ -88,35 +88,37 @@ def _factored(perm: Perm, rank: int, barred: tuple[Perm, ...]) -> list[tuple[_Gr
     count = len(perm)
     if count > _MOST_AXES or not (options := _block_moves(count, rank, barred))[0]:
         return []
-    moves, places = options
+    moves, places, pairs = options
     follower = np.empty(count + 1, int)  # `count` stands for both ends of the shape
     follower[[count, *perm]] = [*perm, count]
     axes, steps = np.arange(count + 1), []
     while (together := (follower[np.roll(axes, 1)] == axes).sum()) <= count:
-        after = axes[places]
-        scores = (follower[np.roll(after, 1, axis=1)] == after).sum(axis=1)
+        belongs_before = follower[axes, None] == axes  # for each two places
+        scores = belongs_before.take(pairs).sum(axis=0, dtype=np.int8)
         if scores[best := scores.argmax()] <= together:
             return []
         cuts, each = moves[best]
         steps.append((tuple(tuple(axes[a:b].tolist()) for a, b in pairwise(cuts)), each))
-        axes = after[best]
+        axes = axes[places[best]]
     return steps
 
 
 @lru_cache(maxsize=1 << 5)
 def _block_moves(
     count: int, rank: int, barred: tuple[Perm, ...]
-) -> tuple[list[tuple[tuple[int, ...], Perm]], NDArray[np.int8]]:
-    """Each way to cut `count` axes into blocks and permute those, and where it takes axes from."""
-    moves = [
-        ((0, *cuts, count), each)
-        for size in range(2, min(rank, count) + 1)
-        for cuts in combinations(range(1, count), size - 1)
-        for each in permutations(range(size))
-        if each not in barred
-    ]
-    places = [[*chain(*(range(*cuts[i : i + 2]) for i in each)), count] for cuts, each in moves]
-    return moves, np.array(places, np.int8)
+) -> tuple[list[tuple[tuple[int, ...], Perm]], NDArray[np.intp], NDArray[np.intp]]:
+    """Each way to cut `count` axes into blocks and permute those, the places that it takes axes
+    from, and in a column, the pairs of places that it makes neighbours."""
+    moves, places = [], []
+    for size in range(2, min(rank, count) + 1):
+        perms = [each for each in permutations(range(size)) if each not in barred]
+        for inner in combinations(range(1, count), size - 1):
+            cuts = 0, *inner, count
+            blocks = [range(*ends) for ends in pairwise(cuts)]
+            moves += [(cuts, each) for each in perms]
+            places += [[*chain(*map(blocks.__getitem__, each)), count] for each in perms]
+    table = np.array(places, np.intp).reshape(-1, count + 1)
+    return moves, table, (np.roll(table, 1, axis=1) * (count + 1) + table).T.copy()
 
 
 @lru_cache(maxsize=1 << 12)

@@ -12,6 +12,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain
+
+import networkx as nx
 
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import atoms_of, numel
@@ -160,6 +163,14 @@ class LayerGraph:
             for use in source.uses:
                 graph.add_edge(source.writer, reader_at(use.slot))
         return graph
+
+    @cached_property
+    def after_searches(self) -> set[object]:
+        """The layers that an op leads to which may well come up empty."""
+        searches = [
+            node for node in self.layers if isinstance(node, Node) and OPS[node.op].searches
+        ]
+        return {*chain.from_iterable(nx.bfs_layers(self.layers, searches))}
 
     def release(self) -> None:
         """Breaks the cycles between sources and uses, so that their memory is free at once."""
