@@ -94,6 +94,7 @@ class Driver:
         and each that is not narrows the next. So they end, and a second run changes nothing.
         """
         model, options, costs = outcome.model, self.options, self.costs
+        outcome = replace(outcome, executed=None)
         price, has_limits = self.price_of(model), bool(options.max_rank or options.target.axes)
         frozen, copied, spare_bytes = set[Node](), set[int](), 0
         while price.transposes or has_limits:

@@ -90,9 +90,7 @@ def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
     options = driver.options
     model = lowered(start.model, options.target, driver.namer)
     check_invariants(model, "lower", start.model)
-    result = driver.raise_kernels(
-        _with_patterns(driver, replace(start, model=model, executed=None))
-    )
+    result = driver.raise_kernels(_with_patterns(driver, replace(start, model=model)))
     if have_one_form(result.model, start.model):
         return start
     before, after = (
@@ -152,9 +150,7 @@ def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
     model = replace(copy_of(start.model), trusts_names=True)
     infer_shapes(model, driver.options, again=True)
     before = driver.price_of(best.model).transposes
-    trusting = _with_patterns(
-        driver, replace(start, model=model, trusted_names=names, executed=None)
-    )
+    trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))
     if _may_gain_again(driver, trusting):
         trusting = _with_patterns(driver, trusting)
     return trusting if 2 * driver.price_of(trusting.model).transposes <= before else best

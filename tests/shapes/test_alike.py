@@ -34,3 +34,9 @@ def test_nodes_that_differ_in_one_argument(body, shapes):
 def test_each_node_has_unknowns_of_its_own():
     a, b = inferred("a = Flatten(x) b = Flatten(y)", "float[] x, float[] y")
     assert len({*a.shape, *b.shape}) == 4
+
+
+def test_an_attribute_counts_even_at_an_opset_that_has_none():
+    """Raising the opset number by hand leaves such nodes."""
+    a, b = inferred("a = Unsqueeze <axes = [0]> (x) b = Unsqueeze <axes = [4]> (x)")
+    assert (a.shape, b.shape) == ((1, 2, 3, 4, 5), (2, 3, 4, 5, 1))

@@ -10,6 +10,7 @@ _SMALL = frozenset({
     *(AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING),
 })  # fmt: skip
 _MAX_SHARED_BYTES = 1024
+_FIELD = NodeProto.DESCRIPTOR.fields_by_name["attribute"]
 
 
 class Attributes:
@@ -41,7 +42,8 @@ def _decoded(proto: AttributeProto) -> Any:
 
 
 def attributes_of(node: NodeProto) -> Attributes:
-    protos = node.attribute[:]
+    # Reading `node.attribute` where it is empty takes 400 bytes for as long as `node` lives.
+    protos = dict(node.ListFields()).get(_FIELD, ())[:]
     encoded = [proto.SerializeToString() for proto in protos if proto.type in _SMALL]
     if len(encoded) < len(protos) or sum(map(len, encoded)) > _MAX_SHARED_BYTES:
         return Attributes(protos)

@@ -49,7 +49,7 @@ def copy_of(model: Model) -> Model:
 
 
 def have_one_form(first: Model, second: Model) -> bool:
-    """Whether two versions of a model differ in names at most."""
+    """Whether two versions of one model have the same nodes, joined alike, under any names."""
     return all(starmap(eq, zip_longest(_form(first), _form(second))))
 
 
@@ -58,12 +58,14 @@ def _form(model: Model) -> Iterator[object]:
     numbers: dict[Value, int] = {}
 
     def described(value: Value | None) -> object:
-        if value is None or value in numbers:
-            return value and numbers[value]
+        if value is None:
+            return None
+        if value in numbers:
+            return numbers[value]
         numbers[value] = len(numbers)
-        data = value.data
-        contents = data is not None and (data.tolist() if data.dtype.hasobject else data.tobytes())
-        return value.dtype, value.shape, contents or value.weight
+        if (data := value.data) is None:
+            return value.dtype, value.shape, value.weight
+        return value.dtype, value.shape, data.tolist() if data.dtype.hasobject else data.tobytes()
 
     for graph in model.scopes():
         yield [described(value) for value in (*graph.inputs, *chain(*graph.captures))]

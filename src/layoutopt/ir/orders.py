@@ -49,6 +49,9 @@ class Layout:
     def __new__(cls, order: Order, shape: Shape) -> "Layout":
         return _layout(order, shape)
 
+    def __reduce__(self) -> tuple[type, tuple[Order, Shape]]:
+        return Layout, (self.order, self.shape)
+
     def __repr__(self) -> str:
         return f"Layout({self.order}, {self.shape})"
 

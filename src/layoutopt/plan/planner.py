@@ -139,13 +139,15 @@ class _Search:
         """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
         self._prices_now = [each.price_now(self.costs) for each in self.tensors]
         self.now = self._total(self._prices_now, dict.fromkeys(self.layers, 0))
-        self.least = self.now
         self.fewest: _Outcome | None = None
         self.outcome: _Outcome | None = None
 
     def find_fewest(self) -> None:
         self.fewest = self._solve(MOST_WEIGHT)
-        self.least = self.fewest.price if self.fewest else self.now
+
+    @property
+    def least(self) -> Price:
+        return self.fewest.price if self.fewest else self.now
 
     def extra_bytes(self) -> int:
         return self.least.bytes - self.now.bytes

@@ -74,12 +74,12 @@ def _elimination_order(
     sizes: Sequence[int], factors: Sequence[Factor], limit: int
 ) -> tuple[list[int], bool]:
     """Greedily the variable with the smallest table, and whether every table fits `limit`."""
-    listed: list[list[int]] = [[] for _ in sizes]
+    neighbours: list[Any] = [[] for _ in sizes]  # each variable is among its own
     for variables, _ in factors:
         for variable in variables:
-            listed[variable] += variables
-    neighbours: list[Collection[int]] = [*map(_compact, map(set, listed))]  # each is its own too
-    del listed
+            neighbours[variable] += variables
+    for variable, listed in enumerate(neighbours):
+        neighbours[variable] = _compact(set(listed))
     # Integer logarithms, updated in place: a hub's table size is never summed again.
     bits = [_bits(size) for size in sizes]
     weights = [sum(map(bits.__getitem__, group or [v])) for v, group in enumerate(neighbours)]
@@ -150,8 +150,9 @@ def _eliminate(
                 least = np.minimum.reduce(_joined(bucket, members, joint, extent))
                 budget -= least.size
                 _put(made[joint[1]], joint[1:], least)
-    picked: list[Any] = [slice(None)] * len(order)
-    choices = picked.copy()  # by variable, where `picked` is by rank
+    # The way back. In each table, the one variable that has no choice yet keeps its whole axis.
+    picked: list[Any] = [slice(None)] * len(order)  # by rank
+    choices = picked.copy()  # by variable
     for index in reversed(range(len(order))):
         rows = [table[tuple(map(choices.__getitem__, scope))] for scope, table in waiting.pop()]
         for scope, table in made.pop(index, {}).items():

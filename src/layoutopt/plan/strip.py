@@ -1,8 +1,8 @@
 """Dissolves Transposes, Reshapes and pass-through activations into the edges of the graph.
 
 What is left is *sources*, each a tensor that some layer writes, and their *uses*. A use sees its
-source through a view: an order of the source's elements. In the networkx graph that this
-builds, a source's writer has an edge to each reader. The model is not edited.
+source through a view: an order of the source's elements. In `LayerGraph.layers`, a networkx
+graph, a source's writer has an edge to each reader. The model is not edited.
 """
 
 from __future__ import annotations
@@ -166,7 +166,7 @@ class LayerGraph:
 
     @cached_property
     def after_searches(self) -> set[object]:
-        """The layers that an op leads to which may well come up empty."""
+        """The ops such as NonZero, which may come up empty, and all that they lead to."""
         searches = [
             node for node in self.layers if isinstance(node, Node) and OPS[node.op].searches
         ]

@@ -61,7 +61,7 @@ def new_work(written: Layout, read: Layout, allowed: EdgeOps, limits: Limits) ->
     if (found := route(written, read, limits)) is None:
         return None
     steps, transposes, reshapes, computed = found
-    if (EdgeOps.TRANSPOSE if steps else reshapes) > allowed:
+    if (steps and allowed < EdgeOps.TRANSPOSE) or (reshapes and allowed < EdgeOps.RESHAPE):
         return None
     high_rank = 0
     for step in steps:

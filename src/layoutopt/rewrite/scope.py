@@ -50,7 +50,7 @@ class Rewrite:
 
 
 def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
-    """`stripped` is used up."""
+    """Releases `stripped` early, so that the new model can have its memory."""
     old = stripped.model
     result = Rewrite(old, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
 

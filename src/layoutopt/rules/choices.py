@@ -71,7 +71,7 @@ Proposer = Callable[[int, Layout], Iterable[Choice]]
 """Given a port and a layout that a neighbour has for it, the choices that would suit."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, frozen=True, slots=True)
 class Rule:
     """The operands of a node whose layout can change, and the ways in which it can."""
 

@@ -32,8 +32,8 @@ class Fit(str, Enum):
 
 
 # Reading a member off its enum takes ten times as long as reading a name.
-_FREE, _ONE_AXIS, _OUTER, _WHOLE = Kind
-_DROP, _BROADCAST, _VECTOR = Fit
+_FREE, _ONE_AXIS, _OUTER, _WHOLE = Kind.FREE, Kind.ONE_AXIS, Kind.OUTER, Kind.WHOLE
+_DROP, _BROADCAST = Fit.DROP, Fit.BROADCAST
 
 
 class Piece(NamedTuple):

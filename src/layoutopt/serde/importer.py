@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 
 import networkx as nx
 import numpy as np
@@ -14,7 +14,6 @@ from onnx import AttributeProto, TensorProto
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
-from layoutopt.ir.attributes import Attributes
 from layoutopt.ir.model import Capture, FunctionKey, Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.sealing import seal
@@ -233,15 +232,10 @@ def _need(scope: _Scope, name: str, reader: Node | str) -> Value:
 def _check_transpose(node: Node) -> None:
     if len(node.inputs) != 1 or len(node.outputs) != 1 or None in (*node.inputs, *node.outputs):
         raise ModelError(f"{node} must have one input and one output")
-    if not _has_valid_perm(node.stored):
-        raise ModelError(f"{node} has an invalid perm: {node.attribute('perm')}")
-
-
-@lru_cache(maxsize=1 << 8)
-def _has_valid_perm(attributes: Attributes) -> bool:
-    perm = attributes.value("perm") if "perm" in attributes.protos else []
-    integers = isinstance(perm, list) and all(isinstance(axis, int) for axis in perm)
-    return integers and sorted(perm) == list(range(len(perm)))
+    perm = node.attribute("perm", [])
+    integers = isinstance(perm, list) and set(map(type, perm)) <= {int}
+    if not integers or sorted(perm) != list(range(len(perm))):
+        raise ModelError(f"{node} has an invalid perm: {perm}")
 
 
 def _running_order(graph: Graph) -> list[Node]:

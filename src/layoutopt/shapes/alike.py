@@ -1,9 +1,6 @@
 """Models repeat one block many times, so what is inferred for a node is kept for those like it."""
 
 from collections.abc import Hashable
-from functools import cache
-
-import onnx
 
 from layoutopt.files.weights import Array
 from layoutopt.ir.dims import Atom, Shape
@@ -24,7 +21,7 @@ def likeness(node: Node, family: Family, facts: Facts) -> Hashable | None:
     is never found again.
     """
     seen: list[Hashable] = [node.op, node.opset, len(facts.bound), Atom.lessons]
-    if not family.activation and _takes_attributes(node.op, node.opset):
+    if not family.activation:  # its attributes have no bearing, and often differ
         seen += node.stored, repr(node.edits) if node.edits else None
     for index, value in enumerate(node.inputs):
         if value is None:
@@ -37,9 +34,3 @@ def likeness(node: Node, family: Family, facts: Facts) -> Hashable | None:
             contents = tuple(data.flat) if data.dtype.hasobject else data.tobytes()
             seen.append((value.dtype, value.shape, contents))
     return *seen, *map(bool, node.outputs)
-
-
-@cache
-def _takes_attributes(op: str, opset: int) -> bool:
-    """Merely asking a proto that has none for them takes time, and 400 bytes for good."""
-    return not onnx.defs.has(op, opset) or bool(onnx.defs.get_schema(op, opset).attributes)
