@@ -5,9 +5,11 @@ from onnx import helper
 
 from layoutopt.errors import OptionError
 from layoutopt.files.load import Loaded
+from layoutopt.files.walk import contents
 from layoutopt.ir.model import Node
+from layoutopt.ir.names import Namer
 from layoutopt.ir.operands import operand
-from layoutopt.serde.importer import import_model, standard_opset
+from layoutopt.serde.importer import graph_attributes, import_model, standard_opset
 from layoutopt.shapes.infer import infer_shapes
 
 _FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
@@ -51,6 +53,7 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
     for field in ("output", "value_info", "quantization_annotation"):  # the converter edits these
         raised.graph.ClearField(field)
         getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
+    _separate_new_names(raised, source)
     if own < 13 < opset:
         _allow_empty_softmax(Loaded(raised, loaded.folder))
     return Loaded(raised, loaded.folder)
@@ -83,6 +86,32 @@ def _name_last_axis(node: Node) -> None:
     for attribute in node.proto.attribute if node.proto and shape else ():
         if attribute.name == "axis" and attribute.i == len(shape or ()) - 1:
             attribute.i = -1
+
+
+def _separate_new_names(raised: onnx.ModelProto, source: onnx.ModelProto) -> None:
+    """The converter numbers its new tensors afresh in each body, so they may hide outer ones."""
+    if not any(map(graph_attributes, raised.graph.node)):
+        return
+    graphs = (each for each in contents(source) if isinstance(each, onnx.GraphProto))
+    old = {name for graph in graphs for name in _defined(graph)}
+    namer = Namer(old)
+
+    def separate(graph: onnx.GraphProto, outer: dict[str, str]) -> None:
+        new = outer | {name: namer.fresh(name) for name in _defined(graph) if name not in old}
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [new.get(name, name) for name in names]
+            for body in graph_attributes(node):
+                separate(body, new)
+        for each in (*graph.initializer, *graph.input, *graph.output, *graph.value_info):
+            each.name = new.get(each.name, each.name)
+
+    separate(raised.graph, {})
+
+
+def _defined(graph: onnx.GraphProto) -> list[str]:
+    written = (name for node in graph.node for name in node.output if name)
+    return [*written, *(tensor.name for tensor in graph.initializer)]
 
 
 def _allow_empty_softmax(raised: Loaded) -> None:

@@ -76,6 +76,7 @@ def _allow_for_copies(
     Mostly the Reshape then fails, which shows that the size is never 0. If it could still run,
     that entry of `dims` is not the size that was computed.
     """
+    may_copy_a_zero = any(size == 0 and zero_factors(dim) for size, dim in zip(target, dims))
     for axis, size in enumerate(target):
         if isinstance(size, int) or dims[axis] != size:
             continue
@@ -83,7 +84,9 @@ def _allow_for_copies(
         for atom in zero_factors(size).difference(atoms_of(copied or 1)):
             others = (*dims[:axis], *dims[axis + 1 :])
             empty = source is None or atom in atoms_of(numel(source))
-            stays_empty = any(dim in (0, -1) or atom in atoms_of(dim) for dim in others)
+            stays_empty = may_copy_a_zero or any(
+                dim in (0, -1) or atom in atoms_of(dim) for dim in others
+            )
             if source is not None and (copied is None or (empty and not stays_empty)):
                 facts.rule_out_zero(monomial(1, (atom,)))
             else:
