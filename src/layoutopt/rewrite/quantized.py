@@ -64,12 +64,15 @@ def shield_quantized_gemms(graph: Graph, old: Graph, builder: Builder) -> None:
         return [n for n in nodes if n.op == "Gemm" and n.input(1) in reals and n.input(2) in reals]
 
     known = {id(node.proto) for node in bare_gemms(old.nodes)}
+    shielded: dict[Node, list[Node]] = {}
     for gemm in bare_gemms(graph.nodes):
         if id(gemm.proto) not in known and (weight := gemm.input(1)):
             copy = builder.value(moved(weight.name, None), weight.dtype, weight.shape)
-            at, inputs = graph.nodes.index(gemm), [gemm.inputs[0], copy, gemm.inputs[2]]
+            inputs = [gemm.inputs[0], copy, gemm.inputs[2]]
             shield = Node("Identity", "", [weight], [copy], graph.opset)
-            graph.nodes[at : at + 1] = [shield, gemm.rewired(inputs, gemm.outputs)]
+            shielded[gemm] = [shield, gemm.rewired(inputs, gemm.outputs)]
+    if shielded:
+        graph.nodes = [each for node in graph.nodes for each in shielded.get(node, [node])]
 
 
 def group_integer_reshapes(graph: Graph, builder: Builder) -> None:
@@ -82,7 +85,8 @@ def group_integer_reshapes(graph: Graph, builder: Builder) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
         codes, result = node.input(0), node.output(0)
-        if node.op == "QuantizeLinear" and _grid(node):
+        # The scale of a single block fits only its own shape.
+        if node.op == "QuantizeLinear" and _grid(node) and not node.attribute("block_size"):
             quantizers[result] = node
         elif is_view(node.op) and codes and result and (source := quantizers.get(codes)):
             quantizers[result] = source
