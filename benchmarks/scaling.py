@@ -1,6 +1,8 @@
 """Show how time and memory grow with the size of the graph, for seven shapes of graph.
 
-Memory is the peak beyond what the process held once its imports were done.
+Memory is the peak beyond what the process held once its imports were done. A smaller graph is run
+more often, so that each size is timed for about as long, and the mean counts: on a shared machine
+the fastest of many short runs would make the growth look steeper than it is.
 """
 
 import argparse
@@ -135,7 +137,8 @@ def measure(name, size, args):
     graph = Builder()
     model = graph.model(GRAPHS[name](graph, size))
     before = running.count_ops(model)
-    results = {}
+    results, repeats = {}, args.repeats * (max(args.sizes) // size)
+    args = argparse.Namespace(**vars(args) | {"repeats": repeats})
     with tempfile.TemporaryDirectory() as scratch:
         source, target = Path(scratch, "in.onnx"), Path(scratch, "out.onnx")
         onnx.save(model, source)
@@ -156,7 +159,7 @@ def rows(name, tool, runs):
         if "error" in figures:
             yield [*label, figures["error"], "", "", "", "", ""]
             continue
-        now = (figures["seconds"], max(figures["peak_bytes"] - figures["idle_bytes"], 1))
+        now = (figures["mean_seconds"], max(figures["peak_bytes"] - figures["idle_bytes"], 1))
         growth = [f"{new / old:.1f}" for new, old in zip(now, previous)] if previous else ["", ""]
         counts = "{:,} to {:,}".format(*figures["transposes"])
         proven = {True: "yes", False: "no", None: ""}[figures.get("proven")]

@@ -103,7 +103,7 @@ tiny (float[1,2,3,4] x) => (float[1,2,3,4] y) {
 
 def add_arguments(parser, default):
     parser.add_argument("--tools", nargs="+", choices=TOOLS | VARIANTS, default=default)
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each; the fastest counts")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for all runs of one")
     parser.add_argument(
         "--max-memory",
@@ -173,7 +173,8 @@ def measure_here(tool, source, target, repeats):
         wall.append(time.perf_counter() - start)
         cpu.append(time.process_time() - cpu_start)
         figures.setdefault("peak_bytes", peak_bytes())
-    return {"seconds": min(wall), "cpu_seconds": min(cpu), **figures}
+    times = {"seconds": min(wall), "mean_seconds": sum(wall) / repeats, "cpu_seconds": min(cpu)}
+    return times | figures
 
 
 if __name__ == "__main__":
