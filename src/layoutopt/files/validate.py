@@ -66,8 +66,7 @@ def _check_text(texts: list[Any]) -> None:
 def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
     """Returns the tensor's data, if that lies apart."""
     dims, dtype = tensor.dims[:], tensor.data_type
-    if isinstance(name := tensor.name, bytes):
-        _check_text([name])
+    _check_text([tensor.name])
     if dims and min(dims) < 0:
         raise ModelError(f"{describe(tensor)} has a negative dimension")
     if not dtype:

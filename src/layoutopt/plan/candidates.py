@@ -257,8 +257,6 @@ class Candidates:
             self._take_offers(layer, index, Layout(order, layout.shape))
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
-        if len(menu.choices) == held:
-            return []
         added = menu.layouts[held:]
         return [(i, each) for new in added for i, each in enumerate(new) if each is not own[i]]
 

@@ -34,7 +34,6 @@ LAYER_EDIT, RESHAPE_EDIT, COMPUTED_TARGET_EDIT = 1j, 2j, 4j
 _BYTE_LEVELS = 1 << 20  # bytes are rounded to this many levels, so that sums stay exact
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
 _SLOWER = 20  # where the count outranks speed, no trait has a higher penalty
-_MOVERS = frozenset({*filter(is_view, OPS), *BLOCK_OPS})
 
 
 class Price(NamedTuple):
@@ -172,7 +171,7 @@ class CostModel:
         cost = 0.0
         for graph, runs in runs_of_scopes(model).items() if self.by_rates else ():
             for node in graph.nodes:
-                if node.op in _MOVERS and (value := node.output(0)):
+                if (is_view(node.op) or node.op in BLOCK_OPS) and (value := node.output(0)):
                     cost += self._cost_of(node, value, runs * nominal_bytes(value))
         return Price(len(sizes), sum(sizes), cost=cost)
 

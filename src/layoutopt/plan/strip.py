@@ -114,13 +114,9 @@ def is_known(value: Value) -> bool:
     data = value.data
     if data is None or not data.dtype.hasobject:
         return data is not None
-    for dim in data.flat:
-        for atom in atoms_of(dim):
-            if atom.signed and atom.kind == "symbol":
-                break
-        else:
-            return True
-    return False
+    return not all(
+        any(atom.signed and atom.kind == "symbol" for atom in atoms_of(dim)) for dim in data.flat
+    )
 
 
 class LayerGraph:

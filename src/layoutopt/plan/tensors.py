@@ -105,9 +105,8 @@ class Side:
 def _side(end: End | None, own: Layout, terms: Terms) -> Side:
     if end is not None:
         layer, port = end
-        layouts = layer.menu.at(port)
-        if layouts.count(own) < len(layouts):
-            return Side(layer, layouts, terms)
+        if layer.menu.varies(port):
+            return Side(layer, layer.menu.at(port), terms)
     return _fixed_side(own, terms)
 
 
