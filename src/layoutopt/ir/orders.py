@@ -91,6 +91,7 @@ def dims_of(value: Value) -> Shape:
     return tuple(EMPTY if dim == 0 else dim for dim in shape) if 0 in shape else shape
 
 
+@_cached
 def real_dims(shape: Shape) -> Shape:
     """The inverse of `dims_of`. A dim that an empty axis was merged into is 0 too."""
     return tuple([dim if divide(dim, EMPTY) is None else 0 for dim in shape])

@@ -63,18 +63,20 @@ class Candidates:
         if stripped.unsettled or self.limits.applies:
             self._add_scope_links()
             self._spread()
+            self._ends.clear()  # only a cache, and the planner needs the memory
 
     def ends(self, source: Source) -> list[End]:
         """The layers with a rule that write or read a source."""
         if source not in self._ends:
             value = source.value
             if value.weight:
-                if value.weight.readable and not any(use.needs_name for use in source.uses):
+                is_free = value.weight.readable and not any(use.needs_name for use in source.uses)
+                if is_free and value not in self.writers:
                     self._add(None, [], [value], _STORED)
             elif value.producer:
                 self._ask(value.producer)
             for use in source.uses:
-                if isinstance(reader := use.slot[0], Node):
+                if isinstance(reader := use.reader, Node):
                     self._ask(reader)
             ends = [self.writers.get(value), *(self.readers.get(use.slot) for use in source.uses)]
             self._ends[source] = list(filter(None, ends))
@@ -140,12 +142,12 @@ class Candidates:
         rule: Rule,
     ) -> None:
         ports, kinds, aliases = [], [], self.stripped.aliases
-        for slot, value in reads:
+        for read, value in reads:
             alias = aliases.get(value)
-            ports.append(Port(value, slot, alias.source if alias else None))
+            ports.append(Port(value, alias.source if alias else None, *read))
             kinds.append((natural(value), alias.order if alias else UNCHANGED, is_constant(value)))
         for value in writes:
-            ports.append(Port(value, None, aliases[value].source))
+            ports.append(Port(value, aliases[value].source))
             kinds.append((natural(value), UNCHANGED, is_constant(value)))
         look = (rule, node and node.op, *kinds) if _shares_menu(rule, ports) else None
         if (menu := self._first_menus.get(look)) is None:
@@ -157,8 +159,8 @@ class Candidates:
         layer = Layer(node, tuple(ports), rule, menu)
         self.layers.append(layer)
         for index, port in enumerate(ports):
-            if port.slot:
-                self.readers[port.slot] = layer, index
+            if slot := port.slot:
+                self.readers[slot] = layer, index
             else:
                 self.writers[port.value] = layer, index
 

@@ -51,7 +51,7 @@ def is_fused(source: Source) -> bool:
     writer = source.value.producer
     if writer is None or any(use.alias.crossed for use in source.uses) or len(source.uses) != 1:
         return not source.transposes and any(map(_is_signed_pair, source.uses))
-    reader = source.uses[0].slot[0]
+    reader = source.uses[0].reader
     if not isinstance(reader, Node) or reader.op not in _ARITHMETIC:
         return _is_signed_pair(source.uses[0])
     return writer.op in _ARITHMETIC or (not source.nodes and any(map(is_constant, reader.inputs)))
@@ -63,7 +63,7 @@ def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
     Runtimes find an integer kernel by a pattern such as DequantizeLinear, op, QuantizeLinear, so
     nothing new may come between those. Nor may it on a type that runtimes cannot move.
     """
-    value, (reader, index) = use.alias.source.value, use.slot
+    value, reader = use.alias.source.value, use.reader
     writer = value.producer
     if value.dtype not in MOVABLE_TYPES:
         return use.alias.crossed
@@ -72,7 +72,7 @@ def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
     if _is_in_dynamic_kernel(writer) or _is_signed_pair_at_a_product(use, stripped):
         return use.alias.crossed
     dequantized = OPS[writer.op].dequantizes
-    quantized = OPS[reader.op].quantizes and index == 0 and not value.weight
+    quantized = OPS[reader.op].quantizes and use.position == 0 and not value.weight
     if dequantized and is_constant(value) and not quantized and not use.alias.order:
         # Runtimes fold a weight's Transpose through its DequantizeLinear, but not a Reshape.
         return EdgeOps.RESHAPE if use.alias.crossed is EdgeOps.RESHAPE else EdgeOps.NOTHING
@@ -87,7 +87,7 @@ def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
 def _is_signed_pair(use: Use) -> bool:
     """onnxruntime has kernels for signed codes only where it finds their QuantizeLinear and
     DequantizeLinear side by side."""
-    value, reader = use.alias.source.value, use.slot[0]
+    value, reader = use.alias.source.value, use.reader
     if value.dtype != TensorProto.INT8 or not value.producer or not isinstance(reader, Node):
         return False
     return (
@@ -99,7 +99,7 @@ def _is_signed_pair_at_a_product(use: Use, stripped: LayerGraph) -> bool:
     if not _is_signed_pair(use):
         return False
     layers = stripped.layers
-    near = (*layers.predecessors(use.alias.source.writer), *layers.successors(use.slot[0]))
+    near = (*layers.predecessors(use.alias.source.writer), *layers.successors(use.reader))
     return any(isinstance(node, Node) and OPS[node.op].mult_adds for node in near)
 
 
@@ -114,7 +114,7 @@ def is_absorbed(use: Use, stripped: LayerGraph) -> bool:
     """Whether the target runs the Transpose on this edge as part of a MatMul."""
     if not use.alias.order or "matmul-operand" not in stripped.options.target.absorbs:
         return False
-    reader, shape, last = use.slot[0], dims_of(use.value), use.value.producer
+    reader, shape, last = use.reader, dims_of(use.value), use.value.producer
     if len(shape) < 2:
         return False
     if last and last.op == "Reshape" and dims_of(operand(last, 0))[-2:] == shape[-2:]:

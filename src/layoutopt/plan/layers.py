@@ -8,7 +8,7 @@ from functools import lru_cache
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout, Order, compose
-from layoutopt.plan.strip import Slot, Source
+from layoutopt.plan.strip import Reader, Slot, Source
 from layoutopt.rules.choices import Choice, Recipe, Rule
 
 MAX_CHOICES = 32
@@ -24,12 +24,18 @@ PortKind = tuple[Layout, Order, bool]
 
 @dataclass(eq=False, slots=True)
 class Port:
-    """One operand of a layer. `slot` is None if the layer writes it."""
+    """One operand of a layer."""
 
     value: Value
-    slot: Slot | None
     source: Source | None
     """None if the contents are known, so that every layout is free."""
+    reader: Reader | None = None
+    """None if the layer writes it."""
+    position: int = 0
+
+    @property
+    def slot(self) -> Slot | None:
+        return None if self.reader is None else (self.reader, self.position)
 
 
 @dataclass(eq=False, slots=True)

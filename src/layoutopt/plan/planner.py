@@ -178,7 +178,7 @@ class _Search:
     def _solve(self, weight: float) -> _Outcome | None:
         if not self.layers:
             return self._outcome({})
-        solution = solve(*Problem(self.layers, self.tensors, self.costs, weight).tables())
+        solution = solve(Problem(self.layers, self.tensors, self.costs, weight).tables)
         self.exact &= solution.proven
         return self._outcome(dict(zip(self.layers, solution.choices)))
 
@@ -210,8 +210,8 @@ def _record(plan: Plan, outcome: _Outcome) -> None:
             continue
         for port, layout, own in zip(layer.ports, layer.menu.layouts[pick], layer.menu.layouts[0]):
             if layout != own:
-                if port.slot:
-                    plan.wanted[port.slot] = layout
+                if slot := port.slot:
+                    plan.wanted[slot] = layout
                 else:
                     plan.made[port.value] = layout
         if node := layer.node:

@@ -12,7 +12,7 @@ from layoutopt.ir.orders import Layout, Order
 from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, EdgeRates, Scale
 from layoutopt.plan.layers import Layer, Layouts
 from layoutopt.plan.routes import Limits
-from layoutopt.plan.solver import Factor
+from layoutopt.plan.solver import Costs
 from layoutopt.plan.strip import EdgeOps
 from layoutopt.plan.tensors import TensorEdges, Terms, Work, new_work, work_as_before
 
@@ -30,7 +30,7 @@ def _edge_table(
     """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
     kinds, cells = _edge_work(written, read, terms, limits)
     costs = np.array([_costs(kind, rates) for kind in kinds], complex)
-    table: _Table = costs[cells, np.array(own, int)]
+    table: _Table = costs[cells, np.array(own, int)].squeeze()
     return table
 
 
@@ -86,7 +86,7 @@ def _making_table(
         else:
             work = new_work(each, target, EdgeOps.TRANSPOSE, limits)
         costs.append([0, _rate(work, rates) if work else 0])
-    return np.array(costs, complex)
+    return np.array(costs, complex).squeeze()
 
 
 @_cached
@@ -102,7 +102,7 @@ def _layer_table(penalties: tuple[float, ...], scale: Scale, size: int) -> _Tabl
 
 
 class Problem:
-    """The variables and factors of one region. The first variables are its layers."""
+    """The variables and tables of one region. The first variables are its layers."""
 
     def __init__(
         self,
@@ -113,19 +113,15 @@ class Problem:
     ) -> None:
         """`weight` is what a Transpose costs, as a multiple of all the bytes moved at present."""
         self.variables = {layer: index for index, layer in enumerate(layers)}
-        self.sizes = [len(layer.menu.choices) for layer in layers]
-        self.factors: list[Factor] = []
+        self.tables = Costs([len(layer.menu.choices) for layer in layers])
         scale = costs.scale(weight, sum(each.bytes * each.source.transposes for each in tensors))
         for layer, variable in self.variables.items():
             table = _layer_table(tuple(layer.menu.penalties), scale, layer.bytes * costs.by_rates)
-            self.factors.append(Factor((variable,), table))
+            self.tables.add(variable, variable, table)
         for each in tensors:
             self._add_tensor(
                 each, costs.edge_rates(scale, each.bytes, each.traits, each.scattering)
             )
-
-    def tables(self) -> tuple[list[int], list[Factor]]:
-        return self.sizes, self.factors
 
     def _add_tensor(self, tensor: TensorEdges, rates: EdgeRates) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
@@ -162,8 +158,8 @@ class Problem:
             for order, layout in dict(zip(orders, side.layouts)).items():
                 if wanted_by.get(order, 0) > 1:
                     if order not in helpers:
-                        helpers[order] = len(self.sizes)
-                        self.sizes.append(2)
+                        helpers[order] = len(self.tables.sizes)
+                        self.tables.sizes.append(2)
                         before = first_readers.get(order)
                         made = (before.layouts[0], before.terms) if before else (layout, None)
                         making = _making_table(written, *made, tensor.limits, rates)
@@ -172,9 +168,8 @@ class Problem:
                     self._add(reader, helpers[order], _needing_table(needs))
 
     def _add(self, row: int | None, column: int | None, table: _Table) -> None:
-        if row is not None and column is not None and row != column:
-            self.factors.append(Factor((row, column), table))
-        elif row is not None:
-            self.factors.append(Factor((row,), table[:, 0] if column is None else table.diagonal()))
-        elif column is not None:
-            self.factors.append(Factor((column,), table[0]))
+        """An end that has no choice has no variable, and no axis in `table`."""
+        if row is not None and column is not None:
+            self.tables.add(row, column, table.diagonal() if row == column else table)
+        elif (only := column if row is None else row) is not None:
+            self.tables.add(only, only, table)

@@ -4,15 +4,19 @@ Variable elimination is exact, and linear in the number of variables when each h
 at the moment that it is eliminated. Costs may be complex: numpy orders those by real part first,
 which makes the imaginary part a tie-breaker.
 
->>> unlike = np.array([[5.0, 1.0], [0.0, 5.0]])
->>> solve([2, 2], [Factor((0, 1), unlike), Factor((0,), np.array([0.0, 2.0]))])
+>>> costs = Costs([2, 2])
+>>> costs.add(0, 1, np.array([[5.0, 1.0], [0.0, 5.0]]))
+>>> costs.add(0, 0, np.array([0.0, 2.0]))
+>>> solve(costs)
 Solution(choices=[0, 1], proven=True)
 """
 
 import heapq
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -32,11 +36,37 @@ _Scope = tuple[int, ...]
 _Table = NDArray[Any]
 
 
-class Factor(NamedTuple):
-    """A cost of 0 or more for each combination of choices, with an axis for each of `variables`."""
+@dataclass
+class Costs:
+    """Tables of costs of 0 or more, each for the choices of one variable or of a pair.
 
-    variables: tuple[int, ...]
-    table: NDArray[Any]
+    They lie in parallel lists, since a record for each would take five times the memory.
+    """
+
+    sizes: list[int]
+    """How many choices each variable has."""
+    rows: list[int] = field(default_factory=list)
+    columns: list[int] = field(default_factory=list)
+    tables: list[_Table] = field(default_factory=list)
+
+    def add(self, row: int, column: int, table: _Table) -> None:
+        """If both variables are the same, the table has one axis."""
+        self.rows.append(row)
+        self.columns.append(column)
+        self.tables.append(table)
+
+    def along(self, number: int, variable: int, choices: Sequence[int]) -> _Table:
+        """One table's cost for each choice of `variable`, with the other one as in `choices`."""
+        row, column, table = self.rows[number], self.columns[number], self.tables[number]
+        if row == column:
+            return table
+        return table[:, choices[column]] if row == variable else table[choices[row], :]
+
+    def total(self, choices: Sequence[int]) -> Any:
+        return sum(
+            table[choices[row]] if row == column else table[choices[row], choices[column]]
+            for row, column, table in zip(self.rows, self.columns, self.tables)
+        )
 
 
 class Solution(NamedTuple):
@@ -45,48 +75,45 @@ class Solution(NamedTuple):
     """No other choices cost less."""
 
 
-def solve(sizes: Sequence[int], factors: Sequence[Factor], limit: int = MAX_TABLE) -> Solution:
-    """Picks a choice below ``sizes[v]`` for each variable `v`.
+def solve(costs: Costs, limit: int = MAX_TABLE) -> Solution:
+    """Picks a choice for each variable.
 
     If that needs a table of more than `limit` cells, or too many large ones, the result is not
     proven. It is then the best of three local searches: from all zeros, from all ones (where no
     single change pays, but all together do), and from an approximate elimination. The last takes
     by far the most time and memory, and is left out if another ends at a real cost of 0.
     """
-    order, fits = _elimination_order(sizes, factors, limit)
-    eliminated = _eliminate(sizes, factors, order, limit) if fits else None
+    order, fits = _elimination_order(costs, limit)
+    eliminated = _eliminate(costs, order, limit) if fits else None
     if eliminated and eliminated.proven:
         return eliminated
-    starts = [0] * len(sizes), [min(size - 1, 1) for size in sizes]
-    found = [_descend(sizes, factors, start) for start in starts]
-    if eliminated or all(total_cost(factors, each).real for each in found):
-        eliminated = eliminated or _eliminate(sizes, factors, order, min(limit, _FALLBACK_TABLE))
-        found.append(_descend(sizes, factors, eliminated.choices))
-    totals = np.array([total_cost(factors, each) for each in found])
+    starts = [0] * len(costs.sizes), [min(size - 1, 1) for size in costs.sizes]
+    found = [_descend(costs, start) for start in starts]
+    if eliminated or all(costs.total(each).real for each in found):
+        eliminated = eliminated or _eliminate(costs, order, min(limit, _FALLBACK_TABLE))
+        found.append(_descend(costs, eliminated.choices))
+    totals = np.array([costs.total(each) for each in found])
     return Solution(found[int(totals.argmin())], False)
 
 
-def total_cost(factors: Sequence[Factor], choices: Sequence[int]) -> Any:
-    return sum(table[tuple(map(choices.__getitem__, variables))] for variables, table in factors)
-
-
-def _elimination_order(
-    sizes: Sequence[int], factors: Sequence[Factor], limit: int
-) -> tuple[list[int], bool]:
+def _elimination_order(costs: Costs, limit: int) -> tuple[Sequence[int], bool]:
     """Greedily the variable with the smallest table, and whether every table fits `limit`."""
-    neighbours: list[Any] = [[] for _ in sizes]  # each variable is among its own
-    for variables, _ in factors:
-        for variable in variables:
-            neighbours[variable] += variables
-    for variable, listed in enumerate(neighbours):
-        neighbours[variable] = _compact(set(listed))
+    sizes = costs.sizes
+    neighbours: list[Any] = [[] for _ in sizes]
+    for row, column in zip(costs.rows, costs.columns):
+        if row != column:
+            neighbours[row].append(column)
+            neighbours[column].append(row)
     # Integer logarithms, updated in place: a hub's table size is never summed again.
     bits = [_bits(size) for size in sizes]
-    weights = [sum(map(bits.__getitem__, group or [v])) for v, group in enumerate(neighbours)]
+    weights = array("q", bits)
+    for variable, listed in enumerate(neighbours):
+        neighbours[variable] = group = _compact(set(listed))
+        weights[variable] += sum(map(bits.__getitem__, group))
     count = len(sizes)
     heap = [weight * count + variable for variable, weight in enumerate(weights)]
     heapq.heapify(heap)
-    order, fits, most = [], True, math.log2(limit) * 1024
+    order, fits, most = array("q"), True, math.log2(limit) * 1024
     while heap:
         weight, variable = divmod(heapq.heappop(heap), count)
         if weight != weights[variable]:
@@ -95,12 +122,11 @@ def _elimination_order(
         weights[variable] = -1
         fits = fits and weight <= most
         around, neighbours[variable] = set(neighbours[variable]), ()
-        around.discard(variable)
         for other in around:
             group = held if isinstance(held := neighbours[other], set) else set(held)
             group.discard(variable)
             weights[other] -= bits[variable]
-            if weight <= most and (added := around - group):
+            if weight <= most and (added := around.difference(group, (other,))):
                 group |= added
                 weights[other] += sum(map(bits.__getitem__, added))
             neighbours[other] = _compact(group)
@@ -118,9 +144,7 @@ def _bits(size: int) -> int:
     return round(math.log2(size) * 1024)
 
 
-def _eliminate(
-    sizes: Sequence[int], factors: Sequence[Factor], order: list[int], limit: int
-) -> Solution:
+def _eliminate(costs: Costs, order: Sequence[int], limit: int) -> Solution:
     """Bucket elimination. A bucket past `limit` is split, which makes the result approximate.
 
     The tables that are kept for the way back share a budget, so time and memory stay linear.
@@ -128,16 +152,16 @@ def _eliminate(
     rank = [0] * len(order)  # from here on, a variable goes by its rank
     for index, variable in enumerate(order):
         rank[variable] = index
-    extent = [sizes[variable] for variable in order]
-    waiting: list[list[Factor]] = [[] for _ in order]
-    for factor in factors:
-        waiting[min(map(rank.__getitem__, factor.variables))].append(factor)
+    extent = [costs.sizes[variable] for variable in order]
+    waiting = [array("i") for _ in order]
+    for number, (row, column) in enumerate(zip(costs.rows, costs.columns)):
+        waiting[min(rank[row], rank[column])].append(number)
     made: dict[int, dict[_Scope, _Table]] = defaultdict(dict)
     budget, exact = _KEPT_CELLS, True
     for index, size in enumerate(extent):
         bucket: dict[_Scope, _Table] = {}
-        for factor in waiting[index]:
-            _put(bucket, *_ranked(factor, rank))
+        for number in waiting[index]:
+            _put(bucket, *_ranked(costs, number, rank))
         for scope, table in made.get(index, {}).items():
             _put(bucket, scope, table)
         budget += _KEPT_CELLS_PER_VARIABLE
@@ -154,7 +178,7 @@ def _eliminate(
     picked: list[Any] = [slice(None)] * len(order)  # by rank
     choices = picked.copy()  # by variable
     for index in reversed(range(len(order))):
-        rows = [table[tuple(map(choices.__getitem__, scope))] for scope, table in waiting.pop()]
+        rows = [costs.along(number, order[index], choices) for number in waiting.pop()]
         for scope, table in made.pop(index, {}).items():
             rows.append(table[tuple(map(picked.__getitem__, scope))])
         best = int(sum(rows[1:], rows[0]).argmin()) if rows else 0
@@ -166,12 +190,12 @@ def _put(bucket: dict[_Scope, _Table], scope: _Scope, table: _Table) -> None:
     bucket[scope] = bucket[scope] + table if scope in bucket else table
 
 
-def _ranked(factor: Factor, rank: list[int]) -> tuple[_Scope, _Table]:
-    """With its variables replaced by their ranks, and in that order."""
-    ranks = [*map(rank.__getitem__, factor.variables)]
-    if (scope := sorted(ranks)) == ranks:
-        return tuple(scope), factor.table
-    return tuple(scope), factor.table.transpose([*map(ranks.index, scope)])
+def _ranked(costs: Costs, number: int, rank: list[int]) -> tuple[_Scope, _Table]:
+    """One table, with its variables replaced by their ranks, and in that order."""
+    row, column, table = rank[costs.rows[number]], rank[costs.columns[number]], costs.tables[number]
+    if row == column:
+        return (row,), table
+    return ((row, column), table) if row < column else ((column, row), table.T)
 
 
 def _joined(
@@ -201,29 +225,26 @@ def _groups(
     return [(tuple(sorted(joint)), members) for joint, members in groups]
 
 
-def _descend(sizes: Sequence[int], factors: Sequence[Factor], start: list[int]) -> list[int]:
+def _descend(costs: Costs, start: list[int]) -> list[int]:
     """Changes one variable at a time for as long as that lowers the cost.
 
     It goes from the last to the first, so helpers that are listed last adapt to `start` first.
     """
     choices = list(start)
-    touching: list[list[Factor]] = [[] for _ in sizes]
-    for factor in factors:
-        for variable in factor.variables:
-            touching[variable].append(factor)
+    touching = [array("i") for _ in start]
+    for number, pair in enumerate(zip(costs.rows, costs.columns)):
+        for variable in set(pair):
+            touching[variable].append(number)
     unsettled = [bool(own) for own in touching]  # only a change beside it can move a variable again
     for _ in range(_MAX_SWEEPS):
-        for variable in reversed(range(len(sizes))):
+        for variable in reversed(range(len(start))):
             if not unsettled[variable]:
                 continue
-            rows = [
-                table[tuple([slice(None) if v == variable else choices[v] for v in variables])]
-                for variables, table in touching[variable]
-            ]
-            costs = sum(rows[1:], rows[0])
-            if costs[best := int(costs.argmin())] != costs[choices[variable]]:
+            rows = [costs.along(number, variable, choices) for number in touching[variable]]
+            sums = sum(rows[1:], rows[0])
+            if sums[best := int(sums.argmin())] != sums[choices[variable]]:
                 choices[variable] = best
-                for other in chain.from_iterable(each.variables for each in touching[variable]):
-                    unsettled[other] = True
+                for number in touching[variable]:
+                    unsettled[costs.rows[number]] = unsettled[costs.columns[number]] = True
             unsettled[variable] = False
     return choices

@@ -40,7 +40,8 @@ from layoutopt.util.lean_graphs import LeanDiGraph
 DEFAULT_MAX_RANK = 6
 """Unless the model has a higher rank already, or the caller sets another limit."""
 
-Slot = tuple[Node | Graph | Value, int]
+Reader = Node | Graph | Value
+Slot = tuple[Reader, int]
 """A place that reads a tensor: a node's input, a scope's output, a capture (by its inner value),
 or a tensor that must keep its name (with the index KEPT)."""
 KEPT = -1
@@ -89,9 +90,14 @@ class Alias:
 
 @dataclass(eq=False, slots=True)
 class Use:
-    slot: Slot
+    reader: Reader
+    position: int
     value: Value
     alias: Alias
+
+    @property
+    def slot(self) -> Slot:
+        return self.reader, self.position
 
     @property
     def layout(self) -> Layout:
@@ -101,8 +107,8 @@ class Use:
     @property
     def needs_name(self) -> bool:
         """Whether it is the source itself that is an output, or is kept."""
-        owner, index = self.slot
-        return self.value is self.alias.source.value and (isinstance(owner, Graph) or index == KEPT)
+        is_named = isinstance(self.reader, Graph) or self.position == KEPT
+        return is_named and self.value is self.alias.source.value
 
 
 def reader_at(slot: Slot) -> Node | Slot:
@@ -213,16 +219,16 @@ class LayerGraph:
                 if index and node.op == "CastLike" and self.may_change(node):
                     self._types_only.add((node, index))
                 elif read:
-                    self._use((node, index), read)
+                    self._use(node, index, read)
             for outer, inner in node.captures if node.bodies else ():
-                self._use((inner, 0), outer)
+                self._use(inner, 0, outer)
             for written in node.outputs:
                 if written:
                     self._start(written, graph)
         for index, value in enumerate(graph.outputs):
-            self._use((graph, index), value)
+            self._use(graph, index, value)
         for value in kept:
-            self._use((value, KEPT), value)
+            self._use(value, KEPT, value)
 
     def _reads_only_shape(self, node: Node) -> bool:
         output = node.output(0)
@@ -233,9 +239,9 @@ class LayerGraph:
             source = Source(value, graph)
             self.aliases[value] = Alias(source, value, UNCHANGED, EdgeOps.NOTHING, not value.weight)
 
-    def _use(self, slot: Slot, value: Value) -> None:
+    def _use(self, reader: Reader, position: int, value: Value) -> None:
         if alias := self.aliases.get(value):
-            alias.source.uses.append(Use(slot, value, alias))
+            alias.source.uses.append(Use(reader, position, value, alias))
 
     def _dissolve(self, node: Node, readers: Counter[Value | None]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""
@@ -291,7 +297,7 @@ class LayerGraph:
         )
         for index, argument in enumerate(node.inputs[1:], 1):
             if argument:
-                self._use((node, index), argument)
+                self._use(node, index, argument)
         return True
 
     def _marks_a_recurrence(self, node: Node) -> bool:

@@ -161,10 +161,10 @@ class TensorEdges:
         self.degree = _degree(value.shape or ())
         """How many dynamic dims other than a batch it grows with."""
         self.writer = _side(candidates.writers.get(value), natural(value), _terms_of())
-        self.readers = [
+        self.readers = tuple(
             _side(candidates.readers.get(use.slot), use.layout, _terms(use, stripped))
             for use in source.uses
-        ]
+        )
         self.traits = ("parts-fused-pair",) * is_fused(source)
         large = self.bytes >= LARGE_BYTES and not any(
             scatters(UNCHANGED, use.alias.order) for use in source.uses
@@ -172,9 +172,9 @@ class TensorEdges:
         self.scattering = ("scattering-transpose",) * large
 
     def bar_transposes(self) -> None:
-        self.readers = [
+        self.readers = tuple(
             Side(side.layer, side.layouts, _without_transposes(side.terms)) for side in self.readers
-        ]
+        )
 
     def changes(self, picks: Picks) -> bool:
         for side in (self.writer, *self.readers):

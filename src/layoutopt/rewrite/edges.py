@@ -42,6 +42,8 @@ class EdgeSite:
     builder: Builder
     named: Collection[Value]
     """Of old tensors that are equal, one of these lives on."""
+    originals: dict[tuple[Value, Layout], Value] = field(default_factory=dict)
+    """The old tensor that holds a stage in a layout."""
     stages: dict[Value, Value] = field(default_factory=dict)
     """For each stage, the tensor that is written in its place."""
     traits: list[str] = field(default_factory=list)
@@ -52,17 +54,15 @@ class EdgeSite:
 class Edges:
     """The tensors that hold one source. All layouts are relative to that source."""
 
-    __slots__ = ("aliases", "held", "limits", "originals", "site", "source", "stage", "written")
+    __slots__ = ("aliases", "held", "limits", "site", "source", "stage", "written")
 
     def __init__(self, source: Source, site: EdgeSite) -> None:
         self.source, self.site, self.aliases = source, site, site.stripped.aliases
         self.limits = limits_of(source, site.stripped)
-        self.originals: dict[tuple[Value, Layout], Value] = {}
         for value in self._old():
-            key = self.aliases[value].stage, self.layout_of(value)
-            first = self.originals.setdefault(key, value)
+            first = site.originals.setdefault(key := self._key(value), value)
             if value in site.named and first not in site.named:
-                self.originals[key] = value
+                site.originals[key] = value
         self.stage = source.value
         """Activations run one after another, and everything else reads the last."""
         self.written: Layout = natural(source.value)
@@ -71,12 +71,17 @@ class Edges:
     def _old(self) -> list[Value]:
         return [self.source.value, *filter(None, [node.outputs[0] for node in self.source.nodes])]
 
+    def _key(self, old: Value) -> tuple[Value, Layout]:
+        return self.aliases[old].stage, self.layout_of(old)
+
     def layout_of(self, value: Value) -> Layout:
         return Layout(self.aliases[value].order, dims_of(value))
 
     def forget(self, values: Collection[Value]) -> None:
         """Keeps new tensors from taking the place of these old ones."""
-        self.originals = {key: old for key, old in self.originals.items() if old not in values}
+        for key in map(self._key, self._old()):
+            if self.site.originals.get(key) in values:
+                del self.site.originals[key]
 
     def start(self, stage: Value, layout: Layout | None = None, fixed: bool = False) -> Value:
         """The tensor to write for `stage`. If `fixed` and in its old layout, it is the old one."""
@@ -106,7 +111,7 @@ class Edges:
             return old
         if layout in self.held:
             return self.held[layout]
-        old = old or self.originals.get((self.stage, layout))
+        old = old or self.site.originals.get((self.stage, layout))
         if old and self._revive(old):
             return old
         if (data := self._in_order(layout.order)) is None:
@@ -189,7 +194,7 @@ class Edges:
 
     def _tensor(self, layout: Layout) -> Value:
         """The old tensor that equals the present stage in `layout`, or else a new one."""
-        old = self.originals.get((self.stage, layout))
+        old = self.site.originals.get((self.stage, layout))
         if old is not None and old not in self.site.builder.defined:
             return old
         return self.site.builder.value(

@@ -51,9 +51,19 @@ class Rewrite:
 
 def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
     """Releases `stripped` early, so that the new model can have its memory."""
-    old = stripped.model
-    result = Rewrite(old, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
+    result = Rewrite(stripped.model, rewritten=list(plan.rewritten), traits=Counter(plan.traits))
+    built = _built(stripped, plan, namer, result)
+    stripped.release()
+    if not result.stuck:
+        before, after = _stored_bytes(stripped.model), _stored_bytes(built)
+        result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
+        result.model = copy_of(built)
+    return result
 
+
+def _built(stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite) -> Model:
+    """The new model, which still shares with the old one what did not change."""
+    old = stripped.model
     touched: set[object] = {*plan.recipes, *plan.folded, *(owner for owner, _ in plan.wanted)}
     touched.update(
         [value for value, alias in stripped.aliases.items() if alias.source in plan.rebuilt]
@@ -63,13 +73,7 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
         return _Scope(graph, stripped, plan, touched, namer, result).run()
 
     functions = {key: scope(function) for key, function in old.functions.items()}
-    built = replace(old, graph=scope(old.graph), functions=functions)
-    stripped.release()
-    if not result.stuck:
-        before, after = _stored_bytes(old), _stored_bytes(built)
-        result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
-        result.model = copy_of(built)  # until here, it shares what did not change
-    return result
+    return replace(old, graph=scope(old.graph), functions=functions)
 
 
 def _stored_bytes(model: Model) -> int:
@@ -127,6 +131,7 @@ class _Scope:
         kept = [self._outgoing((value, KEPT), value) for value in self.kept]
         is_main = graph is self.stripped.model.graph
         renamed = self.result.renamed if is_main else self.result.renamed_inside
+        self.site.originals.clear()
         for source in list(self.edges):
             edges = self.edges.pop(source)  # its memory serves for what is noted here
             for old, new, perm in edges.gone():
@@ -365,7 +370,7 @@ class _Scope:
     def _freeze_around(self, value: Value) -> None:
         if edges := self._edges(value):
             source = edges.source
-            owners = [source.value.producer, *(use.slot[0] for use in source.uses)]
+            owners = [source.value.producer, *(use.reader for use in source.uses)]
             self.result.stuck.update(source.nodes, (n for n in owners if isinstance(n, Node)))
 
 

@@ -37,7 +37,7 @@ class Reasons:
     def blocker(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Blocker:
         """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
         value = source.value
-        owner = use.slot[0] if use else value.producer
+        owner = use.reader if use else value.producer
         if value.weight and use is None:
             return Blocker(
                 "weight", value.name, None, "is stored in a form that cannot be permuted"
@@ -46,7 +46,7 @@ class Reasons:
             return _layer(self._kernel_beside(owner, use), "runs channels last on the target")
         if isinstance(owner, Node):
             reason = self._limit(owner, end, layout) if end else self._fixed(owner)
-        elif use and use.slot[1] == KEPT:
+        elif use and use.position == KEPT:
             reason = "--keep or a quantization annotation holds it to its name and layout"
         elif source.graph is not self.model.graph:
             reason = f"belongs to {self.titles[source.graph]}, where {_BOUNDARY}"
@@ -82,7 +82,7 @@ class Reasons:
         """The writer of `source`, or the reader at `use`, with a reason."""
         if use is None:
             return self._writer(source.value, reason)
-        owner = use.slot[0]
+        owner = use.reader
         if isinstance(owner, Node):
             return _layer(owner, reason)
         return Blocker(
