@@ -35,6 +35,10 @@ from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
 
+_BRANCH_MISFIT = (
+    "a branch or body does not fit the sizes given, so a runtime may refuse to load the model"
+)
+
 
 class Result(ModelOutput):
     """An optimized model, and the report on it. Made by `optimize`."""
@@ -133,6 +137,7 @@ def optimize(
         if input_shape or dim:
             declare_static_outputs(graph)
             warnings += ["the model cannot run at the sizes given"] * bool(graph.graph.fails)
+        pins_bodies = (input_shape or dim) and not graph.graph.fails and len([*graph.scopes()]) > 1
         check_invariants(graph, "import")
         start = Start.of(graph, options, for_target=target is not None)
         changes: list[InterfaceChange] = []
@@ -149,6 +154,8 @@ def optimize(
         report = report_on(outcome, start, options, changes, warnings)
         draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
         release(outcome.model)
+        if pins_bodies and fails_inference(draft, loaded):
+            report = replace(report, warnings=(*report.warnings, _BRANCH_MISFIT))
         if stale and not edited and fails_inference(draft, loaded):
             reason = (
                 f"the output {stale!r} is declared with a wrong shape, so the model is unchanged"

@@ -95,3 +95,16 @@ def test_names_and_globs_that_do_not_fit(keywords, message):
 def test_sizes_at_which_the_model_cannot_run_get_a_warning():
     report = optimize(two_inputs(), dim={"n": 2}, input_shape={"b": [5, 1, 3]}).report
     assert report.warnings == ("the model cannot run at the sizes given",)
+
+
+@pytest.mark.parametrize(("size", "fits"), [(2, True), (5, False)])
+def test_sizes_that_a_branch_cannot_take_get_a_warning(size, fits):
+    """The original runs at any size while that branch is not taken. Pinned, it does not load."""
+    model = parse(
+        """(float[n,3] x, bool c) => (float[n,3] y) { y = If(c) <
+        then_branch = any_size () => (float[n,3] r) { r = Relu(x) },
+        else_branch = two_rows () => (float[n,3] s) {
+            k = Constant <value = float[2,3] {1, 2, 3, 4, 5, 6}> () s = Add(x, k) }> }"""
+    )
+    warnings = optimize(model, dim={"n": size}).report.warnings
+    assert ["a branch or body does not fit" in each for each in warnings] == [True] * (not fits)
