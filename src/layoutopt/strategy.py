@@ -88,7 +88,7 @@ def executed(model: Model, options: Options) -> Price:
 
 def _for_channels_last(driver: Driver, start: Outcome) -> Outcome:
     options = driver.options
-    model = lowered(start.model, options.target, driver.namer)
+    model = lowered(start.model, options.target, driver.namer, options.max_rank)
     check_invariants(model, "lower", start.model)
     result = driver.raise_kernels(_with_patterns(driver, replace(start, model=model)))
     if have_one_form(result.model, start.model):

@@ -115,3 +115,19 @@ def test_layers_between_kernels_of_too_high_a_rank_are_not_wrapped_in_reshapes()
         k=(3, 3, 1, 1, 1),
     )
     assert optimized(model, max_rank=4).model == model
+
+
+@pytest.mark.parametrize("target", ["qnn", "tflite", "webgpu"])
+@pytest.mark.parametrize("shape", ["2,3,4,5,6", "2,4,5,6,1"])
+def test_a_kernel_past_the_limit_keeps_its_quantized_group(shape, target):
+    model = parse(
+        f"""(float[{shape}] x) => (float[?,?,?,?,?] y) <float s = {{0.1}}, uint8 z = {{3}}> {{
+        a = Transpose <perm = [0, 4, 1, 2, 3]> (x)
+        b = QuantizeLinear(a, s, z) c = DequantizeLinear(b, s, z) d = GlobalAveragePool(c)
+        e = QuantizeLinear(d, s, z) f = DequantizeLinear(e, s, z)
+        y = Transpose <perm = [0, 2, 3, 4, 1]> (f) }}"""
+    )
+    nodes = optimized(model, target=target, max_rank=4).model.graph.node
+    (pool,) = (node for node in nodes if node.op_type == "GlobalAveragePool")
+    assert [node.op_type for node in nodes if pool.input[0] in node.output] == ["DequantizeLinear"]
+    assert [node.op_type for node in nodes if pool.output[0] in node.input] == ["QuantizeLinear"]

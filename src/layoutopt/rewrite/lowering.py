@@ -10,7 +10,8 @@ from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Model, Node, Value
 from layoutopt.ir.names import Namer, Perm, inverse, moved
 from layoutopt.ir.operands import shape_of, transpose_perm
-from layoutopt.ops.registry import is_constant
+from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.plan.limits import exceeds_rank
 from layoutopt.target.model import Target
 
 
@@ -34,10 +35,15 @@ def channels_last_perm(rank: int) -> Perm:
     return (0, *range(2, rank), 1)
 
 
-def lowered(model: Model, target: Target, namer: Namer) -> Model:
-    """A copy with two inverse Transposes on each side of each kernel op. The inner is cancelled."""
+def lowered(model: Model, target: Target, namer: Namer, max_rank: int | None = None) -> Model:
+    """A copy with two inverse Transposes on each side of each kernel op. The inner is cancelled.
+
+    A quantized op above `max_rank` gets none. They would break the limit, and the Reshapes that
+    mend that could land inside its group.
+    """
     model = copy_of(model)
     kernels = kernel_nodes(model, target)
+    kernels -= {node for node in kernels if exceeds_rank(node, max_rank) and _is_quantized(node)}
     for graph in model.scopes():
         graph.nodes = [
             each
@@ -45,6 +51,11 @@ def lowered(model: Model, target: Target, namer: Namer) -> Model:
             for each in (_wrapped(node, namer) if node in kernels else [node])
         ]
     return model
+
+
+def _is_quantized(node: Node) -> bool:
+    writer = node.reads()[0].producer
+    return writer is not None and OPS[writer.op].dequantizes
 
 
 def _wrapped(node: Node, namer: Namer) -> list[Node]:
