@@ -17,15 +17,14 @@ from pathlib import Path
 import common
 import tools
 
-ALL_TOOLS = tools.TOOLS | tools.VARIANTS
 PEER, DEFAULT = "onnxruntime", "layoutopt"
 
 
 def timed(tool, source, target):
     """The tiny model goes first again, since a fork copies each page that it touches."""
-    ALL_TOOLS[tool](tools.write_tiny_model(Path(target).parent), target)
+    tools.ALL_TOOLS[tool](tools.write_tiny_model(Path(target).parent), target)
     start = time.perf_counter()
-    ALL_TOOLS[tool](source, target)
+    tools.ALL_TOOLS[tool](source, target)
     return time.perf_counter() - start
 
 
@@ -56,7 +55,7 @@ def main():
     parser.add_argument(
         "--tools",
         nargs="*",
-        choices=ALL_TOOLS,
+        choices=tools.ALL_TOOLS,
         default=["layoutopt-rewrite", "layoutopt-onnxruntime", "layoutopt-qnn"],
         help=f"besides {PEER} and {DEFAULT}",
     )
@@ -69,7 +68,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(scratch, "out.onnx")
         for tool in names:
-            ALL_TOOLS[tool](tools.write_tiny_model(scratch), str(target))
+            tools.ALL_TOOLS[tool](tools.write_tiny_model(scratch), str(target))
         for path in common.find_models(args):
             common.progress(path.stem)
             seconds = results[path.stem] = dict.fromkeys(names, math.inf)

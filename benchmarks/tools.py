@@ -90,6 +90,7 @@ VARIANTS = {
     },
 }
 """Measured only when they are asked for."""
+ALL_TOOLS = TOOLS | VARIANTS
 
 TINY_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -102,7 +103,7 @@ tiny (float[1,2,3,4] x) => (float[1,2,3,4] y) {
 
 
 def add_arguments(parser, default):
-    parser.add_argument("--tools", nargs="+", choices=TOOLS | VARIANTS, default=default)
+    parser.add_argument("--tools", nargs="+", choices=ALL_TOOLS, default=default)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for all runs of one")
     parser.add_argument(
@@ -162,7 +163,7 @@ def watch_memory(gigabytes):
 
 def measure_here(tool, source, target, repeats):
     """A tiny model goes first, so that imports and other one-off work are not timed."""
-    run = (TOOLS | VARIANTS)[tool]
+    run = ALL_TOOLS[tool]
     with tempfile.TemporaryDirectory() as scratch:
         run(write_tiny_model(scratch), f"{scratch}/out.onnx")
     figures = {"idle_bytes": peak_bytes()}
