@@ -19,7 +19,7 @@ from layoutopt.interface.inputs import (
 )
 from layoutopt.interface.layouts import change_layouts
 from layoutopt.interface.opset import with_opset
-from layoutopt.interface.stale import fails_inference, seal_for_stale_outputs
+from layoutopt.interface.stale import fails_inference, misinferred, seal_for_stale_outputs
 from layoutopt.ir.copying import release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
@@ -35,9 +35,7 @@ from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
 
-_BRANCH_MISFIT = (
-    "a branch or body does not fit the sizes given, so a runtime may refuse to load the model"
-)
+_BRANCH_MISFIT = "a branch or body does not fit the sizes given"
 
 
 class Result(ModelOutput):
@@ -153,15 +151,16 @@ def optimize(
         outcome = improve(Outcome(graph, executed=price), options, say)
         report = report_on(outcome, start, options, changes, warnings)
         draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
+        doubt = _BRANCH_MISFIT if pins_bodies else stale or misinferred(outcome.model)
         release(outcome.model)
-        if pins_bodies and fails_inference(draft, loaded):
-            report = replace(report, warnings=(*report.warnings, _BRANCH_MISFIT))
-        if stale and not edited and fails_inference(draft, loaded):
-            reason = (
-                f"the output {stale!r} is declared with a wrong shape, so the model is unchanged"
-            )
-            report = Report(start.counts, start.counts, False, start.nominal, warnings=(reason,))
-            draft = draft_unchanged(loaded)
+        if doubt and fails_inference(draft, loaded):
+            if edited:
+                warning = f"{doubt}, so a runtime may refuse to load the model"
+                report = replace(report, warnings=(*report.warnings, warning))
+            else:
+                why = (f"{doubt}, so the model is unchanged",)
+                report = Report(start.counts, start.counts, False, start.nominal, warnings=why)
+                draft = draft_unchanged(loaded)
         return Result(
             draft, replace(report, changed=report.changed or edited or loaded is not given), model
         )

@@ -207,3 +207,48 @@ def test_a_removal_that_rests_on_a_shared_name_is_owned_up_to_and_can_be_refused
         layoutopt.check(model, trusting.model)
     explanation = layoutopt.explain(model, skip_rewrite="fold-heads")
     assert f"with --rewrite-ops, {warning}" in explanation.warnings
+
+
+def test_scores_of_an_unknown_length_keep_their_transpose():
+    """onnx takes that length for 0, and would refuse a Reshape that copies it."""
+    model = parse(
+        f"""(float[2,1,t,4] q, float[2,1,s,4] k, float[n,3,5] x) =>
+        (float[?,?,?,?] y, float[n,3,5] z) {{
+        o, "", "", scores = Attention(q, k, k) y = {HEADS} (scores)
+        a = Transpose <perm = [1, 2, 0]> (x) b = Relu(a) z = Transpose <perm = [2, 0, 1]> (b) }}""",
+        opset=23,
+        ir_version=11,
+    )
+    assert optimized(model, SIZES).report.after.transposes == 1
+
+
+def test_the_rank_of_queries_stays_known_where_scores_are_read():
+    """Only the Reshape tells it to onnx, which would otherwise take the scores for a scalar."""
+    model = parse(
+        f"""(float[] x, float[2,1,7,5] k) => (float[?,?,?,?] y) {{
+        a = Transpose <perm = [2, 0, 1]> (x) b = Reshape(a, one_head) q = {HEADS} (b)
+        o, "", "", scores = Attention(q, k, k) y = {HEADS} (scores) }}""",
+        opset=23,
+        ir_version=11,
+        one_head=integers(0, 0, 1, -1),
+    )
+    result, feeds = layoutopt.optimize(model), {"x": signed(4, 5, 2), "k": signed(2, 1, 7, 5)}
+    np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0], atol=1e-6)
+    assert result.report.changed
+
+
+def test_a_model_is_left_if_a_change_would_show_onnx_a_width_of_zero():
+    """onnx knows no rank behind a computed axis, and so has no width to get wrong."""
+    model = parse(
+        """(float[n,t,24] q, float[1,n,t,c] x) => (float[n,t,7] y) {
+        axis = Sub(one, one) s = Squeeze(x, axis)
+        a = Transpose <perm = [1, 2, 0]> (s) b = Relu(a) v = Transpose <perm = [2, 0, 1]> (b)
+        o = Attention <q_num_heads = 6, kv_num_heads = 6> (q, q, v) y = MatMul(o, w) }""",
+        opset=23,
+        ir_version=11,
+        one=integers(1),
+        w=(24, 7),
+    )
+    result = layoutopt.optimize(model)
+    assert result.model == model
+    assert "wrong shape for a result of Attention" in result.report.warnings[0]

@@ -1,7 +1,7 @@
-"""Outputs whose declared shape is wrong.
+"""Shapes that onnx has wrong: those that an output declares, and those that it infers itself.
 
-``onnx.checker`` accepts them for as long as its inference cannot work the shape out. The interface
-may not change, so neither may the shape arithmetic that hides the mistake.
+``onnx.checker`` and onnxruntime accept such a model only for as long as the mistake stays hidden.
+The interface may not change, so neither may the shape arithmetic that hides a wrong declaration.
 """
 
 import onnx
@@ -17,7 +17,7 @@ from layoutopt.serde.exporter import contradicts, draft_unchanged
 
 
 def seal_for_stale_outputs(model: Model) -> str | None:
-    """The name of such an output, if there is one. Then all shape arithmetic is left alone."""
+    """Says which output is declared wrongly, if any. Then all shape arithmetic is left alone."""
     graph = model.graph
     stale = [
         info.name for info, v in zip(graph.output_types, graph.outputs) if contradicts(info, v)
@@ -27,7 +27,13 @@ def seal_for_stale_outputs(model: Model) -> str | None:
         target = node.input(1) if node.op == "Reshape" else None
         if not OPS[node.op].structural if computed else target and not target.weight:
             node.sealed = True
-    return stale[0] if stale else None
+    return f"the output {stale[0]!r} is declared with a wrong shape" if stale else None
+
+
+def misinferred(model: Model) -> str | None:
+    """Says which op, if any, onnx may infer a wrong shape for."""
+    doubted = (node.op for node in model.nodes() if OPS[node.op].is_misinferred(node))
+    return next((f"onnx infers a wrong shape for a result of {op}" for op in doubted), None)
 
 
 def fails_inference(draft: Draft, original: Loaded) -> bool:

@@ -35,7 +35,22 @@ def _attention_shapes(node: Node, facts: Facts) -> list[Shape]:
         presents.append((facts.equate(batch, own[0]), own[1], own[2] + past, own[3]))
     depth, is_split = presents[1][3], len(input_shape(node)) == 4
     result = (batch, heads, length, depth) if is_split else (batch, length, heads * depth)
-    return [result, *presents, (batch, heads, length, presents[0][2])]
+    keys = presents[0][2]  # onnx takes an unknown number for 0, so nothing may build on the scores
+    scores = [(batch, heads, length, keys)] if isinstance(keys, int) else []
+    return [result, *presents, *scores]
+
+
+def _declared(node: Node) -> tuple[int, ...]:
+    """onnx takes an unknown width of rank-3 values for 0, and builds the scores from what it knows
+    of the queries, the values and the past."""
+    return (0, 2, 4, 5) if node.output(3) else (2,)
+
+
+def _is_misinferred(node: Node) -> bool:
+    """Whether it gives its scores, or has values of rank 3 whose width cannot be declared."""
+    values = node.input(2)
+    shape = values.shape if values else None
+    return bool(node.output(3)) or not shape or (len(shape) == 3 and not static(shape[2:]))
 
 
 def _tokens_first(node: Node, inputs: tuple[int, ...], counts: Mapping[str, int]) -> Rule:
@@ -115,7 +130,8 @@ define(
         shape=_attention_shapes,
         mult_adds=_mult_adds,
         data=(0, 1, 2),
-        declares=(2,),  # onnx takes an unknown width of rank-3 values for 0
+        declares=_declared,
+        is_misinferred=_is_misinferred,
     ),
     types=lambda node: [type_of(node), type_of(node), type_of(node, 2), type_of(node)],
 )

@@ -57,9 +57,11 @@ class Family:
     keeps_rank: bool = False
     """Its outputs have the rank of its input, even when `shape` cannot tell their sizes."""
     evaluate: Evaluator | None = None
-    declares: tuple[int, ...] = ()
+    declares: Callable[[Node], Sequence[int]] = lambda node: ()
     """The inputs whose shapes go into a changed model's `value_info`, since onnx infers nonsense
     without them."""
+    is_misinferred: Callable[[Node], bool] = lambda node: False
+    """Whether onnx may do so all the same. Then its inference is tried on the changed model."""
 
     mult_adds: Callable[[Node], Dim] | None = None
     """The sums of products in one run. Biases, norms, pools and activations have none."""

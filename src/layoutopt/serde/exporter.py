@@ -189,7 +189,7 @@ def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
 
 def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
     """The old entries that are still true, and new ones for the tensors that replace others."""
-    inputs = (node.input(index) for node in graph.nodes for index in OPS[node.op].declares)
+    inputs = (node.input(index) for node in graph.nodes for index in OPS[node.op].declares(node))
     needed = {value.name for value in inputs if value and value.producer}
     if not graph.proto.value_info and not needed:
         return []
