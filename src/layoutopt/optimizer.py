@@ -11,6 +11,7 @@ from layoutopt.driver import Outcome, Progress
 from layoutopt.errors import InternalError, LayoutoptError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
+from layoutopt.interface.branches import empty_dead_branches
 from layoutopt.interface.inputs import (
     InputShapes,
     declare_static_outputs,
@@ -138,6 +139,8 @@ def optimize(
         pins_bodies = (input_shape or dim) and not graph.graph.fails and len([*graph.scopes()]) > 1
         check_invariants(graph, "import")
         start = Start.of(graph, options, for_target=target is not None)
+        if pins_bodies and empty_dead_branches(graph):
+            infer_shapes(graph, options)
         changes: list[InterfaceChange] = []
         if channels_first or channels_last or permute:
             first, last = _tensors(channels_first), _tensors(channels_last)
@@ -147,7 +150,7 @@ def optimize(
             infer_shapes(graph, options)
         edited = bool(edited or input_shape or dim or changes)
         stale = seal_for_stale_outputs(graph)
-        price = None if changes or stale else start.price
+        price = None if changes or stale or pins_bodies else start.price
         outcome = improve(Outcome(graph, executed=price), options, say)
         report = report_on(outcome, start, options, changes, warnings)
         draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)

@@ -108,3 +108,18 @@ def test_sizes_that_a_branch_cannot_take_get_a_warning(size, fits):
     )
     warnings = optimize(model, dim={"n": size}).report.warnings
     assert ["a branch or body does not fit" in each for each in warnings] == [True] * (not fits)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_branch_that_the_sizes_rule_out_need_not_fit_them(size):
+    """PyTorch writes this for `squeeze(0)`."""
+    model = parse(
+        """(float[n,3,5] x) => (float[] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+        shape = Shape(x) rows = Gather(shape, zero) single = Equal(rows, one)
+        y = If(single) <
+        then_branch = squeezed () => (float[3,5] r) { r = Squeeze(x, zero) },
+        else_branch = whole () => (float[n,3,5] s) { s = Neg(x) }> }"""
+    )
+    result, x = optimize(model, dim={"n": size}), noise(size, 3, 5)
+    assert run(result.model, x=x)[0].tolist() == run(model, x=x)[0].tolist()
+    assert not result.report.warnings

@@ -77,3 +77,9 @@ def test_an_opset_at_which_onnxruntime_lacks_an_op_is_refused():
 def test_a_flattened_softmax_still_takes_an_empty_tensor():
     model = parse("(float[3,n] x) => (float[3,n] y) { y = Softmax <axis = 0> (x) }", opset=12)
     assert ops(optimized(model, ({"n": 2}, {"n": 0}), opset=18).model)["Flatten"] == 1
+
+
+def test_an_input_that_is_an_output_too_keeps_its_declaration():
+    model = parse("(float[n,3] x) => (float[?,?] x, float[n,3] y) { y = Relu(x) }", opset=17)
+    raised = optimize(model, opset=18).model.graph
+    assert (raised.input, raised.output) == (model.graph.input, model.graph.output)

@@ -53,6 +53,9 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
     for field in ("output", "value_info", "quantization_annotation"):  # the converter edits these
         raised.graph.ClearField(field)
         getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
+    declared = {info.name: info for info in loaded.proto.graph.input}
+    for info in raised.graph.input:  # one that is an output too has taken the output's type
+        info.CopyFrom(declared.get(info.name, info))
     _separate_new_names(raised, source)
     if own < 13 < opset:
         _allow_empty_softmax(Loaded(raised, loaded.folder))
