@@ -126,7 +126,7 @@ class Driver:
             if not step or (culprits := step.stuck or _constraining(model)) <= frozen:
                 break
             frozen = frozen | culprits
-        reshare(model, copied, self.namer)
+        reshare(model, copied, self.namer, self.keep)
         check_invariants(model, "reshare")
         return replace(outcome, proven=outcome.proven or not price.transposes)
 

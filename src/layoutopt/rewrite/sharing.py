@@ -52,7 +52,7 @@ def _unshare(graph: Graph, wrappers: dict[Value, Node], copied: set[int]) -> Non
     graph.nodes = [each for node in graph.nodes for each in (node, *copies.get(node, ()))]
 
 
-def reshare(model: Model, copied: set[int], namer: Namer) -> None:
+def reshare(model: Model, copied: set[int], namer: Namer, keep: Collection[str]) -> None:
     """Merges, in place, the copies that have come out alike."""
     for graph in model.scopes() if copied else ():
         first: dict[object, Node] = {}
@@ -66,8 +66,13 @@ def reshare(model: Model, copied: set[int], namer: Namer) -> None:
             if id(node.proto) in copied:
                 key = id(node.proto), *node.inputs, repr(node.edits or {})
                 twin = first.setdefault(key, node)
-                if twin is not node and node.outputs[0] not in graph.outputs:
-                    merged[node.outputs[0]] = twin.outputs[0]
+                result = node.outputs[0]
+                if (
+                    twin is not node
+                    and result
+                    and not (result in graph.outputs or result.name in keep)
+                ):
+                    merged[result] = twin.outputs[0]
                     continue
                 if id(node.proto) in seen and node.name:
                     node.name = namer.fresh(node.name)
