@@ -352,7 +352,8 @@ def _compare(old, new, tolerance, kind, name):
 
 def _check_renamed(old, new, perm, tolerance, name):
     if perm is None:
-        old, new = np.sort(old, axis=None), np.sort(new, axis=None)
+        # The default sort of float16 depends on the CPU's vector instructions; this one does not.
+        old, new = (np.sort(array, axis=None, kind="stable") for array in (old, new))
     else:
         expect(len(perm) == old.ndim, "renamed", f"{name} has a perm of another rank")
         old = old.transpose(perm)
