@@ -139,7 +139,7 @@ def optimize(
         pins_bodies = (input_shape or dim) and not graph.graph.fails and len([*graph.scopes()]) > 1
         check_invariants(graph, "import")
         start = Start.of(graph, options, for_target=target is not None)
-        if pins_bodies and empty_dead_branches(graph):
+        if emptied := bool(pins_bodies) and empty_dead_branches(graph):
             infer_shapes(graph, options)
         changes: list[InterfaceChange] = []
         if channels_first or channels_last or permute:
@@ -152,7 +152,7 @@ def optimize(
         stale = seal_for_stale_outputs(graph)
         price = None if changes or stale or pins_bodies else start.price
         outcome = improve(Outcome(graph, executed=price), options, say)
-        report = report_on(outcome, start, options, changes, warnings)
+        report = report_on(outcome, start, options, changes, warnings, emptied=emptied)
         draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
         doubt = _BRANCH_MISFIT if pins_bodies else stale or misinferred(outcome.model)
         release(outcome.model)

@@ -62,8 +62,11 @@ def report_on(
     options: Options,
     changes: list[InterfaceChange],
     warnings: list[str],
+    *,
+    emptied: bool = False,
 ) -> Report:
-    model, target, changed = outcome.model, None, bool(outcome.rounds or changes)
+    """`emptied` says that a branch has lost its nodes since `start`."""
+    model, target, changed = outcome.model, None, bool(outcome.rounds or changes or emptied)
     if start.price:
         before = after = Executed(start.price.transposes, start.price.bytes, start.cancelled)
         if changed:

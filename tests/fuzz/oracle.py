@@ -78,8 +78,9 @@ def run_original(case):
 def _joins_fit(model, tensors):
     """onnxruntime skips an empty operand of a Concat, though the standard wants its dims to fit."""
     for node in model.graph.node:
-        if node.op_type == "Concat":
-            shapes = (tensors[name].shape for name in node.input if name in tensors)
+        if node.op_type in ("Concat", "QLinearConcat"):
+            operands = node.input if node.op_type == "Concat" else node.input[2::3]
+            shapes = (tensors[name].shape for name in operands if name in tensors)
             if len({tuple(np.delete(shape, node.attribute[0].i)) for shape in shapes}) > 1:
                 return False
     return True

@@ -123,3 +123,15 @@ def test_a_branch_that_the_sizes_rule_out_need_not_fit_them(size):
     result, x = optimize(model, dim={"n": size}), noise(size, 3, 5)
     assert run(result.model, x=x)[0].tolist() == run(model, x=x)[0].tolist()
     assert not result.report.warnings
+
+
+def test_the_report_counts_nothing_in_a_branch_that_was_emptied():
+    model = parse(
+        """(float[n,3,5] x) => (float[] y) <int64[1] zero = {0}, bool single = {0}> {
+        y = If(single) <
+        then_branch = squeezed () => (float[5,3] t) { r = Squeeze(x, zero) t = Transpose(r) },
+        else_branch = whole () => (float[n,3,5] s) { s = Neg(x) }> }"""
+    )
+    result = optimize(model, dim={"n": 2})
+    assert (result.report.before.transposes, result.report.after.transposes) == (1, 0)
+    assert optimize(result.model).report.before.transposes == 0

@@ -99,3 +99,14 @@ def test_the_leading_axes_go_in_any_order(body):
     after, feeds = layoutopt.optimize(model, target="fewest").model, feeds_for(model, SIZES[0])
     assert "Transpose" not in ops(after)
     np.testing.assert_allclose(run(after, feeds), run(model, feeds), rtol=1e-4, atol=1e-4)
+
+
+def test_nothing_rests_on_a_size_of_the_statistics_that_onnxruntime_infers_wrongly():
+    model = parse(
+        """(float[n,t,6,4] x) => (float[?,?,?,?] y) {
+        normalized, spread = SimplifiedLayerNormalization <axis = 2> (x, g)
+        y = Transpose <perm = [0, 2, 3, 1]> (spread) }""",
+        g=(6, 4),
+    )
+    after, feeds = layoutopt.optimize(model).model, feeds_for(model, SIZES[0])
+    np.testing.assert_array_equal(run(after, feeds), run(model, feeds))

@@ -30,7 +30,7 @@ from layoutopt.rules.axiswise import (
 from layoutopt.rules.choices import Context, In, Recipe, Rule, Sizes
 from layoutopt.rules.decompose import StepWriter, decomposed
 from layoutopt.rules.letters import Kind
-from layoutopt.rules.shapes import same
+from layoutopt.rules.shapes import same, unknown_dims
 
 
 def _layer_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
@@ -38,6 +38,14 @@ def _layer_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
     axis = axis_of(node, -1, len(shape))
     statistics = (*shape[:axis], *[1] * (len(shape) - axis))
     return [shape, statistics, statistics]
+
+
+def _simplified_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
+    """Past `axis`, the statistics have sizes of 1, but onnxruntime infers those of the input. It
+    would refuse a Squeeze of them, so they count as unknown."""
+    shape = input_shape(node)
+    axis = axis_of(node, -1, len(shape))
+    return [shape, (*shape[:axis], 1, *unknown_dims(len(shape) - axis - 1))]
 
 
 def _layer_norm(node: Node, context: Context) -> Rule:
@@ -185,7 +193,7 @@ define(
     "SimplifiedLayerNormalization",  # onnxruntime puts it in the standard domain
     _LAYER_NORM,
     rule=_simplified_norm,
-    shape=_layer_norm_shapes,
+    shape=_simplified_norm_shapes,
     types=lambda node: [type_of(node, 1), node.attribute("stash_type", Types.FLOAT)],
     is_standard=False,
 )
