@@ -41,6 +41,13 @@ def run_layoutopt_explain(source, target):
     Path(target).write_text(str(layoutopt.explain(source)), encoding="utf-8")
 
 
+def run_layoutopt_report(source, target):
+    from layoutopt.cli.main import main
+
+    status = main([str(source), "-o", str(target), "--quiet", "--report", f"{target}.html"])
+    assert status == 0, status
+
+
 def run_onnxruntime(source, target):
     """The basic level is the highest whose output is standard ONNX."""
     import running
@@ -84,6 +91,7 @@ TOOLS = {
 VARIANTS = {
     "layoutopt-probe": run_layoutopt_probe,
     "layoutopt-explain": run_layoutopt_explain,
+    "layoutopt-report": run_layoutopt_report,
     **{
         f"layoutopt-{name}": partial(run_layoutopt, target=name)
         for name in ("onnxruntime", "openvino", "qnn", "rknn", "tflite", "webgpu")
