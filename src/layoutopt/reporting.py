@@ -63,7 +63,7 @@ def report_on(
     changes: list[InterfaceChange],
     warnings: list[str],
     *,
-    emptied: bool = False,
+    emptied: bool,
 ) -> Report:
     """`emptied` says that a branch has lost its nodes since `start`."""
     model, target, changed = outcome.model, None, bool(outcome.rounds or changes or emptied)

@@ -134,4 +134,4 @@ def test_the_report_counts_nothing_in_a_branch_that_was_emptied():
     )
     result = optimize(model, dim={"n": 2})
     assert (result.report.before.transposes, result.report.after.transposes) == (1, 0)
-    assert optimize(result.model).report.before.transposes == 0
+    assert count_transposes(result.model) == 0
