@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import layoutopt
 from layoutopt.files.load import ModelSource, load
@@ -65,15 +66,15 @@ def assert_outputs_equal(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    distinct_dims: bool = True,
 ) -> None:
     """Raises AssertionError if `layoutopt.check` finds a difference, or could not have found one.
 
     The message has each output's errors and the first tensor that differs. Raises RunError if
     a model cannot be run.
     """
-    result = check(
-        a, b, input_shape=input_shape, dim=dim, inputs=inputs, rtol=rtol, atol=atol, seed=seed
-    )
+    feeding: dict[str, Any] = {"input_shape": input_shape, "dim": dim, "inputs": inputs}
+    result = check(a, b, **feeding, rtol=rtol, atol=atol, seed=seed, distinct_dims=distinct_dims)
     if not result:
         raise AssertionError(str(result))
 

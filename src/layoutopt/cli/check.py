@@ -27,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A.onnx", help="the model that is known to be right")
     parser.add_argument("b", metavar="B.onnx", help="the model to hold against it")
     arguments.add_input_shape(parser, "set")
+    parser.add_argument(
+        "--distinct-dims",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also give different sizes to input dims of one name",
+    )
     _add_tuning(parser)
     arguments.add_json(parser)
     parser.epilog = (
@@ -44,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
             args.b,
             input_shape=args.input_shape,
             dim=args.dim,
+            distinct_dims=args.distinct_dims,
             progress=say,
             **_tuning(args),
         )

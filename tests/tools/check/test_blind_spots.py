@@ -62,9 +62,10 @@ def test_check_tries_to_break_a_reliance_on_a_shared_name():
     result = check(sized("z"), sized("x"))
     assert result.status == "differs"
     assert "disagree in the dims named 't'" in result.warnings[0]
-    with pytest.raises(RunError, match=r"disagree in the dims named 't'.*--distinct-dims"):
+    with pytest.raises(RunError, match=r"disagree in the dims named 't'.*--no-distinct-dims"):
         check(sized("z"), sized("z", "y = Reshape(wide, s) idle = Concat <axis = 1> (x, z)"))
     assert check(sized("z"), sized("x"), dim={"t": 5})
+    assert check(sized("z"), sized("x"), distinct_dims=False)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a crash would open a dialog")

@@ -84,3 +84,11 @@ def test_check_on_the_main_command_writes_nothing_that_fails(monkeypatch):
 def test_a_tolerance_without_check_is_refused(capsys):
     assert main(["a.onnx", "--rtol", "0.1"]) == 2
     assert "--rtol needs --check" in capsys.readouterr().err
+
+
+def test_the_user_can_state_that_dim_names_hold():
+    for by in "xz":
+        body = f"s = Shape({by}) mean = ReduceMean(x) y = Expand(mean, s)"
+        onnx.save(parse(f"(float[t,3] x, float[t,3] z) => (float[?,3] y) {{ {body} }}"), by)
+    assert main(["check", "x", "z"]) == 1
+    assert main(["check", "x", "z", "--no-distinct-dims"]) == 0

@@ -30,6 +30,7 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    distinct_dims: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> CheckResult:
     """Runs two models, or model files, on the same inputs and compares their outputs.
@@ -38,7 +39,8 @@ def check(
     sizes by input name, `dim` by dim name, and `inputs` gives arrays by name, or an .npz file; all
     describe the inputs of `a`. A change of layout that `optimize` made to the interface is
     followed. An element passes within ``atol + rtol * abs(expected)``, and the defaults suit the
-    models' precision. `progress` is called with a line of text before each long step.
+    models' precision. Dims of one name also get different sizes, unless `distinct_dims` is false.
+    `progress` is called with a line of text before each long step.
 
     The result is true only if the outputs are equal and could have differed. Raises RunError if
     a model cannot be run, ModelError if it cannot be read, and OptionError for a bad option.
@@ -59,9 +61,8 @@ def check(
     warnings = _interface_warnings(first, second)
     if inputs is None:
         search = RandomTrials(first, tolerance, seed, say)
-        trials = search.find(
-            second, requested_shapes(required_inputs(first.graph), input_shape, dim)
-        )
+        given = requested_shapes(required_inputs(first.graph), input_shape, dim)
+        trials = search.find(second, given, distinct_dims)
         warnings += search.warnings
     else:
         trials = [given_trial(first, given_feeds(first.graph, inputs), seed)]

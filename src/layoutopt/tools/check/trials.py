@@ -53,7 +53,7 @@ class Trial:
         return (
             f"the first model takes inputs that disagree in the dims named "
             f"{some_of(self.unequal_dims)} ({_fed(self.shapes)}), and the second does not; "
-            "optimize with --distinct-dims to keep that"
+            "if they never disagree in your data, say so with --no-distinct-dims"
         )
 
 
@@ -87,7 +87,7 @@ class RandomTrials:
         self.warnings: list[str] = []
         self._failures: list[tuple[Shapes, RunError]] = []
 
-    def find(self, second: Subject, given: InputShapes) -> list[Trial]:
+    def find(self, second: Subject, given: InputShapes, distinct_dims: bool) -> list[Trial]:
         """Two trials for each size. Raises RunError if the model takes none that was tried."""
         runner = self.first.start()
         inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
@@ -100,9 +100,10 @@ class RandomTrials:
                     "the dims are dynamic, but only one of the sizes tried would run"
                 )
             if pairs:
-                unequal = self._unequal_namesakes(runner, inputs, given, pairs, integers)
-                overridden = self._overriding(runner, pairs[0][0], second)
-                return [*(trial for pair in pairs for trial in pair), *unequal, *overridden]
+                trials = [trial for pair in pairs for trial in pair]
+                if distinct_dims:
+                    trials += self._unequal_namesakes(runner, inputs, given, pairs, integers)
+                return trials + self._overriding(runner, trials[0], second)
         shapes, error = self._failures[0]
         advice = "--dim, --input-shape or --inputs" if len(candidates) > 1 else "--inputs"
         raise RunError(f"{error} (on random {_fed(shapes)}; {advice} may help)") from error
