@@ -44,13 +44,13 @@ def read_inputs(model: Model) -> None:
         value.shape = tuple(dims)
 
 
-def ask_onnx(node: Node) -> None:
-    """Infers the outputs of a standard op with onnx's own function for it, if that can."""
+def ask_onnx(node: Node) -> bool:
+    """Infers a standard op's outputs with onnx, if it can. False if onnx refuses the operands."""
     names: dict[Dim, str] = {}
     types, data = {}, {}
     for value in filter(None, node.inputs):
         if not value.dtype:
-            return
+            return True
         dims = [
             dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
             for dim in value.shape or ()
@@ -68,8 +68,8 @@ def ask_onnx(node: Node) -> None:
             data,
             opset_imports=[helper.make_opsetid("", node.opset)],
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as why:
+        return not isinstance(why, onnx.shape_inference.InferenceError)
     symbols = {name: dim for dim, name in names.items()}
     for value in filter(None, node.outputs):
         tensor = inferred.get(value.name, onnx.TypeProto()).tensor_type
@@ -79,6 +79,7 @@ def ask_onnx(node: Node) -> None:
                 dim.dim_value if dim.dim_value > 0 else symbols.get(dim.dim_param) or symbol()
                 for dim in tensor.shape.dim
             )
+    return True
 
 
 def shared_names(model: Model) -> list[str]:
