@@ -1,11 +1,13 @@
 """Target files: what they can say, and what a mistake in one is answered with."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from layoutopt import OptionError
+from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names, load_target, target_text
 from layoutopt.target.model import FORBIDDEN, Rates, Target
 from models import target_file
@@ -45,6 +47,13 @@ def test_a_printed_target_reads_back_the_same(tmp_path, source):
 def test_any_text_survives_printing(tmp_path):
     target = Target("npu", description='"a\\b"\n\t\x7f \U0001f600', axes={"my.Öp\U0001f600": (1,)})
     assert load_target(target_file(tmp_path, target_text(target))) == target
+
+
+def test_what_the_command_prints_reads_back_the_same(tmp_path, capsys):
+    path = target_file(tmp_path, 'description = "a\xa0b\u2028c"')
+    expected = load_target(path)
+    assert main(["targets", str(path)]) == 0
+    assert load_target(target_file(tmp_path, capsys.readouterr().out)) == expected
 
 
 def test_a_file_starts_from_the_default_target(tmp_path):
@@ -104,6 +113,9 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding, newline):
         ("\nmax_rank: 4", "line 2.*'max_rank: 4'"),
         ("max_rank =\xa04", r"'max_rank =\\xa04'"),
         ("cpu_ops = ['Erf'", "end of document"),
+        (r'base = "a\u0000.toml"', "null"),
+        ("base = '.'", "not a regular file"),
+        ("max_rank = 0x1ffffffffffffffff", "max_rank is too large"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
@@ -141,3 +153,47 @@ def test_a_file_that_is_not_utf_8(tmp_path):
 def test_a_kernel_layout_needs_its_ops(tmp_path):
     with pytest.raises(OptionError, match="needs kernel_ops"):
         load_target(target_file(tmp_path, "kernel_layout = 'channels-last'"))
+
+
+@pytest.mark.parametrize("name", ["common", "common.toml"])
+def test_a_base_is_relative_to_the_file_that_names_it(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    Path("a/b").mkdir(parents=True)
+    Path("a/npu.toml").write_text("base = 'b/vendor'")
+    Path("a/b/vendor").write_text(f"base = '{name}'")
+    for folder, rank in ((".", 2), ("a", 3), ("a/b", 4)):
+        Path(folder, name).write_text(f"max_rank = {rank}")
+    assert load_target("a/npu.toml").max_rank == 4
+    Path("a/b", name).unlink()
+    with pytest.raises(OptionError, match=name):
+        load_target("a/npu.toml")
+
+
+def chain_of_bases(path):
+    for index in range(1500):
+        target_file(path.parent, f"base = '{index + 1}.toml'", str(index))
+    path.symlink_to("0.toml")
+
+
+UNREADABLE = {
+    "folder": Path.mkdir,
+    "pipe": lambda path: os.mkfifo(path),
+    "device": lambda path: path.symlink_to(os.devnull),
+    "looping link": lambda path: path.symlink_to(path.name),
+    "binary": lambda path: path.write_bytes(bytes(range(256))),
+    "deep list": lambda path: path.write_text("cpu_ops = " + "[" * 5000),
+    "long number": lambda path: path.write_text("rates.reshape = " + "9" * 5000),
+    "long key": lambda path: path.write_text("k" * 5000 + " = 1"),
+    "long name": lambda path: path.write_text(f"base = '{'n' * 5000}'"),
+    "long chain": chain_of_bases,
+}
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_an_unreadable_file_or_base_is_a_short_error(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    UNREADABLE[kind](Path("odd.toml"))
+    for source in ("odd.toml", target_file(Path(), "base = 'odd.toml'")):
+        with pytest.raises(OptionError, match=r"odd\.toml") as caught:
+            load_target(source)
+        assert len(str(caught.value)) < 410

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+import stat
 import sys
 from collections.abc import Collection
 from dataclasses import asdict, fields, replace
@@ -32,19 +33,16 @@ _CHOICES: dict[str, Collection[str]] = {
     "mishandles": TRAITS | ALL_REWRITES,
 }
 _KEYS = ("base", "format_version", *(each.name for each in fields(Target)))
+_LARGEST = 10**9
 _PRICES = {"free": 0.0, "forbidden": FORBIDDEN}
 
 TargetSource = str | os.PathLike[str]
 """The name of a built-in target, or the path of a file."""
 
 
-def builtin_names() -> list[str]:
-    return [*_builtin_names()]
-
-
 @cache
-def _builtin_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+def builtin_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
 
 def load_target(source: TargetSource | Target) -> Target:
@@ -53,19 +51,27 @@ def load_target(source: TargetSource | Target) -> Target:
         return source
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"a target is a name or the path of a file, not {source!r}")
-    return _builtin(str(source)) if source in builtin_names() else _read(Path(source))
+    if source in builtin_names():
+        return _builtin(str(source))
+    try:
+        return _read(Path(), os.fspath(source))
+    except OptionError as error:  # the start names the file, and the end gives the cause
+        raise OptionError(re.sub(r"(?s)(.{200}).{4,}(.{200})", r"\1...\2", str(error))) from error
 
 
 @cache
 def _builtin(name: str) -> Target:
-    return _read(_FOLDER / f"{name}.toml")
+    return _read(_FOLDER, f"{name}.toml")
 
 
-def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
-    """`heirs` are the files that start from this one."""
-    if not path.suffix and not path.is_file():
-        raise OptionError(_unknown("target", str(path) if path.name else "", builtin_names()))
+def _read(folder: Path, name: str, heirs: tuple[str, ...] = ()) -> Target:
+    """`heirs` are the real paths of the files that start from this one."""
+    path = folder / name
+    if not name or not (path.suffix or os.path.lexists(path)):
+        raise OptionError(_unknown("target", name, builtin_names()))
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
+            raise OptionError("it is not a regular file")
         table = _parsed(path.read_text(encoding="utf-8-sig"))
         version = _checked("format_version", table.pop("format_version", FORMAT_VERSION), int)
         if version != FORMAT_VERSION:
@@ -76,10 +82,9 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
         if base in builtin_names():
             start = _builtin(base)
         elif base:
-            heirs = (*heirs, path.resolve())
-            if (path.parent / base).resolve() in heirs:
+            if os.path.realpath(path) in heirs:
                 raise OptionError("its bases go round in a circle")
-            start = _read(path.parent / base if Path(base).suffix else Path(base), heirs)
+            start = _read(path.parent, base, (*heirs, os.path.realpath(path)))
         else:
             start = Target()
         start = replace(start, name=path.stem, description="", measured_with="", consumer="")
@@ -91,7 +96,9 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> Target:
         raise OptionError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise OptionError(f"cannot use {path}: it is not UTF-8 text") from error
-    except OptionError as error:
+    except RecursionError as error:
+        raise OptionError(f"cannot use {path}: its bases or values nest too deeply") from error
+    except ValueError as error:  # an OptionError, a null character in a path, or a huge number
         raise OptionError(f"cannot use {path}: {error}") from error
 
 
@@ -150,6 +157,8 @@ def _checked(key: str, given: Any, kind: type) -> Any:
     if type(given) is not kind:
         wanted = {str: "text", int: "a whole number", list: "a list", dict: "a table"}[kind]
         raise OptionError(f"{key} must be {wanted}, not {given!r}")
+    if isinstance(given, int) and given.bit_length() > 64:
+        raise OptionError(f"{key} is too large")
     return given
 
 
@@ -163,9 +172,6 @@ def _number(key: str, given: Any) -> float:
     if type(given) not in (int, float) or not 0 <= given <= _LARGEST:
         raise OptionError(f"{key} must be a number from 0 to {_LARGEST:,}, not {given!r}")
     return float(given)
-
-
-_LARGEST = 10**9
 
 
 def _op(name: str) -> str:
@@ -211,5 +217,6 @@ def _key(name: str) -> str:
 
 
 def _toml(setting: object) -> str:
-    """JSON writes numbers, text and lists as TOML does, but leaves DEL unescaped."""
-    return json.dumps(setting, ensure_ascii=False).replace("\x7f", "\\u007f")
+    """JSON writes numbers, text and lists as TOML does, but leaves some unprintables unescaped."""
+    text = json.dumps(setting, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
