@@ -10,6 +10,7 @@ import pytest
 import layoutopt
 from layoutopt.cli.main import main
 from layoutopt.tools.tune import tuner
+from models import parse
 
 EXPORT = Path(__file__).parents[3] / "fixtures/exports/tf2onnx_raw.onnx"
 COUNT = "count = open(sys.argv[1], 'rb').read().count(b'\\x22\\x09Transpose')"
@@ -181,3 +182,48 @@ def test_an_interrupted_check_keeps_the_winner_and_says_so(monkeypatch):
         False,
         "interrupted",
     )
+
+
+@pytest.mark.parametrize("original_wins", [False, True])
+def test_the_notes_of_the_plan_that_is_written_are_passed_on(original_wins):
+    def measure(path):
+        return 1 if original_wins else layoutopt.count_transposes(path)
+
+    flags = {"channels_first": True, "keep": "nothing", "target": "portable"}
+    plan = layoutopt.optimize("m.onnx", **flags).report
+    report = layoutopt.tune("m.onnx", measure=measure, check=False, **flags).report
+    assert (report.best == "original") == original_wins
+    assert report.interface == plan.interface != ()
+    assert str(plan.interface[0]) in str(report)
+    assert ("no tensor to keep is named 'nothing'" in report.warnings) != original_wins
+
+
+@pytest.mark.parametrize("failing_call", [1, 3])
+def test_a_failed_measurement_of_a_model_that_stays_in_the_search_is_reported(failing_call):
+    calls = []
+
+    def measure(path):
+        calls.append(path)
+        if len(calls) == failing_call:
+            raise OSError("the board is busy")
+        return layoutopt.count_transposes(path)
+
+    report = layoutopt.tune("m.onnx", measure=measure, target="portable", check=False).report
+    assert report.warnings[0] == "a measurement of original failed: the board is busy"
+    undecided = report.candidates[1].error == "its comparison with original failed"
+    assert undecided == (failing_call == 3)
+
+
+@pytest.mark.parametrize("statement", [{}, {"distinct_dims": False}, {"distinct_dims": True}])
+def test_no_plan_is_told_anything_about_dim_names_that_the_user_did_not_say(monkeypatch, statement):
+    told = []
+
+    def watched(model, **keywords):
+        told.append({name: keywords[name] for name in keywords if name == "distinct_dims"})
+        return layoutopt.optimize(model, **keywords)
+
+    monkeypatch.setattr(tuner, "optimize", watched)
+    model = parse("(float[n,3] a, float[n,3] b) => (float[n,3] y) { y = Add(a, b) }")
+    layoutopt.tune(model, measure=layoutopt.count_transposes, **statement)
+    assert len(told) > 1
+    assert all(each == statement for each in told)

@@ -7,18 +7,20 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+from typing import IO, Any
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import load
+from layoutopt.ir.model import Graph
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.feeds import Feeds, random_feeds, required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
@@ -30,8 +32,13 @@ RUNTIMES = ("onnxruntime", "openvino")
 _PLACE = "{model}"
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _LONGEST_QUOTE = 160
+_BLOCK = 1 << 20
 _SECONDS_TIMED = 0.1
 _SESSIONS_KEPT = 3
+
+_KEEPER = 'read _; kill -9 -$0 $(grep -ls "LAYOUTOPT_RUN=$1" /proc/[0-9]*/environ | cut -d/ -f3)'
+"""Waits until we close its stdin or die. It then kills the command's process group, and on Linux
+the processes that left the group, which it knows by the variable that they inherited."""
 
 TimeLimit = Callable[[], float]
 """The seconds that the next run may take."""
@@ -59,49 +66,57 @@ class Command:
         code, out, err = self._run([word.replace(_PLACE, str(path)) for word in self.words])
         if code:
             how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-            said = _last_line(err) or _last_line(out)
-            raise RunError(f"the command {how}" + f": {said}" * bool(said))
-        text = _last_line(out)
+            said = err.last_line or out.last_line
+            raise RunError(f"the command {how}: {said}" if said else f"the command {how}")
+        text = out.last_line
         if self.pattern:
-            matches = [*self.pattern.finditer(out)] or [*self.pattern.finditer(err)]
-            if not matches:
+            if not (match := out.match or err.match):
                 raise RunError("the command printed nothing that matches the pattern")
-            text = matches[-1][min(self.pattern.groups, 1)] or ""
+            text = (match[min(self.pattern.groups, 1)] or "")[:_LONGEST_QUOTE]
         try:
             return float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
         except ValueError:
             what = "the match" if self.pattern else "the command's last line"
             raise RunError(f"{what} is not a number: {text!r}") from None
 
-    def _run(self, words: list[str]) -> tuple[int, str, str]:
-        # Files, since a pipe stays open for as long as any child of the command lives.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
-            )
+    def _run(self, words: list[str]) -> tuple[int, _Output, _Output]:
+        env = {**os.environ, "LAYOUTOPT_RUN": (mark := os.urandom(8).hex())}
+        start = partial(Popen, start_new_session=True, errors="replace")
+        process = start(words, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env)
+        with ExitStack() as stack:
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            if sys.platform != "win32":
+                keeper = ["/bin/sh", "-c", _KEEPER, str(process.pid), mark]
+                stack.enter_context(start(keeper, stdin=PIPE, stderr=DEVNULL))
+            out, err = _Output(process.stdout, self.pattern), _Output(process.stderr, self.pattern)
             try:
                 code = process.wait(seconds := self.limit())
-            except subprocess.TimeoutExpired:
+            except TimeoutExpired:
                 raise RunError(f"the command timed out after {seconds:.3g} s (--timeout)") from None
-            finally:
-                if process.returncode is None:
-                    _kill_with_children(process)
-            out.seek(0)
-            err.seek(0)
-            return code, out.read().decode(errors="replace"), err.read().decode(errors="replace")
+        out.join(seconds)
+        err.join(seconds)
+        return code, out, err
 
 
-def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+class _Output(threading.Thread):
+    """Reads a stream to its end, and keeps only its last line and the last match of `pattern`."""
 
+    def __init__(self, stream: Any, pattern: re.Pattern[str] | None) -> None:
+        super().__init__(target=self._read, args=(stream, pattern), daemon=True)
+        self.last_line = ""
+        self.match: re.Match[str] | None = None
+        self.start()
 
-def _last_line(text: str) -> str:
-    return "".join(text.strip().splitlines()[-1:]).strip()[:_LONGEST_QUOTE]
+    def _read(self, stream: IO[str], pattern: re.Pattern[str] | None) -> None:
+        block = ""
+        with stream:
+            while new := stream.read(_BLOCK) + stream.readline(_BLOCK):
+                text, block = block + new, new  # a line or a match may span two blocks
+                line = text.rstrip().rpartition("\n")[2].strip()[:_LONGEST_QUOTE]
+                self.last_line = line or self.last_line
+                for match in pattern.finditer(text) if pattern else ():
+                    self.match = match
 
 
 class Latency:
@@ -116,7 +131,7 @@ class Latency:
         if not find_spec(runtime):
             raise OptionError(f"timing in {runtime} needs it installed: pip install {runtime}")
         self.runtime, self.inputs, self.limit = runtime, inputs, limit
-        self.feeds: Feeds | None = None
+        self.feeds: dict[Any, Any] | None = None
         self.worker: Worker | None = None
         self.sessions: dict[Path, int] = {}
         self.numbers = count()
@@ -155,17 +170,23 @@ class Latency:
         self.sessions[path] = number
         return float(worker.ask(number, self.feeds, _SECONDS_TIMED))
 
-    def _feeds_that_run(self, worker: Worker, number: int, path: Path) -> Feeds:
+    def _feeds_that_run(self, worker: Worker, number: int, path: Path) -> dict[Any, Any]:
         graph = import_model(load(path, lazy=True)).graph
         if self.inputs is not None:
-            return given_feeds(graph, self.inputs)
+            return self._keyed(graph, given_feeds(graph, self.inputs))
         errors = []
         for shapes in candidate_shapes(required_inputs(graph), {}):
             try:
-                worker.ask(number, feeds := random_feeds(graph, shapes), 0)
+                worker.ask(number, feeds := self._keyed(graph, random_feeds(graph, shapes)), 0)
                 return feeds
             except RunError as error:
                 errors.append(error)
                 if not worker.is_alive:
                     break
         raise RunError(f"no random inputs would run, so give --inputs: {errors[0]}")
+
+    def _keyed(self, graph: Graph, feeds: Feeds) -> dict[Any, Any]:
+        """OpenVINO 2026.5 renames inputs, and drops those with a default, but keeps their order."""
+        if self.runtime == "openvino":
+            return dict(enumerate(feeds[info.name] for info in required_inputs(graph)))
+        return feeds

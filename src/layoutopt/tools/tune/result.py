@@ -9,6 +9,7 @@ from pathlib import Path
 from layoutopt.files.atomic import write_bytes
 from layoutopt.files.draft import Draft
 from layoutopt.files.formats import form_for
+from layoutopt.report import InterfaceChange
 from layoutopt.serde.output import ModelOutput
 from layoutopt.target.loader import target_text
 from layoutopt.target.model import Target
@@ -42,6 +43,8 @@ class TuneReport(Serializable):
     checked: bool
     """The winner was run against the original, and gave the same outputs."""
     warnings: tuple[str, ...] = ()
+    """Those of the search, and the warnings and risks of the winning plan."""
+    interface: tuple[InterfaceChange, ...] = ()
 
     def table(self) -> Table:
         rows = []
@@ -61,7 +64,8 @@ class TuneReport(Serializable):
             verdict = "best: the original; no plan was shown to be better"
         reasons = {"budget": "the budget ran out", "interrupted": "the search was interrupted"}
         early = [f"note: {reasons[self.stopped]}"] if self.stopped in reasons else []
-        return [verdict + "; its outputs are equal" * self.checked, *early]
+        verdict += "; its outputs are equal" if self.checked else ""
+        return [verdict, *early, *map(str, self.interface)]
 
     def _ratio(self, candidate: Candidate) -> str:
         original = self.candidates[0].figure or 0

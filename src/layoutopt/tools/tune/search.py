@@ -15,6 +15,7 @@ from layoutopt.errors import OptionError, RunError
 from layoutopt.files.draft import Draft
 from layoutopt.files.save import save
 from layoutopt.optimizer import Result
+from layoutopt.report import Report
 from layoutopt.target.model import Target
 from layoutopt.tools.tune.candidates import single_changes, starting_points
 from layoutopt.tools.tune.duel import challenger_wins
@@ -50,7 +51,7 @@ class Entry:
     target: Target | None
     draft: Draft
     transposes: int
-    risks: tuple[str, ...] = ()
+    report: Report | None = None
     file: Path | None = None
     """Holds exactly this model already."""
     path: Path = field(default_factory=Path)
@@ -79,6 +80,7 @@ class Search:
         self.entries: list[Entry] = []
         self.champions: list[Entry] = []
         """Each beat the one before it."""
+        self.warnings: list[str] = []
         self._by_content: dict[bytes, Entry] = {}
 
     def run(self, original: Entry, given: Target | None) -> bool:
@@ -109,10 +111,8 @@ class Search:
             if twin := self._by_content.get(key) if report.changed else self.entries[0]:
                 twin.same_file += [target.name] * are_named
                 continue
-            self._enter(
-                Entry(target.name, target, result._draft, report.after.transposes, report.risks),
-                key,
-            )
+            entry = Entry(target.name, target, result._draft, report.after.transposes, report)
+            self._enter(entry, key)
             if len(self.champions) > champions and not are_named:
                 break
         return True
@@ -143,7 +143,7 @@ class Search:
         except RunError:
             if entry is not self.entries[0] or not self.clock.has_time():
                 raise
-            entry.error = None
+            self._excuse(entry)
             self._measure(entry)
 
     def _beats(self, entry: Entry, champion: Entry) -> bool:
@@ -151,11 +151,18 @@ class Search:
             try:
                 self._measure(entry if figures is entry.figures else champion)
             finally:
-                champion.error = None  # it has run before, so it stays the best so far
+                if champion.error:  # it has run before, so it stays the best so far
+                    entry.error = f"its comparison with {champion.name} failed"
+                    self._excuse(champion)
 
         return entry.figures[0] < statistics.median(champion.figures[-5:]) and challenger_wins(
             champion.figures, entry.figures, again, self.clock.has_time
         )
+
+    def _excuse(self, entry: Entry) -> None:
+        """Turns the failure of an entry that stays in the search into a warning."""
+        self.warnings.append(f"a measurement of {entry.name} failed: {entry.error}")
+        entry.error = None
 
     def _measure(self, entry: Entry) -> None:
         self._say(f"measuring {entry.name}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -111,12 +110,15 @@ def tune(
         warnings.append(f"the winner was not compared with the original, on which {error}")
     if best.target is None and keywords.get("max_rank"):
         warnings.append("the original won, so its ranks were not lowered")
+    if best.report:
+        warnings += [*best.report.warnings, *best.report.risks]
     report = TuneReport(
         best.name,
         tuple(entry.candidate() for entry in search.entries),
         stopped,
         checked=check and best.target is not None,
-        warnings=(*warnings, *best.risks),
+        warnings=(*dict.fromkeys(search.warnings), *warnings),
+        interface=best.report.interface if best.report else (),
     )
     settings = best.target and _with_limits(best.target, keywords)
     return Tuned(best.draft, model, report, settings, best.file)
@@ -135,7 +137,7 @@ def _with_limits(target: Target, keywords: dict[str, Any]) -> Target:
 def _original(loaded: Loaded, keywords: dict[str, Any]) -> Entry:
     if interface := {name: keywords[name] for name in _INTERFACE if keywords.get(name)}:
         result = optimize(loaded, exclude="*", **interface)
-        return Entry(ORIGINAL, None, result._draft, result.report.after.transposes)
+        return Entry(ORIGINAL, None, result._draft, result.report.after.transposes, result.report)
     draft = draft_unchanged(loaded)
     return Entry(ORIGINAL, None, draft, count_transposes(loaded), file=_whole_file(loaded))
 
@@ -143,15 +145,11 @@ def _original(loaded: Loaded, keywords: dict[str, Any]) -> Entry:
 def _whole_file(loaded: Loaded) -> Path | None:
     """The file that the model was read from, if that is binary and holds all of it."""
     folder = loaded.folder
-    if (
-        not isinstance(folder, Folder)
-        or folder.data_files
-        or not os.path.isfile(folder.model_file or "")
-    ):
+    path = folder.model_file if isinstance(folder, Folder) and not folder.data_files else None
+    if path is None or not path.is_file():
         return None
-    assert folder.model_file is not None
-    with folder.model_file.open("rb") as file:
-        return None if formats.text_form(file.read(formats.HEAD)) else folder.model_file
+    with path.open("rb") as file:
+        return None if formats.text_form(file.read(formats.HEAD)) else path
 
 
 def _winner(
