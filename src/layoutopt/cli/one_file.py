@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from layoutopt.cli import arguments, check, terminal
 
 if TYPE_CHECKING:
+    from layoutopt.files.folder import Folder
     from layoutopt.files.load import Loaded
     from layoutopt.report import Report
 
@@ -37,7 +38,7 @@ def optimize_file(
 ) -> Done:
     """Prints nothing but progress. Unless quiet, it also tries what another flag would do.
 
-    Only a file that is `alone` must have every dim that ``--dim`` names.
+    A file that is `alone` must have every dim of ``--dim``. Any other needs ``args.others``.
     """
     from layoutopt.files.atomic import write_bytes
     from layoutopt.files.load import load
@@ -48,6 +49,8 @@ def optimize_file(
     with terminal.progress(not args.quiet) as say:
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
+        if not alone:
+            cast("Folder", original.folder).others = args.others
         if output is not None:
             check_destination(output, original.folder)
         arguments.check_distinct(args, path, output, ("--report", args.report))

@@ -70,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
 
         return batch.run(args, [path, *args.paths], keywords)
     output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
+    if output and args.output is None and path != "-" and arguments.is_same(output, path):
+        raise OptionError(f"{output} is the input under another name; name the output with -o")
     done = optimize_file(args, path, output, keywords, alone=True)
     with terminal.clear_of(output):
         _show(args, done)

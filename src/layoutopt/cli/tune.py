@@ -3,7 +3,7 @@
 import argparse
 
 from layoutopt.cli import arguments, terminal
-from layoutopt.errors import RunError
+from layoutopt.errors import OptionError, RunError
 
 _EPILOG = """\
 It tries the original, each built-in target, and then single changes to the best so far.
@@ -76,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
 
     output, original = arguments.output_path(args.output, path, "opt"), load(path, lazy=True)
     check_destination(output, original.folder)
+    if args.output is None and path != "-" and arguments.is_same(output, path):
+        raise OptionError(f"{output} is the input under another name; name the output with -o")
     arguments.check_distinct(args, path, output, ("--save-target", args.save_target))
     if args.save_target:
         check_destination(args.save_target, original.folder)

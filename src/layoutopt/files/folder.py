@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -77,6 +77,8 @@ class Folder(_Path):
 
     model_file: Path | None = None
     """None if the model came from a stream."""
+    others: Collection[str] = ()
+    """The real paths of the files that other models of the same run read or write."""
 
     @cached_property
     def held(self) -> list[Payload]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -60,6 +61,18 @@ def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
         raise ModelError(f"cannot read {name}: {error.strerror or error}") from error
     except ModelError as error:
         raise ModelError(f"cannot use {name}: {error}") from error
+
+
+def files_of(path: Path) -> frozenset[str]:
+    """The real paths of a model file and of the data files that it names. No weight is read."""
+    names = {path.name}
+    with suppress(OSError, ValueError, ModelError):  # `load` says what is wrong with the model
+        if path.is_file():
+            proto = _parse(np.memmap(path, mode="r").data, Folder(), lazy=True)
+            entries = (entry for tensor in tensors(proto) for entry in tensor.external_data)
+            names |= {str(entry.value) for entry in entries if entry.key == "location"}
+    usable = (os.path.normpath(name) for name in names if "\0" not in name)
+    return frozenset(os.path.realpath(path.parent / name) for name in usable)
 
 
 def _load(source: str | os.PathLike[str], lazy: bool) -> Loaded:

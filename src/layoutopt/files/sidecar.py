@@ -62,22 +62,27 @@ def save_with_data(
     with output.stage() as data:
         _write_data(data.file, external)
         data.finish()
-        if not os.path.lexists(usual):
+        is_free = os.path.realpath(usual) not in output.source.others
+        if is_free and not os.path.lexists(usual):
             return publish(usual, data)
-        if not usual.is_symlink() and filecmp.cmp(usual, data.path, shallow=False):
+        if is_free and not usual.is_symlink() and filecmp.cmp(usual, data.path, shallow=False):
             return publish(usual)
-        if output.in_place or output.source.data_file_at(usual) or _is_needed(usual, output.path):
+        if output.in_place or output.source.data_file_at(usual) or _is_needed(usual, output):
             # Named by its contents, it can replace only a file of the very same bytes.
             named = output.data_path(_digest(data.path))
             output.source.pin(named)
             return publish(named, data)
         interim = publish(output.data_path(os.urandom(_TAG_LENGTH).hex()), data)
     # The old output is gone now, which frees the usual name.
+    scratch = scratch_name(output.path)
     try:
-        _link_over(interim, usual, scratch_name(output.path))
+        os.link(interim, scratch)
+        os.replace(scratch, usual)
         return publish(usual)
     except OSError:  # such as a file system with no hard links; the output is whole as it is
         return interim
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def remove_unused_data(output: Output, current: Path | None) -> None:
@@ -87,7 +92,7 @@ def remove_unused_data(output: Output, current: Path | None) -> None:
         for name in filter(tagged.fullmatch, os.listdir(output.path.parent)):
             path = output.path.with_name(name)
             inputs_own = not output.in_place and output.source.data_file_at(path)
-            if path != current and not inputs_own and not _is_needed(path, output.path):
+            if path != current and not inputs_own and not _is_needed(path, output):
                 output.source.pin(path)
                 path.unlink()
 
@@ -143,26 +148,19 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _link_over(path: Path, name: Path, scratch: Path) -> None:
-    os.link(path, scratch)
-    try:
-        os.replace(scratch, name)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def _is_needed(data: Path, replaced: Path) -> bool:
-    """Whether a model in the folder, other than `replaced`, may use `data`. In doubt, it may."""
-    name, real = os.fsencode(data.name), os.path.realpath(replaced)
+def _is_needed(data: Path, output: Output) -> bool:
+    """Whether the run, or a model in the folder other than `output`, may use `data`."""
+    source = output.source
+    if os.path.realpath(data) in (*source.others, os.path.realpath(source.model_file or "")):
+        return True
+    name, replaced = os.fsencode(data.name), output.path.parent.resolve() / output.path.name
     # The name ends a location: after its length in the binary form, or a quote or a slash.
     length = bytes([len(name)] if len(name) < 0x80 else [len(name) >> 7])
     spellings = [before + name for before in (length, b'"', b"/")]
     try:
-        return any(
-            _may_be_model(path) and os.path.realpath(path) != real and _holds(path, spellings)
-            for path in data.parent.iterdir()
-        )
-    except OSError:
+        models = filter(_may_be_model, replaced.parent.iterdir())
+        return any(replaced not in (m, m.resolve()) and _holds(m, spellings) for m in models)
+    except OSError:  # in doubt, it may
         return True
 
 
