@@ -1,7 +1,7 @@
 """Walks every scope in running order, through branches, loops and function calls."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import onnx
 
@@ -30,6 +30,9 @@ from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.ranks import Ranks
 
+Visit = Callable[[Graph], None]
+"""Sees each scope once it is inferred: a function, for each kind of call."""
+
 _NO_TYPE: Type = (0, None)
 
 _SCALARS: dict[str, Type] = {
@@ -47,14 +50,16 @@ _VISITS_PER_NODE = 20
 """Loops and calls visit a body more than once. Past this average, their outputs go unknown."""
 
 
-def infer_shapes(model: Model, options: Options | None = None, *, again: bool = False) -> None:
+def infer_shapes(
+    model: Model, options: Options | None = None, *, again: bool = False, visit: Visit | None = None
+) -> None:
     """Sets `dtype`, `shape` and `data` on every value, as far as they can be proven.
 
     Only the graph inputs' declared types are believed: `value_info` is often stale. With
     `again`, the inputs are as at the last inference, so what was static then is not redone.
     """
     for _ in range(_MAX_PASSES):
-        inference = _Inference(model, options or Options())
+        inference = _Inference(model, options or Options(), visit)
         read_inputs(model)
         for value in model.graph.inputs:
             value.data = values.unknown_data(value)
@@ -80,8 +85,8 @@ def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
 
 
 class _Inference:
-    def __init__(self, model: Model, options: Options) -> None:
-        self.model, self.custom = model, described(options)
+    def __init__(self, model: Model, options: Options, visit: Visit | None) -> None:
+        self.model, self.custom, self.visit = model, described(options), visit
         self.budget = values.FoldingBudget(model.largest_folded)
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
@@ -127,6 +132,8 @@ class _Inference:
         if facts.bound:
             for value in (*graph.values(), *(inner for _, inner in graph.captures)):
                 facts.apply(value)
+        if self.visit:
+            self.visit(graph)
         return facts
 
     def enter(self, body: Graph, types: Sequence[Type], node: Node | None = None) -> list[Type]:
