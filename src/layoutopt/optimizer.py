@@ -8,25 +8,21 @@ from dataclasses import replace
 import onnx
 
 from layoutopt.driver import Outcome, Progress
-from layoutopt.errors import InternalError, LayoutoptError
+from layoutopt.errors import InternalError, LayoutoptError, OptionError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.interface.branches import empty_dead_branches
-from layoutopt.interface.inputs import (
-    InputShapes,
-    declare_static_outputs,
-    make_initializers_constant,
-    pin_input_shapes,
-)
+from layoutopt.interface.branches import mend_bodies
+from layoutopt.interface.inputs import InputShapes, narrow_inputs
 from layoutopt.interface.layouts import change_layouts
 from layoutopt.interface.opset import with_opset
-from layoutopt.interface.stale import fails_inference, misinferred, seal_for_stale_outputs
+from layoutopt.interface.record import note_flags
+from layoutopt.interface.stale import inference_doubt, new_complaint, seal_for_stale_outputs
 from layoutopt.ir.copying import release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.options import AxisRule, Names, listed, settle, unmatched
-from layoutopt.report import InterfaceChange, Report
-from layoutopt.reporting import Start, report_on, unchanged_report
+from layoutopt.report import Report
+from layoutopt.reporting import Start, measure, report_on, unchanged_report
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
@@ -35,8 +31,6 @@ from layoutopt.strategy import improve
 from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
-
-_BRANCH_MISFIT = "a branch or body does not fit the sizes given"
 
 
 class Result(ModelOutput):
@@ -90,7 +84,7 @@ def optimize(
         freeze_initializers: Makes constants of the initializers that are also inputs.
         input_shape: For an input, or a glob of several, its fixed dims. None leaves one free.
         dim: For the name of a dynamic dim, the size to fix it at in every input.
-        opset: Raises the model to this opset first, with onnx's version converter.
+        opset: Raises the model to this opset first, if it then gives the same results.
         include, exclude: The nodes that may change, by scope prefix or glob.
         exclude_op: The op types that keep their layout.
         keep: The inner tensors that keep their name and layout.
@@ -117,56 +111,56 @@ def optimize(
         elementwise=elementwise,
         rules=rules,
     )
+    layouts = _tensors(channels_first), _tensors(channels_last), permute or None
     say = progress or (lambda line: None)
     say("reading the model")
-    loaded = given = load(model, lazy=True)
-    if opset is not None:
-        loaded = with_opset(loaded, opset)
+    given = load(model, lazy=True)
     try:
+        loaded = given if opset is None else with_opset(given, opset)
         graph = import_model(loaded)
         if reason := reason_to_leave(graph):
+            if loaded is not given or any((freeze_initializers, input_shape, dim, *layouts)):
+                raise OptionError(f"the flags cannot be honoured: {reason}")
             infer_shapes(graph)
             return Result(draft_unchanged(given), unchanged_report(graph, reason), model)
         warnings = unmatched(options, graph)
-        edited = freeze_initializers and make_initializers_constant(graph)
-        if input_shape or dim:
-            pin_input_shapes(graph, input_shape, dim)
+
         say("inferring shapes")
-        infer_shapes(graph, options)
-        if input_shape or dim:
-            declare_static_outputs(graph)
-            warnings += ["the model cannot run at the sizes given"] * bool(graph.graph.fails)
-        pins_bodies = (input_shape or dim) and not graph.graph.fails and len([*graph.scopes()]) > 1
+        narrowed = narrow_inputs(graph, options, freeze_initializers, input_shape, dim)
         check_invariants(graph, "import")
         start = Start.of(graph, options, for_target=target is not None)
-        if emptied := bool(pins_bodies) and empty_dead_branches(graph):
+        inlined, unfit = mend_bodies(graph, options, narrowed)
+        changes, notes = change_layouts(graph, *layouts) if any(layouts) else ([], [])
+        warnings += notes
+        check_invariants(graph, "interface")
+        if changes:
             infer_shapes(graph, options)
-        changes: list[InterfaceChange] = []
-        if channels_first or channels_last or permute:
-            first, last = _tensors(channels_first), _tensors(channels_last)
-            changes, notes = change_layouts(graph, first, last, permute)
-            warnings += notes
-            check_invariants(graph, "interface")
-            infer_shapes(graph, options)
-        edited = bool(edited or input_shape or dim or changes)
+        if changes or dim:
+            note_flags(graph, input_shape=input_shape, dim=dim, layouts=layouts)
+        edited = loaded is not given or narrowed or bool(changes)
+        plain = export_model(graph) if edited else draft_unchanged(given)
+        if edited and (complaint := new_complaint(plain, given)):
+            raise OptionError(f"with these flags the model would not load: {complaint}")
+        counts = measure(graph) if edited else start.counts
+
+        def unplanned(reason: str) -> Result:
+            why = (*warnings, f"{reason}, so the layouts within the model are unchanged")
+            report = Report(start.counts, counts, False, start.nominal, warnings=why)
+            return Result(plain, replace(report, interface=tuple(changes), changed=edited), model)
+
+        if unfit:
+            return unplanned(f"{unfit} does not fit its data")
         stale = seal_for_stale_outputs(graph)
-        price = None if changes or stale or pins_bodies else start.price
+        price = None if changes or stale or inlined else start.price
         outcome = improve(Outcome(graph, executed=price), options, say)
-        report = report_on(outcome, start, options, changes, warnings, emptied=emptied)
-        draft = export_model(outcome.model) if outcome.rounds or edited else draft_unchanged(loaded)
-        doubt = _BRANCH_MISFIT if pins_bodies else stale or misinferred(outcome.model)
+        changed = edited or bool(outcome.rounds)
+        report = report_on(outcome, start, options, changes, warnings, emptied=inlined and changed)
+        draft = export_model(outcome.model) if outcome.rounds else plain
+        doubt = stale or inference_doubt(outcome.model)
         release(outcome.model)
-        if doubt and fails_inference(draft, loaded):
-            if edited:
-                warning = f"{doubt}, so a runtime may refuse to load the model"
-                report = replace(report, warnings=(*report.warnings, warning))
-            else:
-                why = (f"{doubt}, so the model is unchanged",)
-                report = Report(start.counts, start.counts, False, start.nominal, warnings=why)
-                draft = draft_unchanged(loaded)
-        return Result(
-            draft, replace(report, changed=report.changed or edited or loaded is not given), model
-        )
+        if outcome.rounds and doubt and new_complaint(draft, given):
+            return unplanned(doubt)
+        return Result(draft, replace(report, changed=changed), model)
     except (LayoutoptError, MemoryError):
         raise
     except Exception as error:

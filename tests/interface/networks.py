@@ -40,10 +40,11 @@ def noise(*shape):
     return np.random.default_rng(1).normal(size=shape).astype(np.float32)
 
 
-def run(model, **feeds):
+def run(model, optimizes=False, **feeds):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 

@@ -92,46 +92,30 @@ def test_names_and_globs_that_do_not_fit(keywords, message):
         optimize(cached(), **keywords)
 
 
-def test_sizes_at_which_the_model_cannot_run_get_a_warning():
-    report = optimize(two_inputs(), dim={"n": 2}, input_shape={"b": [5, 1, 3]}).report
-    assert report.warnings == ("the model cannot run at the sizes given",)
+def test_sizes_at_which_the_model_cannot_run_are_refused():
+    with pytest.raises(OptionError, match="Add node 'y' cannot run at the sizes given"):
+        optimize(two_inputs(), dim={"n": 2}, input_shape={"b": [5, 1, 3]})
 
 
-@pytest.mark.parametrize(("size", "fits"), [(2, True), (5, False)])
-def test_sizes_that_a_branch_cannot_take_get_a_warning(size, fits):
-    """The original runs at any size while that branch is not taken. Pinned, it does not load."""
+def test_a_size_that_an_inputs_default_does_not_have_is_refused():
+    model = parse("(float[n,2] x, float[n,2] w) => (float[n,2] y) { y = Add(x, w) }", w=(1, 2))
+    with pytest.raises(OptionError, match="would not load"):
+        optimize(model, dim={"n": 3})
+
+
+def test_a_dim_of_minus_one_is_no_size():
     model = parse(
-        """(float[n,3] x, bool c) => (float[n,3] y) { y = If(c) <
-        then_branch = any_size () => (float[n,3] r) { r = Relu(x) },
-        else_branch = two_rows () => (float[n,3] s) {
-            k = Constant <value = float[2,3] {1, 2, 3, 4, 5, 6}> () s = Add(x, k) }> }"""
+        """(float[-1,3] x, float[-1,3] b) => (float[-1,3] y) <float[-1,3] r, float[-1,3] s>
+        { r = Relu(x) s = Neg(b) y = Add(r, s) }"""
     )
-    warnings = optimize(model, dim={"n": size}).report.warnings
-    assert ["a branch or body does not fit" in each for each in warnings] == [True] * (not fits)
+    after, x = optimize(model, input_shape={"x": (4, 3)}).model, noise(4, 3)
+    assert [info.name for info in after.graph.value_info] == ["s"]
+    assert_allclose(run(after, x=x, b=x)[0], run(model, x=x, b=x)[0])
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_branch_that_the_sizes_rule_out_need_not_fit_them(size):
-    """PyTorch writes this for `squeeze(0)`."""
-    model = parse(
-        """(float[n,3,5] x) => (float[] y) <int64[1] zero = {0}, int64[1] one = {1}> {
-        shape = Shape(x) rows = Gather(shape, zero) single = Equal(rows, one)
-        y = If(single) <
-        then_branch = squeezed () => (float[3,5] r) { r = Squeeze(x, zero) },
-        else_branch = whole () => (float[n,3,5] s) { s = Neg(x) }> }"""
-    )
-    result, x = optimize(model, dim={"n": size}), noise(size, 3, 5)
-    assert run(result.model, x=x)[0].tolist() == run(model, x=x)[0].tolist()
-    assert not result.report.warnings
-
-
-def test_the_report_counts_nothing_in_a_branch_that_was_emptied():
-    model = parse(
-        """(float[n,3,5] x) => (float[] y) <int64[1] zero = {0}, bool single = {0}> {
-        y = If(single) <
-        then_branch = squeezed () => (float[5,3] t) { r = Squeeze(x, zero) t = Transpose(r) },
-        else_branch = whole () => (float[n,3,5] s) { s = Neg(x) }> }"""
-    )
-    result = optimize(model, dim={"n": 2})
-    assert (result.report.before.transposes, result.report.after.transposes) == (1, 0)
-    assert count_transposes(result.model) == 0
+@pytest.mark.parametrize("flags", [{"dim": {"n": 2}}, {"permute": {"x": (1, 2, 0)}}, {"opset": 19}])
+def test_a_flag_is_refused_for_a_model_that_must_stay_as_it_is(flags):
+    model = two_inputs()
+    model.training_info.add()
+    with pytest.raises(OptionError, match="training steps"):
+        optimize(model, **flags)

@@ -164,6 +164,23 @@ def test_value_info_for_a_changed_output_does_not_go_stale():
     assert all(dims(info) == declared.get(info.name, dims(info)) for info in new.graph.value_info)
 
 
+def test_a_repeated_declaration_follows_an_output_whose_sizes_are_unknown():
+    model = parse(
+        """(float[n,h,w,3] x) => (float[n,u,v,3] y) <float[n,u,v,3] y> {
+        t = Transpose<perm=[0,3,1,2]>(x) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(t)
+        y = Transpose<perm=[0,2,3,1]>(p) }"""
+    )
+    graph = optimize(model, channels_first=True).model.graph
+    assert [dims(info) for info in graph.value_info if info.name == "y"] == [["n", 3, "u", "v"]]
+
+
+def test_an_output_that_is_declared_wrongly_is_declared_anew_when_it_turns():
+    model = parse("(float[2,3,4] x) => (float[5,6] y) { y = Relu(x) }")
+    model.graph.output[0].doc_string = "scores"
+    (info,) = optimize(model, permute={"y": (1, 2, 0)}).model.graph.output
+    assert (dims(info), info.doc_string) == ([3, 4, 2], "scores")
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

@@ -1,49 +1,95 @@
-"""Branches that pinned sizes rule out.
+"""Bodies that do not fit their data, with which a model does not load, whether they run or not.
 
-For `squeeze` on a dynamic axis, PyTorch writes an If that squeezes only a size of 1. Once that axis
-is pinned at another size, onnxruntime refuses the model for a branch that it would never take.
+For `squeeze` on a dynamic axis, PyTorch writes an If that squeezes only a size of 1. Once a pinned
+dim or a folded shape shows another size, onnxruntime refuses the model for that branch.
 """
 
-from dataclasses import replace
+from copy import copy
+from itertools import filterfalse
 
-import numpy as np
-from onnx import TensorProto, helper
+import onnx
 
-from layoutopt.files.weights import ArrayWeight
-from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.errors import OptionError
+from layoutopt.ir.dims import static
+from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.ir.operands import taken_branch
+from layoutopt.options import Options
+from layoutopt.rewrite.builder import Builder
+from layoutopt.rewrite.cleanup import sweep
+from layoutopt.serde.sealing import annotated_names
+from layoutopt.shapes.declared import ask_onnx
+from layoutopt.shapes.infer import infer_shapes
 
 
-def empty_dead_branches(model: Model) -> bool:
-    """Empties each branch that is never taken and cannot run. Returns whether there was any."""
-    namer = Namer(value.name for scope in model.scopes() for value in scope.values())
-    found = False
-    for node in model.nodes():
-        taken = taken_branch(node) if node.op == "If" and not node.opaque else None
-        if taken and all(value.dtype for value in taken.outputs):
-            dead = [body for body in node.bodies if body is not taken and _fails(body)]
-            node.bodies = tuple(_emptied(b, taken, namer) if b in dead else b for b in node.bodies)
-            found = found or bool(dead)
-    return found
+def mend_bodies(model: Model, options: Options, narrowed: bool) -> tuple[bool, Node | None]:
+    """Drops the dead branches if one may keep the model from loading. Returns whether it did, and
+    a node that still does not fit. If the inputs were `narrowed`, such a node is an OptionError."""
+    if not narrowed and not (model.has_bodies and _misfit(model, options)):
+        return False, None
+    inlined = (narrowed or not options.holds_nodes) and _inline_branches(model, options)
+    node = _misfit(model, options)
+    if narrowed and (node or model.graph.fails):
+        raise OptionError(f"{node or 'the model'} cannot run at the sizes given")
+    return inlined, node
 
 
-def _fails(graph: Graph) -> bool:
-    return graph.fails or any(_fails(body) for node in graph.nodes for body in node.bodies)
+def _misfit(model: Model, options: Options) -> Node | None:
+    """A node that onnx would refuse, if a runtime's optimizer showed it all that is known here."""
+    found: list[Node] = []
+    infer_shapes(model, options, visit=lambda graph: found.extend(filterfalse(_fits, graph.nodes)))
+    return next(iter(found), None)
 
 
-def _emptied(body: Graph, taken: Graph, namer: Namer) -> Graph:
-    """Each result is a scalar 0 of its type. It is cast, as an old Constant holds only floats."""
-    zero = Value(namer.fresh("zero"), ArrayWeight(np.zeros((), np.float32), TensorProto.FLOAT))
-    nodes = [Node("Constant", "", [], [zero], body.opset, edits={"value": zero.weight})]
-    zero.producer = nodes[0]
-    outputs, types = [], []
-    for like in taken.outputs:
-        result = Value(namer.fresh("never"))
-        result.producer = Node("Cast", "", [zero], [result], body.opset, edits={"to": like.dtype})
-        nodes.append(result.producer)
-        outputs.append(result)
-        types.append(helper.make_tensor_value_info(result.name, like.dtype, None))
-    return replace(
-        body, outputs=outputs, output_types=types, nodes=nodes, initializers={}, captures=[]
-    )
+def _fits(node: Node) -> bool:
+    if node.op == "If" and node.opset < 11:  # until then, both branches must give one shape
+        shapes = ([static(value.shape) for value in body.outputs] for body in node.bodies)
+        return all(len({*pair} - {None}) <= 1 for pair in zip(*shapes))
+    if node.bodies or node.opaque or not node.inputs or not onnx.defs.has(node.op, node.opset):
+        return True
+    return ask_onnx(node.rewired(node.inputs, [v and Value(v.name) for v in node.outputs]))
+
+
+def _inline_branches(model: Model, options: Options) -> bool:
+    """Replaces each If whose condition is known by its branch. Returns whether there was any."""
+    taken = {n: taken_branch(n) for n in model.nodes() if n.op == "If" and not n.sealed}
+    if not any(taken.values()):
+        return False
+    names = [value.name for graph in model.scopes() for value in graph.values()]
+    namer = Namer([*names, *(node.name for node in model.nodes())])
+    kept = options.keep | annotated_names(model)
+    for graph in reversed([*model.scopes()]):  # a branch is done before it is inlined
+        stores = isinstance(graph.proto, onnx.GraphProto) and model.proto.ir_version > 3
+        builder, old = Builder(graph, namer, takes_initializers=stores), copy(graph)
+        for node in graph.nodes:
+            if body := taken.get(node):
+                _inline(node, body, builder)
+            else:
+                builder.append(node)
+        graph.nodes, graph.initializers = builder.nodes, builder.initializers
+        for node in graph.nodes:
+            for value in filter(None, node.outputs):
+                value.producer = node
+        sweep(graph, old, (value for value in graph.values() if value.name in kept))
+    infer_shapes(model, options)
+    _inline_branches(model, options)  # what a branch proved can settle another condition
+    return True
+
+
+def _inline(node: Node, body: Graph, builder: Builder) -> None:
+    for value in body.values():  # another body may have the same names
+        value.name = builder.namer.fresh(value.name)
+    results = [(inner, result) for inner, result in zip(body.outputs, node.outputs) if result]
+    outside = {inner: result for inner, result in results if inner.producer and not inner.weight}
+    outside |= {inner: outer for outer, inner in body.captures}
+    outside |= {v: builder.store(v.name, weight) for v, weight in body.initializers.items()}
+    for each in body.nodes:
+        each.name = each.name and builder.namer.fresh(each.name)
+        for operands in (each.inputs, each.outputs):
+            operands[:] = [value and outside.get(value, value) for value in operands]
+        for nested in each.bodies:
+            nested.captures = [Capture(outside.get(a, a), b) for a, b in nested.captures]
+        builder.append(each)
+    for inner, result in results:
+        if outside.get(inner) is not result:
+            builder.add("Identity", [outside.get(inner, inner)], result)

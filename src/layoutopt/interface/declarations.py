@@ -1,6 +1,7 @@
 """Reads and rewrites the declarations of graph inputs and outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from copy import deepcopy
 
 import onnx
 
@@ -25,8 +26,7 @@ def declared_shape(info: onnx.ValueInfoProto) -> DeclaredShape | None:
 
 def with_shape(info: onnx.ValueInfoProto, shape: DeclaredShape) -> onnx.ValueInfoProto:
     """A copy of `info` that declares `shape`. A dim of None stays as it was."""
-    copy = onnx.ValueInfoProto()
-    copy.CopyFrom(info)
+    copy = deepcopy(info)
     declared = copy.type.tensor_type.shape
     declared.SetInParent()
     for axis, size in enumerate(shape):
@@ -40,8 +40,7 @@ def with_shape(info: onnx.ValueInfoProto, shape: DeclaredShape) -> onnx.ValueInf
 
 def transposed(info: onnx.ValueInfoProto, perm: Sequence[int]) -> onnx.ValueInfoProto:
     """A copy of `info` with its dims permuted, their names and denotations included."""
-    copy = onnx.ValueInfoProto()
-    copy.CopyFrom(info)
+    copy = deepcopy(info)
     for dim, axis in zip(copy.type.tensor_type.shape.dim, perm):
         dim.CopyFrom(info.type.tensor_type.shape.dim[axis])
     return copy

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 
 import onnx
-from onnx import helper
 
 from layoutopt.errors import OptionError
 from layoutopt.interface.declarations import (
@@ -15,8 +14,11 @@ from layoutopt.interface.declarations import (
     require_sequences,
     with_shape,
 )
+from layoutopt.interface.record import was_made_by
 from layoutopt.ir.model import Model
+from layoutopt.options import Options
 from layoutopt.serde.exporter import contradicts
+from layoutopt.shapes.infer import infer_shapes
 from layoutopt.util.text import shape_text
 
 _LARGEST_DIM = 2**63 - 1
@@ -24,12 +26,11 @@ _LARGEST_DIM = 2**63 - 1
 
 InputShapes = Mapping[str, Sequence[int | None]]
 """For an input's name or a glob, a size for each axis. None leaves that axis as it is."""
+Dims = Mapping[str, int]
 
 
 def requested_shapes(
-    inputs: Sequence[onnx.ValueInfoProto],
-    shapes: InputShapes | None,
-    dims: Mapping[str, int] | None = None,
+    inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes | None, dims: Dims | None = None
 ) -> dict[str, tuple[int | None, ...]]:
     """The sizes that ``--input-shape`` and ``--dim`` ask for, by input.
 
@@ -67,7 +68,7 @@ def requested_shapes(
     return found
 
 
-def _checked_dims(dims: Mapping[str, int] | None, names: list[str]) -> dict[str, int]:
+def _checked_dims(dims: Dims | None, names: list[str]) -> dict[str, int]:
     if not isinstance(dims, Mapping | None) or not all(map(_is_size, (dims or {}).values())):
         raise OptionError(f"dim must map each name to a size, not {dims!r}")
     require_names(dims or (), names, "dim")
@@ -79,18 +80,16 @@ def _is_size(size: object) -> bool:
 
 
 def pinned(
-    inputs: Sequence[onnx.ValueInfoProto],
-    shapes: InputShapes | None,
-    dims: Mapping[str, int] | None = None,
+    inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes | None, dims: Dims | None = None
 ) -> list[onnx.ValueInfoProto]:
     """`inputs`, declared with the `requested_shapes`."""
     wanted = requested_shapes(inputs, shapes, dims)
     return [with_shape(info, wanted[info.name]) if info.name in wanted else info for info in inputs]
 
 
-def pin_input_shapes(
-    model: Model, shapes: InputShapes | None, dims: Mapping[str, int] | None = None
-) -> None:
+def pin_input_shapes(model: Model, shapes: InputShapes | None, dims: Dims | None = None) -> None:
+    shapes = None if was_made_by(model, "input_shape", shapes) else shapes
+    dims = None if was_made_by(model, "dim", dims) else dims
     model.graph.input_types = pinned(model.graph.input_types, shapes, dims)
 
 
@@ -103,7 +102,8 @@ def declare_static_outputs(model: Model) -> None:
     for index, (value, info) in enumerate(zip(graph.outputs, graph.output_types)):
         if value.shape is not None and declared_shape(info) is not None:
             if contradicts(info, value):
-                info = helper.make_tensor_value_info(info.name, value.dtype, None, info.doc_string)
+                info = with_shape(info, ())  # a copy
+                info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.dtype, None))
             sizes = tuple(dim if isinstance(dim, int) else None for dim in value.shape)
             graph.output_types[index] = with_shape(info, sizes)
 
@@ -124,13 +124,26 @@ def _require_fit(info: onnx.ValueInfoProto, shape: Sequence[int | None]) -> None
             raise OptionError(f"{misfit}: axis {axis} is fixed at {dim}")
 
 
-def make_initializers_constant(model: Model) -> bool:
-    """Takes every initializer off the main graph's inputs. Returns whether there was any."""
+def make_initializers_constant(model: Model) -> None:
+    """Takes every initializer off the main graph's inputs."""
     graph = model.graph
-    frozen = [value for value in graph.inputs if value in graph.initializers]
-    for value in frozen:
-        value.weight = graph.initializers[value]
-    pairs = zip(graph.inputs, graph.input_types)
-    graph.input_types = [info for value, info in pairs if value.weight is None]
-    graph.inputs = [value for value in graph.inputs if value.weight is None]
-    return bool(frozen)
+    for value, weight in graph.initializers.items():
+        value.weight = weight
+    graph.input_types = [info for v, info in zip(graph.inputs, graph.input_types) if not v.weight]
+    graph.inputs = [value for value in graph.inputs if not value.weight]
+
+
+def narrow_inputs(
+    model: Model, options: Options, freeze: bool, shapes: InputShapes | None, dims: Dims | None
+) -> bool:
+    """Freezes and pins inputs, and infers shapes. Returns whether a declaration has changed."""
+    graph = model.graph
+    before = [*graph.input_types, *graph.output_types]
+    if freeze:
+        make_initializers_constant(model)
+    if shapes or dims:
+        pin_input_shapes(model, shapes, dims)
+    infer_shapes(model, options)
+    if shapes or dims:
+        declare_static_outputs(model)
+    return before != [*graph.input_types, *graph.output_types]

@@ -4,7 +4,7 @@ A changed tensor keeps its name, and a Transpose joins it to the graph. The pass
 """
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 
@@ -17,22 +17,21 @@ from layoutopt.interface.declarations import (
     require_sequences,
     transposed,
 )
-from layoutopt.interface.record import is_perm, record
+from layoutopt.interface.inputs import declare_static_outputs
+from layoutopt.interface.record import is_perm, record, was_made_by
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, Perm, inverse, moved
 from layoutopt.report import InterfaceChange
-from layoutopt.serde.exporter import dim_name
+from layoutopt.serde.exporter import contradicts, dim_name
 from layoutopt.util.text import some_of
 
-Wanted = bool | Iterable[str] | None
+Wanted = bool | tuple[str, ...]
 """True for every image-like input and output, or their names."""
+Perms = Mapping[str, Sequence[int]]
 
 
 def change_layouts(
-    model: Model,
-    channels_first: Wanted,
-    channels_last: Wanted,
-    permute: Mapping[str, Sequence[int]] | None,
+    model: Model, channels_first: Wanted, channels_last: Wanted, permute: Perms | None
 ) -> tuple[list[InterfaceChange], list[str]]:
     """Transposes inputs and outputs of the main graph. Returns the changes, and warnings.
 
@@ -40,21 +39,28 @@ def change_layouts(
     perm that does not fit, or a named tensor whose present layout cannot be told.
     """
     graph = model.graph
-    perms, warnings = _choose_perms(graph, channels_first, channels_last, permute or {})
+    values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    if was_made_by(model, "layouts", (channels_first, channels_last, permute)):
+        return [], [
+            "the model was made by this --permute, so it is left as it is"
+        ] if permute else []
+    perms, warnings = _choose_perms(graph, values, channels_first, channels_last, permute or {})
     if not perms:
         return [], warnings
     record(model, perms)
+    if any(map(contradicts, graph.output_types, graph.outputs)):
+        declare_static_outputs(model)
     changes = [
         _describe(value, info, role, perms[value.name])
-        for role, values, infos in (
+        for role, ends, infos in (
             ("input", graph.inputs, graph.input_types),
             ("output", graph.outputs, graph.output_types),
         )
-        for value, info in dict(zip(values, infos)).items()
+        for value, info in dict(zip(ends, infos)).items()
         if value.name in perms
     ]
     namer = Namer(value.name for scope in model.scopes() for value in scope.values())
-    for name, value in _interface(graph).items():
+    for name, value in values.items():
         if name in perms:
             _transpose_interface(graph, value, perms[name], namer)
     for infos in (graph.input_types, graph.output_types):
@@ -62,19 +68,15 @@ def change_layouts(
     return changes, warnings
 
 
-def _interface(graph: Graph) -> dict[str, Value]:
-    return {value.name: value for value in (*graph.inputs, *graph.outputs)}
-
-
 def _choose_perms(
-    graph: Graph, first: Wanted, last: Wanted, permute: Mapping[str, Sequence[int]]
+    graph: Graph, values: dict[str, Value], first: Wanted, last: Wanted, permute: Perms
 ) -> tuple[dict[str, Perm], list[str]]:
     if first is True and last is True:
         raise OptionError("--channels-first and --channels-last cannot both apply to every tensor")
     require_sequences(permute, "permute")
-    values = _interface(graph)
-    to_first = {**dict.fromkeys(_names(first), True), **dict.fromkeys(_names(last), False)}
-    named = [*_names(first), *_names(last), *permute]
+    firsts, lasts = (dict.fromkeys(() if isinstance(w, bool) else w) for w in (first, last))
+    to_first = {**dict.fromkeys(firsts, True), **dict.fromkeys(lasts, False)}
+    named = [*firsts, *lasts, *permute]
     require_names(named, values, "input or output")
     if twice := [name for name in named if named.count(name) > 1]:
         raise OptionError(f"two layouts are asked for {twice[0]!r}")
@@ -129,12 +131,6 @@ def _obstacle(graph: Graph, value: Value) -> str | None:
     if f"tensor({name})" not in onnx.defs.get_schema("Transpose", graph.opset).inputs[0].types:
         return f"at opset {graph.opset}, Transpose does not take {name}"
     return None
-
-
-def _names(wanted: Wanted) -> list[str]:
-    if wanted is None or isinstance(wanted, bool):
-        return []
-    return [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
 
 
 def _ranks(graph: Graph) -> dict[str, int | None]:

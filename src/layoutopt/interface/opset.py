@@ -1,134 +1,160 @@
-"""``--opset``: raises a model's opset, so that newer ops can be used."""
+"""``--opset``: raises a model's opset, so that newer ops can be used.
 
-import onnx.version_converter
-from onnx import helper
+onnx's version converter sees one node at a time. Given a whole model, it drops functions and
+metadata, and hides outer names in bodies. What is said of onnxruntime holds for its release 1.32.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import lru_cache
+
+import onnx
+from onnx import TensorProto, helper
+from onnx.version_converter import ConvertError, convert_version
 
 from layoutopt.errors import OptionError
 from layoutopt.files.load import Loaded
-from layoutopt.files.walk import contents
-from layoutopt.ir.model import Node
+from layoutopt.ir.dims import static
+from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.names import Namer
 from layoutopt.ir.operands import operand
-from layoutopt.serde.importer import graph_attributes, import_model, standard_opset
+from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opset
 from layoutopt.shapes.infer import infer_shapes
 
-_FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
-_WITHOUT_KERNELS = (
-    *("GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike"),
-    *("RandomUniform", "RandomUniformLike", "RoiAlign"),
-)
-"""onnxruntime 1.32 runs these only below opset 22."""
+NEWEST_LOADED = 28  # onnxruntime refuses any model of a later opset
+WITHOUT_KERNEL_FROM = {
+    **dict.fromkeys(["Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"], 22),
+    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], 22),
+    **dict.fromkeys(["Attention", "Swish"], 25),  # spelled out, Attention differs on a masked row
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "ReduceLogSum", "ReduceLogSumExp"], 28),
+    **dict.fromkeys(["Optional", "OptionalGetElement", "OptionalHasElement"], 28),
+}
+_ACTIVATIONS = {"Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Selu"}
+_ACTIVATIONS |= {"Softplus", "Softsign", "ThresholdedRelu"}
 
 
 def with_opset(loaded: Loaded, opset: int) -> Loaded:
-    """Raises OptionError if the model cannot be converted."""
-    own, newest = standard_opset(loaded.proto), onnx.defs.onnx_opset_version()
-    if type(opset) is not int or not own <= opset <= newest:
+    """`loaded` itself if it has that opset. Raises OptionError if it cannot be converted."""
+    own = standard_opset(loaded.proto)
+    top = max(own, min(onnx.defs.onnx_opset_version(), NEWEST_LOADED))
+    if type(opset) is not int or not own <= opset <= top:
         raise OptionError(
-            f"the opset must lie between the model's, {own}, and {newest}, not {opset!r}"
+            f"the opset must lie between the model's, {own}, and {top}, not {opset!r}"
         )
     if opset == own:
         return loaded
-    if loaded.proto.functions or loaded.proto.graph.sparse_initializer:
-        raise OptionError("onnx cannot raise the opset of a model with functions or sparse weights")
-    source = _prepared(loaded, own, opset)
+    proto = deepcopy(loaded.proto)
+    if own < OLDEST_OPSET:  # only onnx knows the shapes that such old ops need
+        proto = _convert.__wrapped__(proto.SerializeToString(), min(opset, OLDEST_OPSET))
+    model = import_model(Loaded(proto, loaded.folder))
+    infer_shapes(model)
+    namer = Namer(value.name for graph in model.scopes() for value in graph.values())
+    for graph in reversed([*model.scopes()]):  # a body is copied with the node that holds it
+        users = {v: {n.op for n in nodes} for v, nodes in readers_of(graph.nodes).items()}
+        users |= {value: {"output"} for value in graph.outputs}
+        for node in graph.nodes:
+            for first, why in _limits(node, users, opset):
+                if node.opset < first <= opset:
+                    raise OptionError(f"{node} cannot be raised to opset {first}: {why}")
+        nodes = [new for node in graph.nodes for new in _converted(node, opset, namer)]
+        graph.proto.ClearField("node")
+        graph.proto.node.extend(nodes)
+        if isinstance(graph.proto, onnx.GraphProto) and opset > 8:
+            graph.proto.ClearField("input")  # from IR 4 on, a listed initializer is a mere default
+            graph.proto.input.extend(graph.input_types)
+    for owner in (proto, *proto.functions):
+        for entry in owner.opset_import:
+            if entry.domain in ("", "ai.onnx") and entry.version == standard_opset(owner):
+                entry.version = max(entry.version, opset)
+    needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+    proto.ir_version = max(proto.ir_version, needed)
+    return Loaded(proto, loaded.folder)
+
+
+def _limits(node: Node, users: dict[Value, set[str]], opset: int) -> Iterator[tuple[int, str]]:
+    """Each opset that breaks `node` though the converter does not object, and why."""
+    op, data = node.op, node.input(0) or Value("")
+    if op in WITHOUT_KERNEL_FROM:
+        yield WITHOUT_KERNEL_FROM[op], "onnxruntime has no kernel for it from there on"
+    elif op in _ACTIVATIONS and data.dtype == TensorProto.DOUBLE:
+        yield 19, "onnxruntime cannot run it on float64 from there on"
+    elif op == "Scan":
+        yield 9, "it would lose its batch axis"
+    elif op == "GroupNormalization":
+        yield 21, "it would need a scale for each channel, not for each group"
+    elif op == "Dropout" and node.output(1) in users:
+        yield 10 if node.opset < 10 else 12, "its mask would have another type or other values"
+    elif op in ("Clip", "Pad") and data.dtype != TensorProto.FLOAT:
+        yield 11, "onnx converts it only for float32"
+    elif op == "Resize" and node.opset == 10 and node.attribute("mode", "nearest") == "nearest":
+        scales = operand(node, 1).data
+        if scales is None or any(0 < scale < 1 and 1 / scale % 1 for scale in scales.tolist()):
+            yield 11, "it would pick other pixels, as onnxruntime rounds up where it shrinks"
+    elif op in ("Hardmax", "LogSoftmax", "Softmax") and opset == 13:
+        axis, shape = node.attribute("axis", 1), data.shape or ()
+        dims = shape[1:] if axis > 0 else shape  # the converter's Reshape misreads a 0 in these
+        if axis not in (-1, len(shape) - 1) and not (shape and static(dims) and all(dims)):
+            yield 13, "it would fail on an empty tensor, as it does not from opset 14 on"
+    elif op in ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+        source, after = data.producer, users.get(node.output(0) or data)
+        codes = source.input(0) if source and source.op == "DequantizeLinear" else None
+        if codes and codes.dtype == TensorProto.INT8 and after != {"QuantizeLinear"}:
+            yield 21, "onnxruntime's optimizer fails where it reads int8 data and gives floats"
+
+
+def _converted(node: Node, opset: int, namer: Namer) -> list[onnx.NodeProto]:
+    """The nodes that stand for `node` at `opset`. Its own proto is edited, and is among them."""
+    own = node.proto
+    assert own is not None
+    if node.bodies or "." in node.op or node.op.startswith("Constant") or node.opset >= opset:
+        return [own]
+    if node.opaque:
+        raise OptionError(f"onnx cannot raise {node}, which is unknown or depends on its caller")
+    raised = _convert(_alone(node).SerializeToString(), opset).graph
+    stored = [helper.make_node("Constant", [], [t.name], value=t) for t in raised.initializer]
+    steps = [*stored, *map(deepcopy, raised.node)]
+    main = next((step for step in steps if step.name == "main"), steps[-1])
+    names = {f"in{index}": name for index, name in enumerate(own.input)}
+    names |= {"": "", **dict(zip(steps[-1].output, own.output))}
+    for step in steps:
+        names |= {new: namer.fresh(node.label) for new in step.output if new not in names}
+        step.input[:], step.output[:] = map(names.get, step.input), map(names.get, step.output)
+    if steps[-1] is not main and opset > 13:  # the Reshape after a flattened Softmax
+        steps[-1].attribute.append(helper.make_attribute("allowzero", 1))
+    own.op_type = node.op if node.op == "Hardmax" else main.op_type
+    own.input[:], own.output[:] = main.input, main.output
+    attributes = {each.name: each for each in main.attribute}
+    if main.op_type == "Resize" and node.opset < 11 <= opset:  # onnx 1.19 forgets these
+        old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        attributes |= {name: helper.make_attribute(name, text) for name, text in old.items()}
+    docs = {each.name: each.doc_string or None for each in own.attribute}
+    own.ClearField("attribute")
+    for each in attributes.values():
+        own.attribute.add(doc_string=docs.get(each.name)).MergeFrom(each)
+    return [own if step is main else step for step in steps]
+
+
+def _alone(node: Node) -> onnx.ModelProto:
+    """A model of that one node. It has no names or sizes of its own, so equal layers share it."""
+    inputs = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
+    outputs = [f"out{index}" if value else "" for index, value in enumerate(node.outputs)]
+    while inputs and not inputs[-1]:  # the converter would take these for given
+        inputs.pop()
+    op = "Softmax" if node.op == "Hardmax" else node.op  # onnx 1.19 forgets to flatten a Hardmax
+    main = helper.make_node(op, inputs, outputs, "main")
+    main.attribute.extend(node.stored.protos.values())
+    graph = helper.make_graph([main], "alone", [], [])
+    for name, value in zip(inputs, node.inputs):
+        if value:
+            dims = None if value.shape is None else [None] * len(value.shape)
+            graph.input.append(helper.make_tensor_value_info(name, value.dtype, dims))
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", node.opset)])
+
+
+@lru_cache(maxsize=256)
+def _convert(model: bytes, opset: int) -> onnx.ModelProto:
     try:
-        raised = onnx.version_converter.convert_version(source, opset)
-    except (
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
+        return convert_version(onnx.load_from_string(model), opset)
+    except (RuntimeError, ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).strip().splitlines()[-1].rpartition("failed: ")[2]
         raise OptionError(f"onnx cannot raise the model to opset {opset}: {cause}") from error
-    needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
-    if (
-        raised.ir_version < 4 <= needed
-    ):  # from then on, an initializer among the inputs is a default
-        stored = {tensor.name for tensor in raised.graph.initializer}
-        fed = [info for info in raised.graph.input if info.name not in stored]
-        raised.graph.ClearField("input")
-        raised.graph.input.extend(fed)
-    raised.ir_version = max(raised.ir_version, needed)
-    for field in ("output", "value_info", "quantization_annotation"):  # the converter edits these
-        raised.graph.ClearField(field)
-        getattr(raised.graph, field).extend(getattr(loaded.proto.graph, field))
-    declared = {info.name: info for info in loaded.proto.graph.input}
-    for info in raised.graph.input:  # one that is an output too has taken the output's type
-        info.CopyFrom(declared.get(info.name, info))
-    _separate_new_names(raised, source)
-    if own < 13 < opset:
-        _allow_empty_softmax(Loaded(raised, loaded.folder))
-    return Loaded(raised, loaded.folder)
-
-
-def _prepared(loaded: Loaded, own: int, opset: int) -> onnx.ModelProto:
-    """A copy for the converter. Raises OptionError for a node that would come out broken."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(loaded.proto)
-    model = import_model(Loaded(proto, loaded.folder))
-    if own < 13:
-        infer_shapes(model)
-    for node in model.nodes():
-        if own < 13 <= opset and node.op in _FLATTENING:
-            _name_last_axis(node)
-        elif own < 22 <= opset and node.op in _WITHOUT_KERNELS:
-            raise OptionError(
-                f"onnxruntime cannot run {node.op} {node.label!r} from opset 22 on, "
-                "so the opset can rise to 21 at most"
-            )
-        elif own < 11 <= opset and node.op == "Resize" and _may_round_up(node):
-            raise OptionError(f"from opset 11 on, Resize {node.label!r} would pick other pixels")
-    return proto
-
-
-def _name_last_axis(node: Node) -> None:
-    """Wherever onnx cannot infer the rank, its converter wraps a Softmax whose axis is not -1 in a
-    Flatten and a Reshape. These hide an attention layer from the planner and from runtimes."""
-    shape = operand(node, 0).shape
-    for attribute in node.proto.attribute if node.proto and shape else ():
-        if attribute.name == "axis" and attribute.i == len(shape or ()) - 1:
-            attribute.i = -1
-
-
-def _separate_new_names(raised: onnx.ModelProto, source: onnx.ModelProto) -> None:
-    """The converter numbers its new tensors afresh in each body, so they may hide outer ones."""
-    if not any(map(graph_attributes, raised.graph.node)):
-        return
-    graphs = (each for each in contents(source) if isinstance(each, onnx.GraphProto))
-    old = {name for graph in graphs for name in _defined(graph)}
-    namer = Namer(old)
-
-    def separate(graph: onnx.GraphProto, outer: dict[str, str]) -> None:
-        new = outer | {name: namer.fresh(name) for name in _defined(graph) if name not in old}
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [new.get(name, name) for name in names]
-            for body in graph_attributes(node):
-                separate(body, new)
-        for each in (*graph.initializer, *graph.input, *graph.output, *graph.value_info):
-            each.name = new.get(each.name, each.name)
-
-    separate(raised.graph, {})
-
-
-def _defined(graph: onnx.GraphProto) -> list[str]:
-    written = (name for node in graph.node for name in node.output if name)
-    return [*written, *(tensor.name for tensor in graph.initializer)]
-
-
-def _allow_empty_softmax(raised: Loaded) -> None:
-    """The Reshape that the converter puts after a flattened Softmax would misread a size of 0."""
-    for node in import_model(raised).nodes():
-        data = node.input(0) if node.op == "Reshape" and not node.name else None
-        is_new = data and data.name == f"{node.label}_intermediate"
-        if is_new and node.proto and node.attribute("allowzero") is None:
-            node.proto.attribute.append(helper.make_attribute("allowzero", 1))
-
-
-def _may_round_up(resize: Node) -> bool:
-    """At opset 10, onnxruntime rounds up where it shrinks. The converted node rounds down."""
-    if resize.attribute("mode", "nearest") != "nearest":
-        return False
-    scales = operand(resize, 1).data
-    return scales is None or any(0 < scale < 1 and 1 / scale % 1 for scale in scales.tolist())

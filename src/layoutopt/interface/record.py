@@ -2,9 +2,13 @@
 
 It is a JSON object. For each changed input or output it gives the perm that leads from the
 tensor of the first, unchanged model to the tensor of this one.
+
+`FLAGS_KEY` lists the flags that made the model, as they would mean something else if given again.
+Each line has the format's version, a checksum of the inputs as the run left them, and a flag.
 """
 
 import json
+import zlib
 from collections.abc import Mapping
 
 import onnx
@@ -13,7 +17,7 @@ from layoutopt.errors import ModelError
 from layoutopt.ir.model import Model
 from layoutopt.ir.names import Perm, compose_perms, inverse
 
-KEY = "layoutopt.interface"
+KEY, FLAGS_KEY = "layoutopt.interface", "layoutopt.flags"
 
 
 def is_perm(axes: object) -> bool:
@@ -38,6 +42,21 @@ def recorded(model: onnx.ModelProto) -> dict[str, Perm]:
 def record(model: Model, changes: Mapping[str, Perm]) -> None:
     """Adds `changes` to what the model recorded earlier."""
     model.metadata[KEY] = json.dumps(_chained(recorded(model.proto), changes))
+
+
+def note_flags(model: Model, **flags: object) -> None:
+    model.metadata[FLAGS_KEY] = "\n".join(_line(model, *flag) for flag in flags.items())
+
+
+def was_made_by(model: Model, flag: str, setting: object) -> bool:
+    """Whether `note_flags` stored this setting, and the inputs are still as they were then."""
+    entries = (entry.value for entry in model.proto.metadata_props if entry.key == FLAGS_KEY)
+    return _line(model, flag, setting) in next(entries, "").split("\n")
+
+
+def _line(model: Model, flag: str, setting: object) -> str:
+    inputs = zlib.crc32(b"".join(info.SerializeToString() for info in model.graph.input_types))
+    return f"1 {inputs:08x} {flag} {json.dumps(setting, default=str, sort_keys=True)}"
 
 
 def perms_between(old: onnx.ModelProto, new: onnx.ModelProto) -> dict[str, Perm]:

@@ -9,6 +9,7 @@ import onnx
 from layoutopt.files.draft import SMALLEST_EXTERNAL, Draft
 from layoutopt.files.load import Loaded
 from layoutopt.files.wire import merge_into
+from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.model import Model
 from layoutopt.ops.registry import OPS
@@ -19,9 +20,7 @@ from layoutopt.serde.exporter import contradicts, draft_unchanged
 def seal_for_stale_outputs(model: Model) -> str | None:
     """Says which output is declared wrongly, if any. Then all shape arithmetic is left alone."""
     graph = model.graph
-    stale = [
-        info.name for info, v in zip(graph.output_types, graph.outputs) if contradicts(info, v)
-    ]
+    stale = [v.name for info, v in zip(graph.output_types, graph.outputs) if contradicts(info, v)]
     for node in model.nodes() if stale else ():
         computed = any(v and is_known(v) and v.dtype in INDEX_TYPES for v in node.outputs)
         target = node.input(1) if node.op == "Reshape" else None
@@ -30,24 +29,31 @@ def seal_for_stale_outputs(model: Model) -> str | None:
     return f"the output {stale[0]!r} is declared with a wrong shape" if stale else None
 
 
-def misinferred(model: Model) -> str | None:
-    """Says which op, if any, onnx may infer a wrong shape for."""
-    doubted = (node.op for node in model.nodes() if OPS[node.op].is_misinferred(node))
-    return next((f"onnx infers a wrong shape for a result of {op}" for op in doubted), None)
+def inference_doubt(model: Model) -> str | None:
+    """Says why onnx may reject a model whose declarations are right, if there is any reason."""
+    if op := next((node.op for node in model.nodes() if OPS[node.op].is_misinferred(node)), None):
+        return f"onnx infers a wrong shape for a result of {op}"
+    is_quick = max(runs_of_scopes(model).values()) < 2**16  # onnx follows every call anew
+    return "a branch or body does not fit its data" if model.has_bodies and is_quick else None
 
 
-def fails_inference(draft: Draft, original: Loaded) -> bool:
-    """Whether onnx's strict shape inference rejects `draft`, though it accepts `original`."""
+def new_complaint(draft: Draft, original: Loaded) -> str | None:
+    """Why onnx's strict shape inference rejects `draft`, if it does and yet accepts `original`."""
 
-    def fails(each: Draft) -> bool:
+    def complaint(each: Draft) -> str | None:
         model, detached = each.outline()
         for tensor, payload in detached:
             if payload.size < SMALLEST_EXTERNAL:  # of the others, only type and shape are needed
                 merge_into(tensor, payload)
+        infos = *model.graph.input, *model.graph.output, *model.graph.value_info
+        for dim in (dim for info in infos for dim in info.type.tensor_type.shape.dim):
+            if dim.dim_value < 0:  # onnx takes it for a size, and runtimes for an unknown
+                dim.Clear()
         try:
             onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-        except onnx.shape_inference.InferenceError:
-            return True
-        return False
+        except onnx.shape_inference.InferenceError as error:
+            return str(error).strip().splitlines()[0].rpartition("Error] ")[2]
+        return None
 
-    return fails(draft) and not fails(draft_unchanged(original))
+    found = complaint(draft)
+    return None if found and complaint(draft_unchanged(original)) else found

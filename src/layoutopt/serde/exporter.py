@@ -32,6 +32,10 @@ def export_model(model: Model) -> Draft:
     exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
     shell = _copy(model.proto, without=("graph", "functions"))
     initializers = exporter.declare(model.graph, shell.graph)
+    ends = {info.name: info for info in (*shell.graph.output, *shell.graph.input)}
+    for info in shell.graph.value_info:  # an entry may repeat a declaration that has changed
+        if info.name in ends:
+            info.type.CopyFrom(ends[info.name].type)
     shell.graph.value_info.extend(_call_results(model, shell.graph))
     for proto in model.proto.functions:
         graph = model.functions[proto.domain, proto.name, proto.overload]
@@ -114,11 +118,12 @@ class _Exporter:
         for capture in node.captures:
             capture.inner.name = capture.outer.name
         for body, out in zip(node.bodies, graph_attributes(proto)):
-            initializers = self.declare(body, out)
-            for info, value in zip(out.output, () if body.sealed else body.outputs):
+            stored = self.declare(body, out)
+            pairs = *zip(out.input, body.inputs), *zip(out.output, body.outputs)
+            for info, value in () if body.sealed else pairs:
                 if contradicts(info, value):
                     info.type.tensor_type.ClearField("shape")
-            out.initializer.extend(map(_built, initializers))
+            out.initializer.extend(t.build() if isinstance(t, PendingTensor) else t for t in stored)
             out.node.extend(map(_Exporter(self.lists_initializers).node, body.nodes))
         made: onnx.NodeProto = self.made.add()
         made.CopyFrom(proto)  # which leaves the memory of the old bodies behind
@@ -153,10 +158,6 @@ def _tensor(name: str, weight: Weight) -> onnx.TensorProto | PendingTensor:
     if isinstance(weight, StoredWeight) and weight.tensor.name == name:
         return weight.tensor
     return PendingTensor(name, weight)
-
-
-def _built(tensor: onnx.TensorProto | PendingTensor) -> onnx.TensorProto:
-    return tensor.build() if isinstance(tensor, PendingTensor) else tensor
 
 
 def _set_attribute(proto: onnx.NodeProto, name: str, setting: Any) -> None:
@@ -227,11 +228,12 @@ def _call_results(model: Model, out: onnx.GraphProto) -> list[onnx.ValueInfoProt
 
 
 def contradicts(
-    info: onnx.ValueInfoProto, value: Value, named: Collection[str | None] = ()
+    info: onnx.ValueInfoProto, value: Value, named: Collection[str | None] | None = None
 ) -> bool:
     """Whether a declaration is stale.
 
-    `named` holds the names of the inputs' dims. Any other name in `info` claims nothing.
+    `named` holds the names of the inputs' dims. Any other name in `info` claims nothing. Without
+    `named`, nor does a size of 0 or less, which exporters write for an output's unknown dims.
     """
     declared = info.type.tensor_type
     if value.dtype and declared.elem_type not in (0, value.dtype):
@@ -242,7 +244,8 @@ def contradicts(
     def differs(old: onnx.TensorShapeProto.Dimension, dim: Dim) -> bool:
         if named and (name := dim_name(dim)):
             return old.dim_value > 0 or (old.dim_param in named and old.dim_param != name)
-        return isinstance(dim, int) and 0 < old.dim_value != dim
+        claims = old.dim_value > 0 if named is None else old.HasField("dim_value")
+        return claims and isinstance(dim, int) and old.dim_value != dim
 
     dims = declared.shape.dim
     return len(dims) != len(value.shape) or any(map(differs, dims, value.shape))
