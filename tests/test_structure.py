@@ -6,7 +6,7 @@ from pathlib import Path
 import layoutopt
 
 ORDER = [
-    *("errors", "util", "files", "ir", "rules", "target", "options", "report", "ops", "serde"),
+    *("errors", "util", "files", "ir", "rules", "ops", "target", "options", "report", "serde"),
     *("shapes", "plan", "patterns", "rewrite", "interface", "driver", "strategy"),
     *("reporting", "optimizer"),
     *("tools", "testing", "ir_pass", "cli", "__main__"),

@@ -79,6 +79,9 @@ HAZARDS = {
     "mirror-pad-off-last-axes": _on_channels_first(
         'Pad <mode = "reflect"> (a, pads)', pads=[0, 0, 1, 2, 0, 0, 2, 1]
     ),
+    "einsum-reordered": _on_channels_first(
+        'Einsum <equation = "nchw,ncwk->nchk"> (a, w)', w=(1, 4, 10, 3)
+    ),
     "gemm-transposes-first": Hazard(
         graph((7, 5), "a = Transpose[1,0](x); y = Gemm(a, w, b)", w=(7, 3), b=(3,))
     ),

@@ -39,8 +39,6 @@ class Outcome:
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
     traits: Counter[str] = field(default_factory=Counter)
-    trusted_names: list[str] = field(default_factory=list)
-    """The result is right only if the input dims that share one of these names are equal."""
     executed: Price | None = None
     """What the target is expected to run for `model`, if that has been worked out."""
 

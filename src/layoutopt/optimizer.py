@@ -20,9 +20,10 @@ from layoutopt.interface.stale import inference_doubt, new_complaint, seal_for_s
 from layoutopt.ir.copying import release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
-from layoutopt.options import AxisRule, Names, listed, settle, unmatched
+from layoutopt.options import Names, listed, settle, unmatched
 from layoutopt.report import Report
 from layoutopt.reporting import Start, measure, report_on, unchanged_report
+from layoutopt.rules.choices import AxisRule
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
@@ -62,7 +63,7 @@ def optimize(
     keep: Names = (),
     elementwise: Names = (),
     rules: Mapping[str, AxisRule] | None = None,
-    distinct_dims: bool = False,
+    distinct_dims: bool = True,
     progress: Progress | None = None,
 ) -> Result:
     """Removes Transposes from a model: a path, bytes, a ModelProto or an ``onnx_ir.Model``.
@@ -90,7 +91,8 @@ def optimize(
         keep: The inner tensors that keep their name and layout.
         elementwise: The custom ops, as ``DOMAIN.OP``, that work element by element.
         rules: For any other custom op, which of its axes correspond.
-        distinct_dims: Never relies on input dims of one name being equal.
+        distinct_dims: Never relies on input dims of one name being equal. With False, you state
+            that they always are.
         progress: Is called with a line of text at each stage.
 
     Raises:

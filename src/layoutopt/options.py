@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layoutopt.errors import OptionError
+from layoutopt.rules.choices import AxisRule
 from layoutopt.rules.traits import ALL_REWRITES, REWRITES
 from layoutopt.target.loader import TargetSource, load_target
 from layoutopt.target.model import Target
@@ -14,22 +15,6 @@ from layoutopt.util.selection import Selection
 
 if TYPE_CHECKING:
     from layoutopt.ir.model import Model
-
-
-@dataclass(frozen=True)
-class AxisRule:
-    """Declares that a custom op runs in any axis order.
-
-    The listed inputs and outputs have one rank and one element type, and their axes correspond.
-    Other operands do not depend on the layout. An attribute in `axis_attributes` holds an axis
-    or a list of axes; one in `per_axis_attributes` holds a list with an entry for each axis. A
-    node that lacks one of these attributes keeps its layout, since its default is not known.
-    """
-
-    inputs: tuple[int, ...] = (0,)
-    outputs: tuple[int, ...] = (0,)
-    axis_attributes: tuple[str, ...] = ()
-    per_axis_attributes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +26,7 @@ class Options:
     count_first: bool = False
     """The count outranks speed, as it does under ``--rewrite-ops``."""
     max_rank: int | None = None
-    distinct_dims: bool = False
+    distinct_dims: bool = True
     selection: Selection = field(default_factory=Selection)
     excluded_ops: frozenset[str] = frozenset()
     keep: frozenset[str] = frozenset()
@@ -68,7 +53,7 @@ def settle(
     rewrite_ops: bool = False,
     skip_rewrite: Names = (),
     max_rank: int | None = None,
-    distinct_dims: bool = False,
+    distinct_dims: bool = True,
     include: Names = (),
     exclude: Names = (),
     exclude_op: Names = (),

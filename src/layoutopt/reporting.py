@@ -84,10 +84,6 @@ def report_on(
             *warnings,
             f"these nodes could not be lowered to rank {options.max_rank}: {names}",
         ]
-    if outcome.trusted_names:
-        names = some_of(outcome.trusted_names)
-        relies = f"the result relies on inputs agreeing in the dims named {names}"
-        warnings = [*warnings, f"{relies}; --distinct-dims does without that"]
     return Report(
         start.counts,
         measure(model) if changed else start.counts,

@@ -14,8 +14,6 @@ from layoutopt.plan.cost_model import CostModel, Price
 from layoutopt.plan.limits import faults_of
 from layoutopt.rewrite.lowering import kernel_nodes, lowered
 from layoutopt.rules.traits import TARGET_REWRITES
-from layoutopt.shapes.declared import shared_names
-from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.model import Rates
 
 _MOST_PASSES = 4
@@ -41,18 +39,7 @@ def _one_pass(driver: Driver, start: Outcome) -> Outcome:
     best = driver.replace_patterns(start, options.rewrites & TARGET_REWRITES.keys())
     if kernel_nodes(best.model, options.target):
         return _for_channels_last(driver, best)
-    if options.distinct_dims or not shared_names(best.model):
-        return _with_patterns(driver, best)
-    # Attention may match only once names are trusted, and planning would take it apart before.
-    unplanned = replace(best, model=copy_of(best.model)) if _attends(best.model, options) else None
-    best = _with_patterns(driver, best)
-    return _trusting_names(driver, best, unplanned or best)
-
-
-def _attends(model: Model, options: Options) -> bool:
-    """Whether it may have an attention layer whose form can change."""
-    has_op = any(node.op == "Attention" for node in model.nodes())
-    return has_op or may_match(model, options.rewrites & {"attention"})
+    return _with_patterns(driver, best)
 
 
 def _may_gain_again(driver: Driver, outcome: Outcome) -> bool:
@@ -134,23 +121,3 @@ def _replaced_and_planned(driver: Driver, start: Outcome, kinds: frozenset[str])
         if costs.is_better(new, price) and costs.is_far_better(new, old):
             return other
     return best
-
-
-def _trusting_names(driver: Driver, best: Outcome, start: Outcome) -> Outcome:
-    """The last resort, which the report owns up to: input dims of one name count as equal.
-
-    It is for patterns over separate inputs, such as a cache's keys and values, so it is tried only
-    where one may match. The result then fails on inputs that the original took, which is worth it
-    only if at least half of the Transposes go.
-    """
-    if not (names := shared_names(start.model)) or not any(transposes(best.model)):
-        return best
-    if not may_match(start.model, {SAME_OPS, *driver.options.rewrites} - {*TARGET_REWRITES}):
-        return best
-    model = replace(copy_of(start.model), trusts_names=True)
-    infer_shapes(model, driver.options, again=True)
-    before = driver.price_of(best.model).transposes
-    trusting = _with_patterns(driver, replace(start, model=model, trusted_names=names))
-    if _may_gain_again(driver, trusting):
-        trusting = _with_patterns(driver, trusting)
-    return trusting if 2 * driver.price_of(trusting.model).transposes <= before else best

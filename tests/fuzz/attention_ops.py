@@ -141,7 +141,6 @@ def attention(b, x, op):
         attributes |= {"q_num_heads": heads, "kv_num_heads": count}
         q, k, v = (_tokens(b, tensor) for tensor in (q, k, v))
     like = [replace(q, shape=shape) for shape in shapes]
-    b.avoid_empty(q, k, v)  # onnxruntime's Attention fails on those
     y, *others = b.node(op, [q, k, v, mask, *pasts, filled], attributes, like=like)
     b.loose += others
     return y if flat else _merged(b, y)

@@ -1,6 +1,7 @@
 """Generators for the ops whose arguments name axes, or have an entry for each."""
 
 from dataclasses import replace
+from operator import add
 
 import numpy as np
 from onnx import TensorProto as Types
@@ -126,7 +127,13 @@ def concat(b, x, op):
         dim = b.pick(x.shape[axis], x.shape[axis], 1, 2, 4, 6, b.pick(0, 3))
         parts.append(operand(b, x.dtype, with_dim(x.shape, axis, dim), x.home))
     b.rng.shuffle(parts)
-    return replace(b.op(op, *parts, axis=spelled(b, axis, x.rank)), home=x.home)
+    y = replace(b.op(op, *parts, axis=spelled(b, axis, x.rank)), home=x.home)
+    if len(b.trials) > 1 and b.chance(0.15):  # as an empty cache with a batch of its own
+        loose = [d if isinstance(d, int) else (d[0], d[1] + 1, *d[2:]) for d in y.shape]
+        past = b.input(x.dtype, with_dim(loose, axis, (2, 0, 1, 0)))
+        like = replace(y, shape=with_dim(y.shape, axis, each(add, y.shape[axis], past.shape[axis])))
+        y = replace(b.op(op, *b.rng.sample([past, y], 2), axis=axis, like=like), home=x.home)
+    return y
 
 
 @generates("Split")

@@ -24,7 +24,6 @@ _ROUNDS_ALIKE = "Add Cast CastLike Ceil Clip DequantizeLinear Floor Mul Round Si
 _JUMPS = """ArgMax ArgMin BitCast Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual
 Hardmax Less LessOrEqual LpNormalization MeanVarianceNormalization Mod QuantizeLinear Round Shrink
 Sign ThresholdedRelu TopK DynamicQuantizeMatMul NonZero"""
-_PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
 UNOFFICIAL = ("SimplifiedLayerNormalization",)
 """onnxruntime has these in the standard domain, and the standard does not."""
 MOVES, ROUNDS_ALIKE, JUMPS = (frozenset(ops.split()) for ops in (_MOVES, _ROUNDS_ALIKE, _JUMPS))
@@ -197,8 +196,6 @@ class Builder:
             op, [t.name if t else "" for t in inputs], names, domain=domain or None, **attributes
         )
         types = [(t.dtype, t.shape) for t in like] if like else self._infer(proto, given)
-        if op in _PRODUCTS:
-            self._avoid_empty_product(op, given, types[0][1])
         outputs = []
         for name, (dtype, shape) in zip(names, types):
             tensor = Tensor(name, dtype, shape, _inherited_home(shape, given))
@@ -211,14 +208,6 @@ class Builder:
         self.graph.node.append(proto)
         self.tensors += outputs
         return outputs
-
-    def _avoid_empty_product(self, op, inputs, shape):
-        """onnxruntime leaves a sum of no terms unwritten, and crashes on some empty Einsums."""
-        for trial in self.trials:
-            if any(0 in tensor.shape_at(trial) for tensor in inputs) and (
-                op == "Einsum" or all(at(dim, trial) for dim in shape)
-            ):
-                self.give_up(trial)
 
     def _infer(self, proto, inputs):
         schema, found = schema_of(proto.op_type, self.opset), []

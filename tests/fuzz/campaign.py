@@ -4,13 +4,14 @@ import multiprocessing
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
 from layoutopt import driver
 
 from .generate import generate
-from .oracle import Failure, check, run_original
+from .oracle import Failure, check, run_optimized_original, run_original
 from .runtime import CannotRun
 
 _SECONDS_PER_CALL = 120
@@ -104,7 +105,16 @@ class Sandbox:
                 self.run_original(case)
             except CannotRun:
                 return Verdict("unrunnable")
+            if case.optimizer and self._crashes_optimizer(case):
+                return self.judge(replace(case, optimizer=False), judge)
             return Verdict("failed", Failure("crash or hang"))
+
+    def _crashes_optimizer(self, case):
+        try:
+            self.call(run_optimized_original, case)
+        except BrokenProcessPool:
+            return True
+        return False
 
     def judge_seed(self, seed, op=None, judge=verdict_on, confirm=True):
         """With `confirm`, a failure counts only if it comes again in a fresh process."""

@@ -38,6 +38,8 @@ class Case:
     """For each run, the shape of every input whose declaration leaves it open."""
     values: dict = field(default_factory=dict)
     """The contents of the inputs for which noise will not do: axes, indices, scales."""
+    optimizer: bool = True
+    """False if onnxruntime's optimizer crashes on the original."""
 
     def arguments(self):
         rules = {op: AxisRule(**rule) for op, rule in self.keywords.get("rules", {}).items()}

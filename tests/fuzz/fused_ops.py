@@ -15,9 +15,8 @@ from .pointwise_ops import MICROSOFT
 
 
 def _rows(b, x):
-    """The length of the rows of `x`, which must be fixed. None of them may be missing."""
+    """The length of the rows of `x`, which must be fixed."""
     require(x.rank > 1 and isinstance(x.shape[-1], int))
-    b.avoid_empty(x)
     return x.shape[-1]
 
 
@@ -54,6 +53,8 @@ def eight_bit_matmul(b, x, op):
     weights = operand(b, Types.UINT8, [*batch, depth, columns], constant=0.9)
     scales = _scales(b, b.pick((), () if batch else [columns]))
     zeros = stored(b, Types.UINT8, scales.shape) if b.chance(0.6) else None
+    if isinstance(x.shape[-2], int) and b.chance(0.2):  # as onnxruntime's own fusion may write it
+        scales, zeros = _scales(b, [x.shape[-2], 1]), None
     like = _product(x, columns)
     if "Dynamic" in op:
         inputs = [cast(b, x, Types.FLOAT), weights, scales, zeros]

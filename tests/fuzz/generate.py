@@ -76,10 +76,10 @@ def _steps(b, x, budget):
 
 
 def _first_shape(b, home):
-    """Trial 0 and 1 are of ordinary sizes, 2 has sizes of 1, and 3 an empty axis."""
+    """Trial 0 and 1 are of ordinary sizes, 2 has sizes of 1, and 3 some empty axes."""
     rank = len(home)
     batch = home.index(0) if b.chance(0.75) else b.rng.randrange(rank)
-    empty = batch if b.chance(0.5) else b.rng.randrange(rank)
+    empty = {batch if b.chance(0.5) else b.rng.randrange(rank) for _ in range(b.pick(1, 1, 2, 3))}
     sizes = b.pick((2, 3, 4, 5, 6), (2, 3, 4, 6, 8), (1, 1, 2, 3, 4, 6), (2, 2, 4, 4, 4), (3,) * 5)
     shape = b.rng.sample(sizes, rank)
     if b.chance(0.06):  # large enough for weights that are not read
@@ -87,10 +87,16 @@ def _first_shape(b, home):
     elif b.chance(0.02):
         shape[b.rng.randrange(rank)] = 0
     for axis, size in enumerate(shape):
-        if len(b.trials) > 1 and 0 < size < 10 and b.chance(0.7 if axis in (batch, empty) else 0.3):
+        if (
+            len(b.trials) > 1
+            and 0 < size < 10
+            and b.chance(0.7 if axis in (batch, *empty) else 0.3)
+        ):
             unit = b.pick(1, 1, 2) if size % 2 == 0 else 1
             other = size + unit * b.pick(1, 2, 3)
-            shape[axis] = as_dim([size, other, b.pick(unit, unit, size), size * (axis != empty)])
+            shape[axis] = as_dim(
+                [size, other, b.pick(unit, unit, size), size * (axis not in empty)]
+            )
     return shape
 
 

@@ -75,8 +75,8 @@ def draw_keywords(b, model, trials):
     """The keywords, and those of `trials` that they leave possible."""
     nodes = list(all_nodes(model))
     keywords = b.keywords | _mode(b, sorted({node.op_type for node in nodes if not node.domain}))
-    if b.chance(0.3):
-        keywords["distinct_dims"] = True
+    if b.chance(0.2):
+        keywords["distinct_dims"] = False
     if b.chance(0.1):
         keywords["max_rank"] = b.pick(2, 3, 4, 4, 5, 8)
     if nodes and b.chance(0.15):

@@ -185,7 +185,11 @@ def clipped(b, x, low, high):
 def quantization(b, x, dtype):
     """A scale, a zero point and attributes: per tensor, per axis or blocked."""
     shape, attributes = (), {}
-    if x.rank and b.opset >= 13 and b.chance(0.5):
+    if x.rank > 1 and b.opset < 13 and isinstance(x.shape[1], int) and x.shape[1] and b.chance(0.1):
+        shape = (x.shape[1],)  # onnxruntime takes this, though the standard does not
+    elif b.opset >= 21 and dtype == Types.INT8 and b.chance(0.1):
+        attributes = {"output_dtype": dtype}
+    elif x.rank and b.opset >= 13 and b.chance(0.5):
         axis = any_axis(b, x.rank)
         shape, attributes = (x.shape[axis],), {"axis": spelled(b, axis, x.rank)}
         if attributes["axis"] == 1 and b.chance(0.5):
@@ -202,6 +206,7 @@ def quantization(b, x, dtype):
 
 def dequantized(b, x, parameters=None, domain=""):
     scale, zero, attributes = parameters or quantization(b, x, x.dtype)
+    attributes = {name: item for name, item in attributes.items() if name != "output_dtype"}
     like = replace(x, dtype=Types.FLOAT)
     return b.op(domain + "DequantizeLinear", x, scale, zero, like=like, **attributes)
 

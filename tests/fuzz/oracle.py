@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -75,13 +76,23 @@ def run_original(case):
     return runs[:1] + [run for run in runs[1:] if _joins_fit(case.model, run[1])]
 
 
+def run_optimized_original(case):
+    """For its crash alone."""
+    with suppress(CannotRun):
+        runner = Runner(case.model, optimizer=True)
+        for trial in case.trials:
+            with suppress(CannotRun):
+                runner.run(case.feeds(trial))
+
+
 def _joins_fit(model, tensors):
-    """onnxruntime skips an empty operand of a Concat, though the standard wants its dims to fit."""
+    """onnxruntime skips an empty operand of a Concat, and may then leave elements unwritten."""
     for node in model.graph.node:
         if node.op_type in ("Concat", "QLinearConcat"):
             operands = node.input if node.op_type == "Concat" else node.input[2::3]
-            shapes = (tensors[name].shape for name in operands if name in tensors)
-            if len({tuple(np.delete(shape, node.attribute[0].i)) for shape in shapes}) > 1:
+            known = _constants(model) | tensors
+            sizes = [known[name].size for name in (*operands, *node.output) if name in known]
+            if len(sizes) > len(operands) and sum(sizes[:-1]) != sizes[-1]:
                 return False
     return True
 
@@ -96,14 +107,10 @@ def check(case):
         expect(result.report.before == result.report.after, "report")
     else:
         _check_structure(case, result)
-        relies = _relies_on_names(result.report)
-        expect(not (relies and case.keywords.get("distinct_dims")), "relies on names")
-        agreeing = [
-            run
-            for run in runs
-            if max(map(len, _sizes_by_name(model, run[0]).values()), default=1) == 1
-        ]
-        _check_runs(case, result, agreeing if relies else runs)
+        agreeing = runs if _options(case).distinct_dims else _with_true_names(model, runs)
+        _check_runs(case, result, agreeing)
+        if case.optimizer:
+            _check_optimized_runs(case, result.model, agreeing)
         if len(serialized) % 4 == 0:  # a sample will do
             expect(_optimize(given, case).model == result.model, "not deterministic")
         if not {"include", "exclude"} & set(case.keywords):  # those select among other nodes now
@@ -111,6 +118,11 @@ def check(case):
             expect(again.model == result.model, "second run", again.report)
     _check_inference(model, [tensors for _, tensors in runs])
     return result.report
+
+
+def _with_true_names(model, runs):
+    sizes = (_sizes_by_name(model, feeds).values() for feeds, _ in runs)
+    return [run for run, each in zip(runs, sizes) if max(map(len, each), default=1) == 1]
 
 
 def _without(case, keyword):
@@ -129,25 +141,11 @@ def _with_opset(case, runs):
         runner = Runner(raised.model)
         later = [(feeds, runner.run(feeds)) for feeds, _ in runs]
     except CannotRun as error:
-        if "NOT_IMPLEMENTED" in str(error):  # onnxruntime lacks the newer kernel
-            return _without(case, "opset"), runs
         raise Failure("raised opset does not run", error) from error
-    # onnxruntime's versions of Attention differ on a row that is wholly masked.
-    attentions = [node for node in all_nodes(case.model) if node.op_type == "Attention"]
-    masks = [name for node in attentions for name in node.input[3:4] if name]
     for (_, old), (_, new) in zip(runs, later):
-        known = _constants(case.model) | old
-        if any(name not in known or _may_mask_a_row(known[name]) for name in masks):
-            continue
         for name in (info.name for info in case.model.graph.output):
             _compare(old[name], new[name], _tolerance(case.model, old), "raised opset", name)
     return raised, later
-
-
-def _may_mask_a_row(mask):
-    """Whether it hides a first key, which is all that a causal layer's first row sees."""
-    first = np.atleast_1d(mask)[..., :1]
-    return not (first if mask.dtype == bool else first > -1e4).all()
 
 
 def _options(case):
@@ -207,13 +205,7 @@ def _check_figures(case, report):
     )
     if options.target.objective == "count" or options.count_first:
         expect(new.transposes <= old.transposes, "more Transposes")
-        # Once dims of one name count as equal, so do their nominal sizes.
-        comparable = not (report.nominal_sizes and _relies_on_names(report))
-        expect(new.bytes_transposed <= old.bytes_transposed or not comparable, "more bytes")
-
-
-def _relies_on_names(report):
-    return any("--distinct-dims" in warning for warning in report.warnings)
+        expect(new.bytes_transposed <= old.bytes_transposed, "more bytes")
 
 
 def _interface(model, pinned):
@@ -288,8 +280,6 @@ def _check_runs(case, result, runs):
         runner = Runner(after)
         pairs = [(old, runner.run(feeds)) for feeds, old in runs]
     except CannotRun as error:
-        if "size 0 into shape (0,newaxis)" in str(error):  # onnx.reference's Flatten
-            return
         raise Failure("does not run", error) from error
     counts_bytes = (
         _counts_the_file(case)
@@ -315,6 +305,33 @@ def _check_runs(case, result, runs):
             expect(all(array.ndim <= highest for array in new.values()), "max_rank")
         if counts_bytes:
             expect(not _bytes_moved(after, new) > _bytes_moved(case.model, old), "more bytes")
+
+
+def _check_optimized_runs(case, after, runs):
+    """Wherever a default session is right on the original, it is right on the result."""
+    try:
+        original = Runner(case.model, optimizer=True)
+    except CannotRun:
+        return
+    names, runner = [info.name for info in after.graph.output], None
+    for feeds, wanted in runs:
+        allowed = _tolerance(case.model, wanted)
+        if allowed and any(node.op_type == "DequantizeLinear" for node in all_nodes(after)):
+            allowed = 0.05  # its kernel for a quantized weight rounds the other factor to 8 bits
+
+        def compare(found, wanted=wanted, allowed=allowed):
+            for name in filter(found.__contains__, names):
+                _compare(wanted[name], found[name], allowed, "wrong when optimized", name)
+
+        try:
+            compare(original.run(feeds))
+        except (CannotRun, Failure):
+            continue
+        try:
+            runner = runner or Runner(after, optimizer=True)
+            compare(runner.run(feeds))
+        except CannotRun as error:
+            raise Failure("does not run when optimized", error) from error
 
 
 def _tolerance(model, tensors):

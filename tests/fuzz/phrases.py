@@ -174,7 +174,6 @@ def spelled_norm(b, x):
     if x.rank < 2 or 0 in x.shape_at(0) or b.chance(0.6):
         x = fitted(b, x, *b.rng.sample([1, 2, 3, 4, 5], b.pick(2, 3, 3, 4, 4, 5)))
     x = _real(b, x)
-    b.avoid_empty(x)
     axes = b.pick([x.rank - 1], [1], list(range(2, x.rank)) or [1], sorted(some_axes(b, x.rank)))
     mean = _mean(b, x, axes)
     centred = b.op("Sub", x, mean)

@@ -1,5 +1,6 @@
 """Runs a model as written, and gives back every tensor of its main graph."""
 
+import math
 from collections import defaultdict
 from functools import cache
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from .case import bodies
@@ -20,9 +22,17 @@ class CannotRun(Exception):
     """The runtime refused the model or its inputs."""
 
 
-def _session(model):
+class Flatten(OpRun):
+    """onnx's own evaluator asks numpy for ``(0, -1)``, and so fails on an empty batch."""
+
+    def _run(self, x, axis=1):
+        return (x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),)
+
+
+def _session(model, optimizer):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimizer:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.enable_cpu_mem_arena = False
     serialized = model.SerializeToString()
@@ -91,13 +101,16 @@ def _spell_out(scope):
 
 
 class Runner:
-    """onnxruntime with its optimizer off, or onnx's own evaluator for an opset beyond it."""
+    """onnxruntime, or onnx's own evaluator for an opset beyond it.
 
-    def __init__(self, model, in_onnxruntime=False):
+    With `optimizer`, it is a default session, and gives only the model's own outputs.
+    """
+
+    def __init__(self, model, in_onnxruntime=False, optimizer=False):
         exposed = onnx.ModelProto()
         exposed.CopyFrom(model)
         listed = {"", *(info.name for info in model.graph.output)}
-        for node in model.graph.node:
+        for node in () if optimizer else model.graph.node:
             for name in node.output:
                 if name not in listed:
                     exposed.graph.output.add(name=name)
@@ -105,14 +118,14 @@ class Runner:
             _spell_out(scope)
         try:
             if in_onnxruntime or model.opset_import[0].version <= newest_opset():
-                self._runtime = _session(exposed)
+                self._runtime = _session(exposed, optimizer)
                 self._names = [
                     output.name
                     for output in self._runtime.get_outputs()
                     if not any(word in output.type for word in _NOT_IN_NUMPY)
                 ]
             else:
-                self._runtime = ReferenceEvaluator(exposed)
+                self._runtime = ReferenceEvaluator(exposed, new_ops=[Flatten])
                 self._names = self._runtime.output_names
         except Exception as error:  # the runtimes have no common error class
             raise CannotRun(str(error)) from error

@@ -127,7 +127,7 @@ def loop(b, x, inner):
         trips, like = 0, [*initial, *(_stacked(tensor, 0, 0) for tensor in scanned)]
     inputs = [argument(b, trips), b.constant(True), *initial]
     graph = _close(body, [going, *results, *scanned], may_pass=b.chance(0.3))
-    if scanned and not trips:  # unless it is declared, the runtime makes its shape up
+    if scanned and not trips and b.chance(0.7):  # unless it is declared, the runtime makes it up
         graph.output[-1].type.CopyFrom(body.declare(y).type)
     return _results(b, "Loop", inputs, {"body": graph}, like)
 

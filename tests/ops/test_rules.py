@@ -36,7 +36,6 @@ BETWEEN_A_PAIR = {
     "per-axis quantization": ("q = QuantizeLinear <axis = 3> (a, s, z) "
                               "b = DequantizeLinear <axis = 3> (q, s, z)",
                               {"s": (3,), "z": np.int8([0, 1, 2])}),
-    "einsum": ('b = Einsum <equation = "nhwc,cd->nhwd"> (a, k)', {"k": (3, 7)}),
     "constant of shape": ("s = Shape(a) c = ConstantOfShape <value = float[1] {2}> (s) "
                           "b = Mul(a, c)", {}),
     "contrib": ("b = com.microsoft.QuickGelu(a)", {}),

@@ -85,7 +85,8 @@ LAYERS = {
 def test_the_op_parts_the_heads_itself_by_default(name):
     model = LAYERS[name]
     after = optimized(model, SIZES).model
-    assert ops(after).keys() <= {"Attention", "MatMul", "RotaryEmbedding"}
+    shaping = {"Concat", "Gather", "Reshape", "Shape"} if name == "appended cache" else set()
+    assert ops(after).keys() <= {"Attention", "MatMul", "RotaryEmbedding", *shaping}
     assert attribute(after, "Attention", "q_num_heads") == 6
     weights = [each for each in model.graph.initializer if each.name.endswith("_w")]
     assert all(each in after.graph.initializer for each in weights)
@@ -108,6 +109,16 @@ def test_values_whose_width_onnx_cannot_infer_are_declared():
         w=(24, 7),
     )
     assert optimized(model, SIZES).report.after.transposes == 0
+
+
+def test_an_empty_cache_may_have_another_batch_as_it_could_before():
+    model = LAYERS["appended cache"]
+    feeds = feeds_for(model, SIZES[0])
+    feeds["past_k"] = feeds["past_v"] = np.zeros((1, 2, 0, 4), "f")
+    after = layoutopt.optimize(model).model
+    assert ops(after)["Transpose"] == 0
+    for old, new in zip(run(model, feeds), run(after, feeds), strict=True):
+        np.testing.assert_allclose(new, old, atol=1e-5)
 
 
 def test_a_causal_layer_does_not_take_over_its_cache():
@@ -139,7 +150,7 @@ def spelled_out(mask=None, guard=False, opset=23, softmax="Softmax"):
 @pytest.mark.parametrize("mask", [None, "n,1,1,t", "t,t", "n,6,t,t"])
 def test_spelled_out_attention_becomes_the_op_only_when_asked(mask):
     model = spelled_out(mask)
-    found = ops(optimized(model, SIZES, rewrite_ops=True).model)
+    found = ops(optimized(model, SIZES, rewrite_ops=True, distinct_dims=False).model)
     assert (found["Attention"], found["Softmax"], found["Transpose"]) == (1, 0, 0)
     assert "Attention" not in ops(layoutopt.optimize(model).model)
 
@@ -148,7 +159,7 @@ def test_spelled_out_attention_becomes_the_op_only_when_asked(mask):
 @pytest.mark.parametrize("fill", [-np.inf, np.finfo("f").min, -1e4])
 def test_a_wholly_masked_row_gives_what_it_gave(fill, guard):
     model = spelled_out("n,1,t,t", guard)
-    after = layoutopt.optimize(model, rewrite_ops=True).model
+    after = layoutopt.optimize(model, rewrite_ops=True, distinct_dims=False).model
     feeds = feeds_for(model, SIZES[0])
     feeds["mask"][1, 0, 3] = feeds["mask"][0, 0, :, 4] = fill
     assert ops(after)["Attention"] == 1
@@ -172,7 +183,7 @@ def test_a_softmax_over_the_queries_is_no_attention():
 def test_an_older_export_gets_the_op_once_its_opset_is_raised():
     model = spelled_out("n,1,1,t", opset=14)
     assert "Attention" not in ops(layoutopt.optimize(model, rewrite_ops=True).model)
-    after = optimized(model, SIZES, rewrite_ops=True, opset=23).model
+    after = optimized(model, SIZES, rewrite_ops=True, opset=23, distinct_dims=False).model
     assert (ops(after)["Attention"], after.opset_import[0].version) == (1, 23)
 
 
@@ -190,23 +201,18 @@ def test_the_op_is_left_out_where_the_matmuls_leave_fewer_transposes():
     assert (found["Attention"], found["Transpose"]) == (0, 1)
 
 
-def test_a_removal_that_rests_on_a_shared_name_is_owned_up_to_and_can_be_refused():
+def test_a_removal_that_rests_on_a_shared_name_needs_the_users_word():
     """The MatMuls broadcast one memory over a batch of queries, and the op does not."""
     core = """kt = Transpose <perm = [0, 1, 3, 2]> (k) scores = MatMul(q, kt)
         p = Softmax(scores) o = MatMul(p, v)"""
     model = layer(core, memory="m", inputs=", float[n,s,10] m")
     keywords = {"rewrite_ops": True, "skip_rewrite": "fold-heads"}
-    trusting = optimized(model, SIZES, **keywords)
-    distinct = optimized(model, SIZES, **keywords, distinct_dims=True)
+    trusting = optimized(model, SIZES, **keywords, distinct_dims=False)
+    distinct = optimized(model, SIZES, **keywords)
     assert trusting.report.after.transposes == 0 < distinct.report.after.transposes
-    (warning,) = trusting.report.warnings
-    assert "the dims named 'n'; --distinct-dims" in warning
-    assert not distinct.report.warnings
     assert layoutopt.check(model, distinct.model)
-    with pytest.raises(layoutopt.RunError, match="disagree in the dims named 'n'"):
-        layoutopt.check(model, trusting.model)
-    explanation = layoutopt.explain(model, skip_rewrite="fold-heads")
-    assert f"with --rewrite-ops, {warning}" in explanation.warnings
+    advice = "--no-distinct-dims, if the dims named 'n' are always equal"
+    assert advice in str(layoutopt.explain(model, **keywords))
 
 
 def test_scores_of_an_unknown_length_keep_their_transpose():

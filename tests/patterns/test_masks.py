@@ -46,6 +46,5 @@ def test_a_mask_from_another_input_rests_on_a_shared_name():
         found = NonZero(mask) indices = Transpose(found) y = GatherND(z, indices) }""",
         least=np.float32(1.2),
     )
-    report = optimized(model).report
-    assert report.after.transposes == 0
-    assert "the dims named 't'" in report.warnings[0]
+    assert optimized(model).report.after.transposes == 1
+    assert optimized(model, distinct_dims=False).report.after.transposes == 0

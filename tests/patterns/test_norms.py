@@ -20,6 +20,8 @@ def fused(folder, body, shape="2,5,7", axes=(-1,), weights=(7,), opset=18):
         other=integers(1),
         two=np.float32(2),
         eps=np.float32(0.01),
+        large=np.float32(2**21),
+        larger=np.float32(2**21 + 1),
         gain=weights,
         bias=weights,
     )
@@ -55,3 +57,8 @@ def test_a_norm_is_fused(tmp_path, body, shape, axes, weights, op):
 )
 def test_a_near_miss_stays_as_it_is(tmp_path, old, new):
     assert fused(tmp_path, CENTRED.replace(old, new))["Sqrt"] == 1
+
+
+def test_constants_that_are_merely_close_do_not_cancel(tmp_path):
+    shifted = "a = Sub(larger, large) b = Mul(a, bias) y = Add(w, b)"
+    assert fused(tmp_path, CENTRED.replace("y = Add(w, bias)", shifted))["LayerNormalization"] == 1

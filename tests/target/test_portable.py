@@ -30,6 +30,7 @@ HAZARDS = {
     "mirror-pad-off-last-axes": around(
         'Pad <mode = "reflect"> (a, p)', p=integers(0, 0, 1, 2, 0, 0, 2, 1)
     ),
+    "einsum-reordered": around('Einsum <equation = "nchw,cd->ndhw"> (a, k)', k=(3, 7)),
     "gemm-transposes-first": parse(
         "(float[5,3] x) => (float[3,7] y) { a = Transpose(x) y = Gemm(a, k) }", k=(5, 7)
     ),
@@ -174,3 +175,19 @@ def test_a_high_rank_transpose_takes_in_a_neighbour_only_if_it_needs_that_rank(p
         rows=integers(10, 12, 7),
     )
     assert optimized(model).report.after.transposes == 2 - merged
+
+
+def test_an_unfold_keeps_the_transpose_by_which_its_rank_is_lowered():
+    model = parse(
+        f"""(float[1,2,3,5,7] x) => (float[1,15,12] y) {{ a = Gather <axis = 4> (x, k)
+        b = {transpose(0, 1, 2, 4, 3, 5)} (a) c = Reshape(b, s) y = {transpose(0, 2, 1)} (c) }}""",
+        k=integers(0, 1, 2, 4, 5, 6).reshape(2, 3),
+        s=integers(1, 12, 15),
+    )
+    assert (left(model), left(model, target="fewest")) == (2, 1)
+
+
+def test_new_pads_are_not_raw_bytes():
+    """Rockchip's toolkit crashes on those before a Conv."""
+    after = optimized(around("Pad(a, p)", p=integers(0, 0, 1, 2, 0, 0, 3, 4))).model
+    assert [list(each.int64_data) for each in after.graph.initializer] == [[0, 1, 2, 0, 0, 3, 4, 0]]

@@ -154,8 +154,10 @@ def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -
     _add_repeatable(limits, "--keep", "NAME", "keep this inner tensor's name and layout")
     limits.add_argument(
         "--distinct-dims",
-        action="store_true",
-        help="never rely on input dims of one name being equal",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="never rely on input dims of one name being equal, as is the default; "
+        "with --no-distinct-dims, you state that they always are",
     )
     limits.add_argument(
         "--max-rank",

@@ -171,6 +171,10 @@ def zero_factors(dim: Dim) -> set[Atom]:
     return set(filter(_may_be_zero, atoms_of(dim)))
 
 
+def may_be_zero(dim: Dim) -> bool:
+    return dim == 0 or any(map(_may_be_zero, atoms_of(dim)))
+
+
 def _may_be_zero(atom: Atom) -> bool:
     if atom.kind == "sum" and not atom.never_zero and all(c > 0 for _, c in atom.args):
         return atom.signed or all(any(map(_may_be_zero, atoms)) for atoms, _ in atom.args)
@@ -178,9 +182,9 @@ def _may_be_zero(atom: Atom) -> bool:
 
 
 def bounded(dim: Dim) -> Dim:
-    """`dim`, or an atom that stands for it if it is too involved to compute with."""
+    """`dim`, or an atom that stands for it if it is too large or involved to compute with."""
     if isinstance(dim, int):
-        return dim
+        return dim if -_LARGEST <= dim < _LARGEST else symbol(signed=True)
     shallow = max(map(_depth_of, dim.atoms)) <= _MAX_DEPTH
     if shallow and len(dim.atoms) <= _MAX_FACTORS and abs(dim.coefficient) < _LARGEST:
         return dim
@@ -221,6 +225,15 @@ def cancel(left: Dim, right: Dim) -> tuple[Dim, Dim]:
         monomial(_coefficient(left) // common, tuple(kept)),
         monomial(_coefficient(right) // common, tuple(other)),
     )
+
+
+def without_common_terms(left: Dim, right: Dim) -> tuple[Dim, Dim]:
+    """``(a + c, b + c)`` becomes ``(a, b)``. Any other pair comes back as it is."""
+    first, second = _terms(left), _terms(right)
+    own = [monomial(c, atoms) for atoms, c in first.items() if second.get(atoms) != c]
+    other = [monomial(c, atoms) for atoms, c in second.items() if first.get(atoms) != c]
+    is_single = len(own) == len(other) == 1 < min(len(first), len(second))
+    return (own[0], other[0]) if is_single else (left, right)
 
 
 def divide(dim: Dim, divisor: Dim) -> Dim | None:

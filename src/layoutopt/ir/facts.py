@@ -15,6 +15,7 @@ from layoutopt.ir.dims import (
     nominal,
     opaque,
     symbol,
+    without_common_terms,
     zero_factors,
 )
 from layoutopt.ir.model import Value
@@ -60,6 +61,8 @@ class Facts:
         if left == right:
             return left
         left, right = self.resolve(left), self.resolve(right)
+        if (rests := without_common_terms(left, right)) != (left, right):
+            self.equate(*rests)  # as a cache's keys and values, each with the same new tokens
         if left != right and left != 0 and right != 0:
             self.contradicted |= isinstance(left, int) and isinstance(right, int)
             sides = cancel(left, right)

@@ -195,8 +195,6 @@ class Model:
     """False saves looking at every node to find the scopes."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
-    trusts_names: bool = False
-    """Input dims that share a name are taken to be equal."""
     largest_folded: int = 1 << 62
     """No constant of more bytes than this has its contents worked out."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)

@@ -90,17 +90,19 @@ def _trilu(node: Node, shape: tuple[int, ...], array: Array, *offset: Array) -> 
     return (np.triu if node.attribute("upper", 1) else np.tril)(concrete(array), diagonal)
 
 
-define("LpNormalization", Family(AXIS_REMAPPED, along_axis(-1, Kind.ONE_AXIS), shape=same))
-define("LogCumSumExp", Family(AXIS_REMAPPED, along_axis(0), shape=same))
-define("CumProd CumSum", Family(AXIS_REMAPPED, _cumulative, shape=same))
-define("Compress", Family(AXIS_REMAPPED, _compress, data=(0,), searches=True))
+_ALONG = Family(AXIS_REMAPPED, shape=same, attributes="axis")
+define("LpNormalization", _ALONG, rule=along_axis(-1, Kind.ONE_AXIS), attributes="axis p")
+define("LogCumSumExp", _ALONG, rule=along_axis(0))
+define("CumProd CumSum", _ALONG, rule=_cumulative, attributes="exclusive reverse")
+define("Compress", _ALONG, rule=_compress, shape=None, vectors=[1], data=(0,), searches=True)
 define(
     "TopK",
     Family(AXIS_REMAPPED, _top_k, shape=_top_k_shapes, keeps_rank=True, data=(0,)),
+    attributes="axis k largest sorted",
     types=fixed_types(None, Types.INT64),
 )
 
 _MATRIX_LAST = "needs its rows and columns last"
 _MATRICES = Family(_MATRIX_LAST, _matrices, lambda _: _MATRIX_LAST)
 define("Det", _MATRICES)
-define("Trilu", _MATRICES, shape=same, evaluate=_trilu, data=(0,))
+define("Trilu", _MATRICES, attributes="upper", shape=same, evaluate=_trilu, data=(0,))

@@ -28,11 +28,13 @@ def _heads(node: Node, index: int, count: str) -> Shape:
 
 def _attention_shapes(node: Node, facts: Facts) -> list[Shape]:
     batch, heads, length, _ = _heads(node, 0, "q_num_heads")
+    facts.rule_out_zero(length)  # onnxruntime refuses a layer with no queries
     presents = []
     for index in (1, 2):
         own = _heads(node, index, "kv_num_heads")
         past = shape_of(node.input(index + 3), 4)[2] if node.input(index + 3) else 0
         presents.append((facts.equate(batch, own[0]), own[1], own[2] + past, own[3]))
+    facts.equate(presents[0][2], presents[1][2])
     depth, is_split = presents[1][3], len(input_shape(node)) == 4
     result = (batch, heads, length, depth) if is_split else (batch, length, heads * depth)
     keys = presents[0][2]  # onnx takes an unknown number for 0, so nothing may build on the scores
@@ -80,6 +82,8 @@ def _attention(node: Node, context: Context) -> Rule:
 def _rotary(node: Node, context: Context) -> Rule:
     if len(input_shape(node)) != 4:
         raise Unknown("reads tokens first already")
+    if node.attribute("is_packed_batching"):
+        raise Unknown("its sequences are packed")
     return _tokens_first(node, (0,), {"num_heads": 0})
 
 
@@ -127,6 +131,9 @@ define(
         _HEADS_FIRST,
         _attention,
         _needs,
+        attributes="""is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode
+        right_window_size scale softcap softmax_precision""",
+        tables=range(3, 7),  # the mask, the past and the lengths are the same at both ranks
         shape=_attention_shapes,
         mult_adds=_mult_adds,
         data=(0, 1, 2),
@@ -138,6 +145,8 @@ define(
 define(
     "RotaryEmbedding ms.RotaryEmbedding",
     Family(_HEADS_FIRST, _rotary, _needs, shape=same, data=(0,)),
+    attributes="interleaved is_packed_batching num_heads rotary_embedding_dim scale",
+    tables=range(1, 4),
 )
 
 _FUSED = Family("reads tokens first, and parts the heads itself", types=fixed_types(None))

@@ -6,7 +6,18 @@ from functools import reduce
 import numpy as np
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, static, symbol
+from layoutopt.ir.dims import (
+    Dim,
+    Shape,
+    as_size,
+    floordiv,
+    may_be_zero,
+    nominal,
+    opaque,
+    static,
+    symbol,
+    zero_factors,
+)
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, numbers
@@ -32,17 +43,32 @@ def _joined(node: Node) -> range:
 
 
 def _concat_shape(node: Node, facts: Facts) -> Shape:
+    """onnxruntime lets an empty operand have any other dims, and people feed empty caches so.
+
+    The result has the dims of the first operand that is not empty, or else of the very first.
+    """
     values = [node.inputs[index] for index in _joined(node)]
     shapes = [value.shape for value in values if value and value.shape is not None]
     if len(set(map(len, shapes))) != 1:
         raise Unknown("the rank of its operands is not known")
-    axis = axis_of(node, 0, len(shapes[0]))
-    total = sum(shape[axis] for shape in shapes) if len(shapes) == len(values) else symbol()
-    filled = [shape for shape in shapes if 0 not in shape] or shapes[:1]
-    return tuple(
-        as_size(total) if index == axis else reduce(facts.equate, dims)
-        for index, dims in enumerate(zip(*filled))
-    )
+    axis, all_known = axis_of(node, 0, len(shapes[0])), len(shapes) == len(values)
+    lengths = [shape[axis] for shape in shapes]
+    filled = [shape for shape in shapes if not any(map(may_be_zero, shape))]
+    if len(filled) < len(shapes):
+        facts.doubted.update(*(zero_factors(dim) for shape in shapes for dim in shape))
+
+    def size(dims: Shape) -> Dim:
+        if filled:
+            return reduce(facts.equate, dims)
+        if all_known and (len(set(dims)) == 1 or not may_be_zero(lengths[0])):
+            return dims[0]
+        if not all_known or static((*dims, *lengths)):
+            return symbol(nominal=nominal(dims[0]))
+        return opaque("one of", (*dims, *lengths), max(map(nominal, dims)))
+
+    total = as_size(sum(lengths)) if all_known else symbol()
+    columns = enumerate(zip(*filled or shapes))
+    return tuple(total if index == axis else size(dims) for index, dims in columns)
 
 
 def _concat(node: Node, context: Context) -> Rule:
@@ -109,7 +135,7 @@ def _split_array(node: Node, shape: tuple[int, ...], array: Array, *sizes: Array
     return np.split(array, np.cumsum(np.array(lengths[:-1], int)), axis)
 
 
-_CONCAT = Family(AXIS_REMAPPED, _concat, shape=_concat_shape)
+_CONCAT = Family(AXIS_REMAPPED, _concat, attributes="axis", shape=_concat_shape)
 define("Concat", _CONCAT, evaluate=_concatenate, copies=True)
 define("ms.QLinearConcat", _CONCAT, types=like(2))
 define(
@@ -117,4 +143,6 @@ define(
     Family(
         AXIS_REMAPPED, _split, shape=_split_shapes, evaluate=_split_array, data=(0,), wraps=True
     ),
+    attributes="axis num_outputs split",
+    vectors=[1],
 )

@@ -30,6 +30,7 @@ from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
     FILTERS,
+    WINDOW,
     Window,
     image_dims,
     image_kinds,
@@ -228,6 +229,7 @@ define(
     _FIXED,
     layout=f"{CHANNELS_FIRST}, though its weights absorb a shuffle",
     rule=_conv,
+    attributes=f"{WINDOW} group",
     needs=lambda _: CHANNELS_FIRST,
     ends_fusion=True,
 )

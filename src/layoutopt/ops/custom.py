@@ -1,5 +1,6 @@
 """The records of the custom ops that the caller describes."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,8 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, wrap_axis
 from layoutopt.ops.elementwise import BROADCASTING
 from layoutopt.ops.registry import AXES_REMAPPED, Family, type_of
-from layoutopt.options import AxisRule, Options
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
-from layoutopt.rules.choices import Context, Recipe, Rule, itself
+from layoutopt.rules.choices import AxisRule, Context, Recipe, Rule, itself
 from layoutopt.rules.letters import Kind
 from layoutopt.rules.shapes import unknown_dims
 
@@ -49,7 +49,7 @@ def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
     return axiswise(context, inputs, outputs, Form(recipe), kinds=kinds, same_rank=True)
 
 
-def described(options: Options) -> dict[str, Family]:
+def described(elementwise: Iterable[str], rules: Mapping[str, AxisRule]) -> dict[str, Family]:
     """A record for each op in the keywords `elementwise` and `rules`."""
 
     def family(rule: AxisRule) -> Family:
@@ -67,5 +67,5 @@ def described(options: Options) -> dict[str, Family]:
 
         return Family(AXES_REMAPPED, partial(_rule, rule=rule), shape=shapes, types=types)
 
-    families = dict.fromkeys(options.elementwise, BROADCASTING)
-    return families | {op: family(rule) for op, rule in options.rules.items()}
+    families = dict.fromkeys(elementwise, BROADCASTING)
+    return families | {op: family(rule) for op, rule in rules.items()}

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 from string import ascii_lowercase
 
-from layoutopt.ir.dims import Dim, Shape, broadcast, numel
+from layoutopt.ir.dims import Dim, Shape, broadcast, may_be_zero, numel
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.names import Perm
@@ -53,6 +53,8 @@ def _rule(node: Node, context: Context) -> Rule:
     inputs, output = _terms(node)
     terms = [*inputs, output]
     shapes = [whole(value).shape for value in (*node.inputs, node.output(0))]
+    if any(may_be_zero(dim) for shape in shapes for dim in shape):
+        raise Unknown("an operand may be empty, and onnxruntime then crashes on some equations")
     sizes: dict[str, Dim] = {}
     for term, shape in zip(terms, shapes):
         for label, size in zip(term, shape):
@@ -85,7 +87,7 @@ def _rule(node: Node, context: Context) -> Rule:
                 Layout(permuted(shape, each), tuple(shape[axis] for axis in each))
                 for shape, each in zip(shapes, perms)
             )
-            yield Choice(layouts, partial(recipe, perms))
+            yield Choice(layouts, partial(recipe, perms), ("einsum-reordered",))
 
     return Rule(tuple(range(len(inputs))), (0,), (propose,))
 
@@ -108,6 +110,7 @@ define(
     Family(
         f"{ANY_LAYOUT}, with its equation rewritten",
         _rule,
+        attributes="equation",
         shape=_result_shape,
         mult_adds=_mult_adds,
     ),

@@ -107,35 +107,42 @@ define(
     Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
     ms.Gelu ms.QuickGelu ms.QLinearLeakyRelu ms.QLinearSigmoid""",
     _ACTIVATION,
+    attributes="alpha approximate beta bias gamma lambd",
 )
 define("Abs", _ACTIVATION, evaluate=pointwise(np.abs))
 define("Ceil", _ACTIVATION, evaluate=pointwise(np.ceil))
 define("Floor", _ACTIVATION, evaluate=pointwise(np.floor))
 define("Neg", _ACTIVATION, evaluate=pointwise(np.negative, operator.neg))
 define("Not", _ACTIVATION, evaluate=pointwise(np.logical_not))
-define("Clip", _ACTIVATION, data=(0,))
+define("Clip", _ACTIVATION, attributes="max min", data=(0,))
 
-_CAST = replace(UNARY, types=lambda node: [node.attribute("to", 0)])
+_CAST = replace(
+    UNARY, attributes="round_mode saturate to", types=lambda node: [node.attribute("to", 0)]
+)
 define("Cast", _CAST, evaluate=cast, ignores_attributes=True, copies=True, wraps=True)
 define("BitCast", _CAST)
-define("CastLike", UNARY, types=like(1), data=(0,))
-define("IsNaN RegexFullMatch", UNARY, types=fixed_types(Types.BOOL))
-define("IsInf", UNARY, types=fixed_types(Types.BOOL), ignores_attributes=True)
+define("CastLike", _CAST, tables=[1], types=like(1), data=(0,))
+_TEST = replace(
+    UNARY, attributes="detect_negative detect_positive pattern", types=fixed_types(Types.BOOL)
+)
+define("IsNaN RegexFullMatch", _TEST)
+define("IsInf", _TEST, ignores_attributes=True)
 
 BROADCASTING = Family(
     f"{ANY_LAYOUT}, with its broadcast operands realigned", _broadcasting, shape=_broadcast_shape
 )
-define("BitwiseAnd BitwiseOr BitwiseXor GeGLU Mean Pow StringConcat Sum SwiGLU Xor", BROADCASTING)
+define("BitwiseAnd BitwiseOr BitwiseXor Mean Pow StringConcat Sum Xor", BROADCASTING)
+define("GeGLU SwiGLU", BROADCASTING, attributes="alpha approximate")
 define("Add", BROADCASTING, evaluate=pointwise(np.add, operator.add))
 define("Sub", BROADCASTING, evaluate=pointwise(np.subtract, operator.sub))
 define("Mul", BROADCASTING, evaluate=pointwise(np.multiply, operator.mul))
 define("Div", BROADCASTING, evaluate=pointwise(divide_arrays, divide_dims))
-define("Mod", BROADCASTING, evaluate=modulo)
+define("Mod", BROADCASTING, attributes="fmod", evaluate=modulo)
 define("Max", BROADCASTING, evaluate=pointwise(np.maximum, lambda a, b: a + b - minimum(a, b)))
 define("Min", BROADCASTING, evaluate=pointwise(np.minimum, minimum))
 define("And", BROADCASTING, evaluate=pointwise(np.logical_and))
 define("Or", BROADCASTING, evaluate=pointwise(np.logical_or))
-define("BitShift", BROADCASTING, ignores_attributes=True)
+define("BitShift", BROADCASTING, attributes="direction", ignores_attributes=True)
 define("PRelu", BROADCASTING, rule=_prelu, weights={1: "slope"})
 define("Where", BROADCASTING, types=like(1), evaluate=lambda n, s, *a: np.where(*a), copies=True)
 define("ms.QLinearAdd ms.QLinearMul", BROADCASTING, data=(0, 3))
@@ -155,7 +162,7 @@ define(
 )
 define(
     "Dropout",
-    Family(f"{ANY_LAYOUT}, except in training mode", _dropout, data=(0,)),
+    Family(f"{ANY_LAYOUT}, except in training mode", _dropout, attributes="ratio seed", data=(0,)),
     shape=lambda node, facts: [input_shape(node)] * 2,
     types=lambda node: [type_of(node), Types.BOOL if node.opset >= 10 else type_of(node)],
 )

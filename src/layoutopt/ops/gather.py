@@ -118,10 +118,17 @@ _ADJACENT = "needs the axes of its indices side by side"
 define(
     "Gather",
     Family(_ADJACENT, _gather, lambda _: _ADJACENT, shape=_gather_shape, evaluate=_take, data=(0,)),
+    attributes="axis",
+    vectors=[1],
 )
-define("OneHot", Family(AXIS_REMAPPED, _one_hot, shape=_one_hot_shape, types=like(2), data=()))
+define(
+    "OneHot",
+    Family(AXIS_REMAPPED, _one_hot, shape=_one_hot_shape, types=like(2), data=()),
+    attributes="axis",
+    vectors=[2],
+)
 
-_BY_ELEMENTS = Family(AXIS_REMAPPED, _by_elements, shape=same)
+_BY_ELEMENTS = Family(AXIS_REMAPPED, _by_elements, attributes="axis reduction", shape=same)
 define("Scatter ScatterElements", _BY_ELEMENTS)
 define("GatherElements", _BY_ELEMENTS, shape=lambda node, facts: input_shape(node, 1), data=(0,))
 

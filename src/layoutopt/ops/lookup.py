@@ -1,7 +1,8 @@
 """What the records say of one node: its rule, and which of its axes correspond."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ops.fixed import FIXED_DOMAINS
@@ -18,10 +19,25 @@ def rule_for(node: Node, context: Context, custom: Mapping[str, Family]) -> Rule
         domain = FIXED_DOMAINS.get(node.op.rpartition(".")[0])
         raise Unknown(domain or f"there is no rule for {node.op}")
     if node.opaque and node.op not in custom:
-        raise Unknown("no rule covers this version of it, or a caller sets its attributes")
+        raise Unknown("no rule covers its version or attributes, or a caller sets those")
     if family.rule is None:
         raise Unknown(family.layout)
-    return family.rule(node, context)
+    rule = family.rule(node, context)
+    if node.op not in custom:
+        require_accounted(node, rule.inputs)
+    return rule
+
+
+def require_accounted(node: Node, laid_out: Collection[int]) -> None:
+    """Raises `Unknown` if an input that gets no layout might depend on the layout of the others."""
+    family = OPS[node.op]
+    for index, value in enumerate(node.inputs) if len(laid_out) < len(node.inputs) else ():
+        if value and index not in laid_out and index not in family.tables:
+            shape = value.shape
+            if shape is None or not (
+                numel(shape) == 1 or (len(shape) == 1 and index in family.vectors)
+            ):
+                raise Unknown(f"its input {value.name!r} has axes that would not follow")
 
 
 def plain_rule(node: Node) -> Rule | None:

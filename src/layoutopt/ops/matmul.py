@@ -10,7 +10,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
 from layoutopt.ir.orders import EMPTY
 from layoutopt.ops.matmul_candidates import Suggestions
-from layoutopt.ops.registry import Family, define, fixed_types, like, type_of, weight_index
+from layoutopt.ops.registry import OPS, Family, define, fixed_types, like, type_of, weight_index
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -27,9 +27,6 @@ from layoutopt.rules.letters import Kind
 from layoutopt.rules.shapes import broadcast_shapes, unknown_dims
 from layoutopt.rules.windows import reindexing
 
-_PER_COLUMN = {"MatMulInteger": {3}, "QLinearMatMul": {4, 5}}
-"""The inputs that may hold a scale or zero point for each column of the weights."""
-
 
 def _matmul_shape(node: Node, facts: Facts) -> Shape:
     a, b = (input_shape(node, index) for index in (0, weight_index(node)))
@@ -43,13 +40,11 @@ def _matmul(node: Node, context: Context) -> Rule:
     """``b m k, b k n -> b m n``"""
     first, second = 0, weight_index(node)
     a, b = input_shape(node, first), input_shape(node, second)
-    listed = {
-        index
-        for index, value in enumerate(node.inputs)
-        if value and index not in (first, second) and numel(input_shape(node, index)) != 1
-    }
-    if listed and (len(a) < 2 or len(b) != 2 or not listed <= _PER_COLUMN.get(node.op, set())):
-        raise Unknown("its scales or zero points are per row or per matrix")
+    per_column = any(
+        node.input(index) and numel(input_shape(node, index)) != 1 for index in OPS[node.op].vectors
+    )
+    if per_column and (len(a) < 2 or len(b) != 2):
+        raise Unknown("its scales or zero points are per matrix")
     if min(len(a), len(b)) < 2:
         return _by_vector(node, context)
     batch = max(len(a), len(b)) - 2
@@ -59,7 +54,7 @@ def _matmul(node: Node, context: Context) -> Rule:
         whole(node.input(second), [*range(batch + 2 - len(b), batch), k, n]),
         whole(node.output(0), [*range(batch), m, n]),
     ]
-    suggestions = Suggestions(node, context, operands, m, k, n, per_column=bool(listed))
+    suggestions = Suggestions(node, context, operands, m, k, n, per_column)
     return suggestions.rule((first, second))
 
 
@@ -87,11 +82,8 @@ def _by_vector(node: Node, context: Context) -> Rule:
 
 def _by_rows(node: Node, context: Context) -> Rule:
     """``a b k -> a b n``, for onnxruntime's products by one quantized matrix."""
-    per_row = node.op.endswith("ToFloat") and any(
-        numel(shape_of(v)) != 1 for v in node.inputs[2:5:2] if v
-    )
-    if per_row or not (node.attribute("N") or len(input_shape(node, 1)) == 2):
-        raise Unknown("its second factor or its scales have batch axes")
+    if not (node.attribute("N") or len(input_shape(node, 1)) == 2):
+        raise Unknown("its second factor is not one matrix")
     return over_last_axis(node, context, [0], same_rank=True)
 
 
@@ -173,21 +165,28 @@ _MATMUL = Family(
     weights=_FACTORS,
 )
 define("MatMul", _MATMUL, ends_fusion=True)
-define("MatMulInteger", _MATMUL, types=fixed_types(Types.INT32), dynamic_kernel=True)
-define("QLinearMatMul", _MATMUL, types=like(7), weights={0: "A", 3: "B"})
+define("MatMulInteger", _MATMUL, vectors=[3], types=fixed_types(Types.INT32), dynamic_kernel=True)
+define("QLinearMatMul", _MATMUL, vectors=[4, 5], types=like(7), weights={0: "A", 3: "B"})
 _FUSED = Family(
     "needs its matrix axes last; its batch axes go in any order",
     _by_rows,
     lambda _: "needs its matrix axes last",
+    tables=[1],
     shape=_matmul_shape,
     mult_adds=_matmul_mult_adds,
 )
-define("ms.DynamicQuantizeMatMul", _FUSED, weights=_FACTORS | {4: "C"})
-define("ms.MatMulIntegerToFloat", _FUSED, weights=_FACTORS | {6: "C"}, types=like(2))
-define("ms.GemmFastGelu", _FUSED, weights=_FACTORS | {2: "C"})
+define("ms.DynamicQuantizeMatMul", _FUSED, vectors=[2, 3, 4], weights=_FACTORS | {4: "C"})
+define(
+    "ms.MatMulIntegerToFloat", _FUSED, vectors=[3, 5, 6], weights=_FACTORS | {6: "C"}, types=like(2)
+)
+define("ms.GemmFastGelu", _FUSED, vectors=[2], weights=_FACTORS | {2: "C"})
 define(
     "ms.MatMulNBits ms.MatMulBnb4",
     _FUSED,
+    attributes="""K N accuracy_level bits block_size quant_type training_mode transB
+    weight_prepacked""",
+    tables=[1, 2, 3],
+    vectors=[4, 5],
     shape=lambda node, facts: (*input_shape(node)[:-1], _packed_columns(node)),
     mult_adds=lambda node: numel(input_shape(node)) * max(_packed_columns(node), 0),
     weights={1: "B", 5: "C"},
@@ -196,6 +195,7 @@ define("ms.FusedMatMul", Family("needs its matrix axes last", shape=_fused_shape
 
 _GEMM = Family(
     "reads either factor transposed, but writes rows first",
+    attributes="alpha beta transA transB",
     shape=_gemm_shape,
     mult_adds=_gemm_mult_adds,
     weights=_FACTORS | {2: "C"},
@@ -207,6 +207,8 @@ define(
     _GEMM,
     layout="keeps its axes, though its weights absorb a shuffle",
     rule=_quantized_gemm,
+    vectors=[4, 5],
+    tables=[6],
     types=lambda node: [type_of(node, 8) if node.input(8) else Types.FLOAT],
     weights={0: "A", 3: "B", 6: "C"},
 )

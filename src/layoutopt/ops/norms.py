@@ -181,7 +181,9 @@ RUNNING_STATISTICS = ("mean", "variance")
 _WEIGHTS = {1: "scale", 2: "bias"}
 _AXES_LAST = "needs its normalized axes last"
 
-_LAYER_NORM = Family(_AXES_LAST, _layer_norm, lambda _: _AXES_LAST, weights=_WEIGHTS)
+_LAYER_NORM = Family(
+    _AXES_LAST, _layer_norm, lambda _: _AXES_LAST, "axis epsilon stash_type", weights=_WEIGHTS
+)
 define(
     "LayerNormalization",
     _LAYER_NORM,
@@ -193,6 +195,7 @@ define(
     "SimplifiedLayerNormalization",  # onnxruntime puts it in the standard domain
     _LAYER_NORM,
     rule=_simplified_norm,
+    vectors=[1],
     shape=_simplified_norm_shapes,
     types=lambda node: [type_of(node, 1), node.attribute("stash_type", Types.FLOAT)],
     is_standard=False,
@@ -201,6 +204,7 @@ define(
     "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization",
     _LAYER_NORM,
     rule=lambda node, context: over_last_axis(node, context, [0, 1], same_rank=True),
+    vectors=[2, 3, 4],
     shape=lambda node, facts: [*_layer_norm_shapes(node, facts), input_shape(node)],
     types=fixed_types(None, Types.FLOAT, Types.FLOAT, None),
     weights={2: "scale", 3: "bias"},
@@ -214,11 +218,24 @@ define(
     "ms.GroupNorm ms.SkipGroupNorm",
     Family("runs in the layout that its attribute names", shape=same),
 )
-define("MeanVarianceNormalization", Family(AXES_REMAPPED, _mean_variance_norm, shape=same))
+define(
+    "MeanVarianceNormalization",
+    Family(AXES_REMAPPED, _mean_variance_norm, shape=same),
+    attributes="axes epsilon",
+)
 
 _CHANNEL_NORM = Family(CHANNELS_FIRST, _channel_norm, lambda _: CHANNELS_FIRST, shape=same)
-define("GroupNormalization InstanceNormalization", _CHANNEL_NORM, weights=_WEIGHTS)
 define(
-    "BatchNormalization", _CHANNEL_NORM, weights=_WEIGHTS | dict(enumerate(RUNNING_STATISTICS, 3))
+    "GroupNormalization InstanceNormalization",
+    _CHANNEL_NORM,
+    attributes="epsilon num_groups stash_type",
+    vectors=[1, 2],
+    weights=_WEIGHTS,
 )
-define("LRN", _CHANNEL_NORM, channels_first=True)
+define(
+    "BatchNormalization",
+    _CHANNEL_NORM,
+    attributes="epsilon momentum spatial training_mode",
+    weights=_WEIGHTS | dict(enumerate(RUNNING_STATISTICS, 3)),
+)
+define("LRN", _CHANNEL_NORM, attributes="alpha beta bias size", channels_first=True)

@@ -97,10 +97,12 @@ define(
     Family(
         ARGUMENTS_PERMUTED,
         _pad,
+        attributes="mode pads value",
+        vectors=[1, 3],
         shape=_padded_shape,
         keeps_rank=True,
         evaluate=_evaluate,
         data=(0,),
     ),
 )
-define("CenterCropPad", Family(AXES_REMAPPED, _crop_pad))
+define("CenterCropPad", Family(AXES_REMAPPED, _crop_pad, attributes="axes", vectors=[1]))

@@ -24,6 +24,7 @@ from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
     FILTERS,
+    WINDOW,
     Window,
     image_dims,
     image_kinds,
@@ -110,15 +111,22 @@ _POOL = replace(
     _IMAGE,
     layout=f"{CHANNELS_FIRST}, shuffled or not",
     rule=_pool,
+    attributes=f"{WINDOW} ceil_mode count_include_pad p storage_order",
     shape=_pool_shapes,
     ends_fusion=True,
 )
 define("AveragePool LpPool", _POOL)
 define("MaxPool", _POOL, types=fixed_types(None, Types.INT64))
 define(
-    "GlobalAveragePool GlobalLpPool GlobalMaxPool", _IMAGE, rule=_global_pool, shape=_global_shape
+    "GlobalAveragePool GlobalLpPool GlobalMaxPool",
+    _IMAGE,
+    rule=_global_pool,
+    attributes="p",
+    shape=_global_shape,
 )
 
-_QUANTIZED = Family("runs channels first or last", _quantized_pool)
+_QUANTIZED = Family(
+    "runs channels first or last", _quantized_pool, attributes=f"{_POOL.attributes} channels_last"
+)
 define("ms.QLinearAveragePool", _QUANTIZED, shape=_pool_shapes)
 define("ms.QLinearGlobalAveragePool", _QUANTIZED, shape=_global_shape)

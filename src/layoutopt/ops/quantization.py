@@ -4,7 +4,7 @@ from onnx import TensorProto as Types
 
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import axis_of, input_shape
+from layoutopt.ir.operands import Unknown, axis_of, input_shape
 from layoutopt.ops.elementwise import UNARY, unary
 from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, type_of
 from layoutopt.rules.axiswise import Form, axiswise, outputs_like, vector, whole, with_attributes
@@ -20,6 +20,8 @@ def _rule(node: Node, context: Context) -> Rule:
     if not blocked and numel(scale) == 1:
         return unary(node, context)
     axis = axis_of(node, 1, len(data.letters))
+    if node.opset < 13 and "." not in node.op:
+        raise Unknown("before opset 13, nothing can say along which axis its scales lie")
     given = [index for index in (1, 2) if node.input(index)]
     extras = {
         i: whole(node.input(i), data.letters) if blocked else vector(node.input(i), axis)
@@ -44,7 +46,12 @@ def _real_type(node: Node) -> list[int]:
 
 
 _LINEAR = Family(
-    f"{ANY_LAYOUT}: per tensor, per axis or blocked", _rule, shape=same, data=(0,), wraps=True
+    f"{ANY_LAYOUT}: per tensor, per axis or blocked",
+    _rule,
+    shape=same,
+    data=(0,),
+    wraps=True,
+    attributes="axis block_size output_dtype precision saturate",
 )
 define("QuantizeLinear ms.QuantizeLinear", _LINEAR, types=_code_type, quantizes=True)
 define("DequantizeLinear ms.DequantizeLinear", _LINEAR, types=_real_type, dequantizes=True)

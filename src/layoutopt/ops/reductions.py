@@ -100,7 +100,13 @@ def _arg_reduction(node: Node, context: Context) -> Rule:
     return axiswise(context, {0: data}, outputs, form, kinds={axis: Kind.WHOLE})
 
 
-_REDUCTION = Family(AXES_REMAPPED, _reduction, shape=_reduced_shape)
+_REDUCTION = Family(
+    AXES_REMAPPED,
+    _reduction,
+    attributes="axes keepdims noop_with_empty_axes",
+    vectors=[1],
+    shape=_reduced_shape,
+)
 define(
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum
     ReduceSumSquare""",
@@ -110,6 +116,7 @@ define("ReduceProd", _REDUCTION, evaluate=_reduce_prod)
 define(
     "ArgMax ArgMin",
     Family(AXIS_REMAPPED, _arg_reduction, shape=_arg_shape, types=fixed_types(Types.INT64)),
+    attributes="axis keepdims select_last_index",
 )
 
 

@@ -1,6 +1,6 @@
 """The record that holds all that is known of an op, and the table of those records."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +48,13 @@ class Family:
     """Which axes correspond, and the forms in which the op can run."""
     needs: Callable[[Node], str | None] = lambda node: None
     """What binds a node that has a rule, if that covers only some orders of its axes."""
+    attributes: str = ""
+    """The attributes that `rule` accounts for. A node that has any other stays as it is."""
+    vectors: Collection[int] = ()
+    tables: Collection[int] = ()
+    """The inputs that `rule` accounts for without giving them a layout: `vectors` up to rank 1,
+    and `tables` at any rank. A node with any other such input of several elements stays as it is.
+    """
     letters: Callable[[Node], AxisLetters] | None = None
     """Which axes correspond, for an op that has no rule to say so."""
 

@@ -119,11 +119,13 @@ def _range(node: Node, shape: tuple[int, ...], start: Array, limit: Array, step:
 define(
     "Tile",
     Family(ARGUMENTS_PERMUTED, _tile, shape=_tile_shape, keeps_rank=True, data=(0,), copies=True),
+    vectors=[1],
     evaluate=lambda node, shape, array, _: np.tile(array, integers(node, "repeats", 1) or ()),
 )
 define(
     "Expand",
     Family(ARGUMENTS_PERMUTED, _expand, shape=_expand_shape, data=(0,), copies=True),
+    vectors=[1],
     evaluate=lambda node, shape, array, dims: np.broadcast_to(array, shape),
 )
 define(
@@ -131,6 +133,8 @@ define(
     Family(
         ARGUMENTS_PERMUTED,
         _constant_of_shape,
+        attributes="value",
+        vectors=[0],
         shape=_filled_shape,
         types=_filled_type,
         evaluate=_fill,

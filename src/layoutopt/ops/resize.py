@@ -140,6 +140,9 @@ define(
         "runs in any layout if nearest, channels first or last if linear, else channels first",
         _rule,
         lambda _: "runtimes cannot run it in the other layout",
+        attributes="""antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside
+        extrapolation_value keep_aspect_ratio_policy mode nearest_mode scales""",
+        vectors=[1, 2, 3],
         shape=_resized_shape,
         keeps_rank=True,
         data=(0,),

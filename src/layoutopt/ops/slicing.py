@@ -137,6 +137,8 @@ define(
     Family(
         AXES_REMAPPED,
         _rule,
+        attributes="axes ends starts",
+        vectors=range(1, 5),
         shape=_sliced_shape,
         keeps_rank=True,
         evaluate=_evaluate,

@@ -72,7 +72,9 @@ def _needs(node: Node) -> str | None:
 
 
 _LAYOUT = "runs in any layout from opset 13; before that, it needs its axes last"
-define("Hardmax LogSoftmax Softmax", Family(_LAYOUT, _rule, _needs, shape=same))
+define("Hardmax LogSoftmax Softmax", Family(_LAYOUT, _rule, _needs, attributes="axis", shape=same))
 define(
-    "ms.QLinearSoftmax", Family(f"{AXIS_REMAPPED}, if set to opset 13", _quantized_rule, shape=same)
+    "ms.QLinearSoftmax",
+    Family(f"{AXIS_REMAPPED}, if set to opset 13", _quantized_rule, shape=same),
+    attributes="axis opset",
 )

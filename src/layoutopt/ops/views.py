@@ -9,6 +9,7 @@ from layoutopt.ir.dims import (
     Dim,
     Shape,
     atoms_of,
+    may_be_zero,
     monomial,
     never_negative,
     nominal,
@@ -73,24 +74,26 @@ def _allow_for_copies(
 ) -> None:
     """A computed size that turns out to be 0 copies the input's dim in its position.
 
-    Mostly the Reshape then fails, which shows that the size is never 0. If it could still run,
-    that entry of `dims` is not the size that was computed.
+    If the input is then empty and the result cannot be, the Reshape fails, which shows that the
+    size is never 0. If it could still run, that entry of `dims` is not the size that was computed.
     """
-    may_copy_a_zero = any(size == 0 and zero_factors(dim) for size, dim in zip(target, dims))
+
+    def may_come_out_empty(axis: int, size: Dim) -> bool:
+        copied = source[axis] if source and axis < len(source) else 1
+        return not never_negative(size) or (may_be_zero(size) and may_be_zero(copied))
+
+    may_be_empty = any(may_come_out_empty(axis, size) for axis, size in enumerate(target))
     for axis, size in enumerate(target):
         if isinstance(size, int) or dims[axis] != size:
             continue
         copied = source[axis] if source and axis < len(source) else None
         for atom in zero_factors(size).difference(atoms_of(copied or 1)):
-            others = (*dims[:axis], *dims[axis + 1 :])
-            empty = source is None or atom in atoms_of(numel(source))
-            stays_empty = may_copy_a_zero or any(
-                dim in (0, -1) or atom in atoms_of(dim) for dim in others
-            )
-            if source is not None and (copied is None or (empty and not stays_empty)):
+            if source is not None and (
+                copied is None or (atom in atoms_of(numel(source)) and not may_be_empty)
+            ):
                 facts.rule_out_zero(monomial(1, (atom,)))
             else:
-                facts.doubted.add(atom)
+                facts.doubted |= {atom, *zero_factors(numel(source or ()))}
                 dims[axis] = opaque("size or copy", (size, copied or symbol()), nominal(size))
 
 

@@ -20,6 +20,7 @@ from layoutopt.patterns.matching import (
 )
 from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.shapes import replaced
 
 
 @pattern("MatMul", "attention", after="Cast Identity Softmax Where", since=23)
@@ -191,12 +192,16 @@ def _cache(node: Node, site: Site) -> Recipe | None:
     if all(input_shape(keys, index)[2] != input_shape(values, index)[2] for index in (0, 1)):
         return None  # only the sums of their lengths are sure to agree
     if 0 in (*input_shape(keys), *input_shape(values)):
-        return None  # runtimes let an empty operand of a Concat have any other dims
+        return None
     lengths = [input_shape(join, 1)[2] for join in (keys, values)]
     if input_shape(node)[2] not in lengths and not any(isinstance(n, int) and n for n in lengths):
         return None  # onnxruntime refuses a step without new keys
-    step = itself(
-        node, {1: keys.inputs[1], 2: values.inputs[1], 4: keys.inputs[0], 5: values.inputs[0]}
-    )
+    # A Concat lets an empty past have any batch, and the op does not.
+    writer, inputs = StepWriter(node), dict[int, Argument]()
+    for index, join in enumerate((keys, values), 1):
+        past, new = join.reads()
+        fitting = replaced(shape_of(new), 2, shape_of(past)[2])
+        inputs |= {index: new, index + 3: writer.reshaped(past, past.shape, fitting)}
+    step = itself(node, inputs)
     presents = (*filter(None, keys.outputs), *filter(None, values.outputs))
-    return [replace(step, outputs=[Out(0), *presents, *step.outputs[3:]])]
+    return [*writer.steps, replace(step, outputs=[Out(0), *presents, *step.outputs[3:]])]

@@ -40,7 +40,9 @@ class Site:
         return node
 
     def may_change(self, node: Node) -> bool:
-        return not node.opaque and self.stripped.may_change(node)
+        """A pattern may read any attribute, so none may be one that a function's caller sets."""
+        is_open = any(each.ref_attr_name for each in node.stored.protos.values())
+        return not node.opaque and not is_open and self.stripped.may_change(node)
 
     def is_private(self, value: Value, readers: int = 1) -> bool:
         named = value.name in self.stripped.keep or value in self.graph.outputs

@@ -50,7 +50,8 @@ class Moments:
             else:
                 self.nodes.append(node)
                 found = self._evaluate(node)
-            self._known[value] = {key: _compact(c) for key, c in found.items() if np.any(c)}
+            terms = ((key, _compact(factor)) for key, factor in found.items() if np.any(factor))
+            self._known[value] = {key: _as_mean(key, factor) for key, factor in terms}
         return self._known[value]
 
     def _evaluate(self, node: Node) -> Polynomial:
@@ -151,8 +152,14 @@ _OPS = {
 
 
 def is_same(left: Array, right: Array | float) -> bool:
-    """Whether two coefficients differ by no more than the rounding of a stored ``1 / n``."""
-    return bool(np.allclose(left, right, rtol=1e-6, atol=0))
+    """Whether two coefficients are equal, but for the rounding of the arithmetic here."""
+    return bool(np.allclose(left, right, rtol=1e-14, atol=0))
+
+
+def _as_mean(key: Monomial, factor: Array) -> Array:
+    """A sum times a stored ``1 / n`` is the mean, though float32 has rounded that number."""
+    is_moment = key in (MEAN, VARIANCE, (0, 2, 0, 0)) and factor.size == 1
+    return np.sign(factor) if is_moment and abs(abs(factor.item()) - 1) <= 2**-23 else factor
 
 
 def _compact(array: Array) -> Array:

@@ -48,7 +48,7 @@ class Candidates:
         self.stripped = stripped
         self.context = Context(stripped.options.rewrites, stripped.max_rank)
         self.costs = CostModel(stripped.options)
-        self.custom = described(stripped.options)
+        self.custom = described(stripped.options.elementwise, stripped.options.rules)
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
         self.layers: list[Layer] = []

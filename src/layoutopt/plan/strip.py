@@ -260,13 +260,15 @@ class LayerGraph:
             self.foldable += [node] * (op == "Transpose")
             return False
         alias = self.aliases.get(read)
-        if alias is None or self._marks_a_recurrence(node):
+        if alias is None or self._marks_a_recurrence(node) or self._marks_an_unfold(node):
             return False
         source, stage, order, crossed = alias.source, alias.stage, alias.order, alias.crossed
         alone, rank = alias.alone and readers[read] == 1, alias.rank
         if family.activation:
             # With a second reader, running it in its input's layout may not be the best choice.
             if not alone or written.shape != read.shape:
+                return False
+            if any(each and each.shape not in ((), (1,)) for each in node.inputs[1:]):
                 return False
             stage = written
         else:
@@ -311,6 +313,16 @@ class LayerGraph:
                 return False
             node = writer
         return OPS[node.op].recurrent and node.attribute("direction") == "bidirectional"
+
+    def _marks_an_unfold(self, node: Node) -> bool:
+        """Whether it is the Transpose or Reshape after a Gather of rank 6. Qualcomm's provider
+        lowers the rank of these three together, and of no Gather alone."""
+        if node.op == "Reshape" and (before := node.reads()[0].producer):
+            node = before
+        if node.op != "Transpose" or len((read := node.reads()[0]).shape or ()) != 6:
+            return False
+        minds = self.options.target.forbids("high-rank-layer")
+        return minds and read.producer is not None and read.producer.op == "Gather"
 
     def _view(self, node: Node, read: Value, written: Value) -> Order | None:
         """The order in which `node` writes what it reads, if that is proven."""

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ir.model import Graph, Node, Value, readers_of
 from layoutopt.ir.names import moved
 from layoutopt.ops.registry import OPS, is_view
 from layoutopt.rewrite.builder import Builder
 
 _CODES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
+_PASSES_CODES = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _EXACT_SCALES = 1e-30, 1e30  # within these, code * scale / scale rounds back to the code
 
 
@@ -50,6 +51,41 @@ def _grid(node: Node) -> tuple[float, int, int] | None:
         return None
     step, (low, high) = scale.data.item(), _EXACT_SCALES
     return (step, zero.data.item(), zero.dtype) if low < step < high else None
+
+
+def close_signed_groups(graph: Graph, builder: Builder) -> None:
+    """From opset 21 on, gives onnxruntime no cause to write `output_dtype` on an int8 quantizer.
+
+    Release 1.32 turns such a quantizer to uint8, leaves the attribute, and then fails to load. It
+    adds one itself where an op of `_PASSES_CODES` follows a DequantizeLinear and no QuantizeLinear
+    follows that. So that round trip, which changes no number, is written out here.
+    """
+    readers, nodes = readers_of(graph.nodes), list[Node]()
+    grids: dict[Value | None, Node] = {}
+    for node in graph.nodes:
+        source, result = grids.get(node.input(0)), node.output(0)
+        is_linear = node.op in ("DequantizeLinear", "QuantizeLinear") and not node.opaque
+        zero = node.input(2) if is_linear else None
+        if zero and zero.dtype == TensorProto.INT8:
+            if node.op == "QuantizeLinear" and node.attribute("output_dtype") and not node.sealed:
+                node = replace(node, edits={**(node.edits or {}), "output_dtype": None})
+            elif node.op == "DequantizeLinear" and _grid(node):
+                grids[result] = node
+        elif source and result and node.op in _PASSES_CODES and not node.sealed:
+            grids[result] = source
+            is_open = any(each.op != "QuantizeLinear" for each in readers[result])
+            if node.op != "Identity" and (is_open or result in graph.outputs):
+                moved_to, codes = (
+                    builder.value(f"{result.name}/{hint}", dtype, result.shape)
+                    for hint, dtype in (("real", result.dtype), ("codes", TensorProto.INT8))
+                )
+                nodes += [
+                    node.rewired(node.inputs, [moved_to, *node.outputs[1:]]),
+                    builder.node("QuantizeLinear", [moved_to, *source.inputs[1:]], codes),
+                ]
+                node = builder.node("DequantizeLinear", [codes, *source.inputs[1:]], result)
+        nodes.append(node)
+    graph.nodes = nodes
 
 
 def shield_quantized_gemms(graph: Graph, old: Graph, builder: Builder) -> None:

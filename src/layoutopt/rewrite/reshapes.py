@@ -52,9 +52,12 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
             return _with_dynamic_dims_in_place(sizes, data, output)
         dims = safe
     if not literal and (-1 in dims or sizes.existing(after) is None):
-        dims = [
+        copying = [
             0 if before[i : i + 1] == (d,) and not static([d]) else d for i, d in enumerate(dims)
         ]
+        # onnxruntime puts a -1 for a lone computed size, which fails beside an empty axis.
+        if -1 in dims or sum(not isinstance(dim, int) for dim in copying) != 1:
+            dims = copying
     inputs = [data, sizes.vector(tuple(dims), data)]
     return builder.add("Reshape", inputs, output, {"allowzero": 1} if literal else {})
 

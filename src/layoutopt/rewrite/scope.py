@@ -1,6 +1,7 @@
 """Builds each scope anew from the plan. The old model is not edited."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, moved
-from layoutopt.ops.registry import OPS
+from layoutopt.ir.operands import transpose_perm
+from layoutopt.ops.registry import OPS, is_view
 from layoutopt.plan.planner import Plan
 from layoutopt.plan.strip import KEPT, LayerGraph, Slot, Source
 from layoutopt.report import Renamed, Rewritten
@@ -24,12 +26,14 @@ from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.edges import Edges, EdgeSite
 from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.quantized import (
+    close_signed_groups,
     group_integer_reshapes,
     shield_quantized_gemms,
     skip_round_trips,
 )
 from layoutopt.rewrite.reshapes import reshape
 from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes, Step
+from layoutopt.target.miscompiled import miscompiled
 
 _MOST_GROWTH, _SLACK_BYTES = 1.02, 1 << 15
 
@@ -58,7 +62,26 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
         before, after = _stored_bytes(stripped.model), _stored_bytes(built)
         result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
         result.model = copy_of(built)
+        result.stuck = _newly_miscompiled(stripped.model, result.model)
     return result
+
+
+def _newly_miscompiled(old: Model, new: Model) -> set[Node]:
+    """The old nodes to leave alone, so that no Transpose comes to where a runtime goes wrong."""
+
+    def found(model: Model) -> dict[object, list[Node]]:
+        paths = miscompiled(model.nodes())
+        return {(id(n.proto), transpose_perm(path[-1])): [n, *path] for n, path in paths}
+
+    if not (after := found(new)):
+        return set()
+    before = found(old)
+    protos = {id(n.proto) for key, nodes in after.items() if key not in before for n in nodes}
+    held = [node for node in old.nodes() if node.proto and id(node.proto) in protos]
+    for node in held:  # it grows by the views that lead to those nodes
+        writers = (value.producer for value in node.reads())
+        held += [each for each in writers if each and is_view(each.op) and each not in held]
+    return set(held)
 
 
 def _built(stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite) -> Model:
@@ -156,6 +179,8 @@ class _Scope:
             group_integer_reshapes(built, builder)
         fold_biases(built, builder, self.named)
         sweep(built, graph, kept)
+        if self.stripped.dequantizes and graph.opset >= 21:
+            close_signed_groups(built, builder)
         return built
 
     def _is_touched(self, node: Node) -> bool:
@@ -321,6 +346,8 @@ class _Scope:
             return written[result]
 
         for step in recipe:
+            if _lacks_attributes(step.op or node.op, builder.opset, step.attributes):
+                raise Unbuildable
             inputs = list(map(read, step.inputs))
             key = step.op, *inputs, repr(step.attributes), step.shape
             inner = step.outputs[0] if isinstance(step.outputs[0], str) and step.op else None
@@ -372,6 +399,14 @@ class _Scope:
             source = edges.source
             owners = [source.value.producer, *(use.reader for use in source.uses)]
             self.result.stuck.update(source.nodes, (n for n in owners if isinstance(n, Node)))
+
+
+def _lacks_attributes(op: str, opset: int, attributes: Mapping[str, object]) -> bool:
+    """Whether these are not all attributes that a standard op has at this opset."""
+    names = [name for name, setting in attributes.items() if setting is not None]
+    if not names or not onnx.defs.has(op, opset):
+        return False
+    return not onnx.defs.get_schema(op, opset).attributes.keys() >= set(names)
 
 
 def _retyped(info: onnx.ValueInfoProto, old: Value, new: Value) -> onnx.ValueInfoProto:

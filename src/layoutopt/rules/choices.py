@@ -84,6 +84,22 @@ class Rule:
     """It serves many nodes: its proposers remember nothing, and its recipes are empty."""
 
 
+@dataclass(frozen=True)
+class AxisRule:
+    """Declares that a custom op runs in any axis order.
+
+    The listed inputs and outputs have one rank and one element type, and their axes correspond.
+    Other operands do not depend on the layout. An attribute in `axis_attributes` holds an axis
+    or a list of axes; one in `per_axis_attributes` holds a list with an entry for each axis. A
+    node that lacks one of these attributes keeps its layout, since its default is not known.
+    """
+
+    inputs: tuple[int, ...] = (0,)
+    outputs: tuple[int, ...] = (0,)
+    axis_attributes: tuple[str, ...] = ()
+    per_axis_attributes: tuple[str, ...] = ()
+
+
 class Context(NamedTuple):
     """What the caller allows."""
 

@@ -51,6 +51,7 @@ TRAITS = {
     "layer-moved": "a layer runs in any other layout than it did",
     "layer-reshaped": "a layer runs with axes merged or split, and not only reordered",
     "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
+    "einsum-reordered": "an Einsum gets another equation",
     "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
     "bare-quantized-gemm": "a Gemm with a quantized bias now reads its quantized weight directly",
     "bare-integer-reshape": "a new Reshape of quantized data lies in no quantized group of its own",

@@ -16,6 +16,8 @@ from layoutopt.rules.choices import Choice, Proposer, itself
 from layoutopt.rules.letters import Axis, Kind, Operand, Piece, signature
 
 BATCH, FILTERS, CHANNELS = 0, 1, 2
+WINDOW = "auto_pad dilations kernel_shape pads strides"
+"""The attributes that describe a window."""
 
 
 class Window:

@@ -8,7 +8,7 @@ from onnx import helper
 
 from layoutopt.files.draft import Draft, PendingTensor
 from layoutopt.files.load import Loaded
-from layoutopt.files.weights import SparseWeight, StoredWeight, Weight
+from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
 from layoutopt.ir.dims import Dim, SymbolicDim
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
@@ -73,8 +73,15 @@ class _Exporter:
         out.output.extend(map(_named, graph.output_types, graph.outputs))
         out.value_info.extend(_value_info(graph))
         initializers: _Initializers = []
+        pads = {node.input(1) for node in graph.nodes if node.op == "Pad"}
         for value, weight in graph.initializers.items():
-            if isinstance(weight, SparseWeight):
+            if value in pads and isinstance(weight, ArrayWeight):
+                # rknn-toolkit2 2.5.0 edits these in place, and crashes if they are raw bytes.
+                numbers = weight.read().ravel().tolist()
+                initializers.append(
+                    helper.make_tensor(value.name, weight.dtype, weight.shape, numbers)
+                )
+            elif isinstance(weight, SparseWeight):
                 out.sparse_initializer.append(weight.tensor)
                 out.sparse_initializer[-1].values.name = value.name
             else:

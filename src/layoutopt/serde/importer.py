@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import networkx as nx
 import numpy as np
@@ -60,6 +60,11 @@ def _is_known(op: str, opset: int) -> bool:
         return bool(onnx.defs.get_schema(op, opset).since_version <= NEWEST_OPSET)
     except onnx.defs.SchemaError:
         return False
+
+
+@lru_cache(maxsize=1 << 10)
+def _accounts_for(known: str, *given: str) -> bool:
+    return set(known.split()).issuperset(given)
 
 
 @dataclass
@@ -167,6 +172,8 @@ class _Importer:
             node.opaque = OPS[op].is_standard and not _is_known(op, opset)
         else:
             node.op = f"{domain}.{op}"
+        if (family := OPS[node.op]).rule and not node.opaque:
+            node.opaque = not _accounts_for(family.attributes, *node.stored.protos)
         if self.function_protos:
             if (key := (domain, op, proto.overload)) in self.function_protos:
                 node.callee, node.opaque = key, True

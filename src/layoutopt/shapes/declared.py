@@ -14,11 +14,11 @@ _REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\
 _MAX_ARGUMENT = 64
 
 
-def read_inputs(model: Model) -> None:
+def read_inputs(model: Model, distinct_dims: bool) -> None:
     """Takes the inputs' types from their declarations.
 
     Runtimes do not hold dims that share a name to one size, and exporters reuse names freely. So
-    every dynamic dim is an unknown of its own, unless the model `trusts_names`.
+    with `distinct_dims`, every dynamic dim is an unknown of its own.
     """
     graph, symbols = model.graph, model.symbols
     listed = [[dim.dim_param for dim in i.type.tensor_type.shape.dim] for i in graph.input_types]
@@ -36,11 +36,8 @@ def read_inputs(model: Model) -> None:
             name = dim.dim_param
             real = isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name)
             unknown = symbol(name if real else None, NOMINAL_SIZE if axis else 1)
-            dims.append(
-                symbols.setdefault(
-                    name if real and model.trusts_names else (info.name, axis), unknown
-                )
-            )
+            key = name if real and not distinct_dims else (info.name, axis)
+            dims.append(symbols.setdefault(key, unknown))
         value.shape = tuple(dims)
 
 

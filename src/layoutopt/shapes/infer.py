@@ -7,7 +7,7 @@ import onnx
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.counting import nominal_trips
-from layoutopt.ir.dims import Dim, Shape, SymbolicDim, bounded, next_serial, static, symbol
+from layoutopt.ir.dims import Dim, Shape, bounded, next_serial, static, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
@@ -45,6 +45,9 @@ _MAX_PASSED_BYTES = 1024
 """A constant up to this size is known inside the bodies that it is passed to. A larger one gets a
 layout like any other tensor, so that it is not stored twice."""
 
+_MAX_RANK = 128
+"""A higher rank counts as unknown, since each Gather of a tensor by itself doubles it."""
+
 _MAX_PASSES = 3
 _VISITS_PER_NODE = 20
 """Loops and calls visit a body more than once. Past this average, their outputs go unknown."""
@@ -58,9 +61,10 @@ def infer_shapes(
     Only the graph inputs' declared types are believed: `value_info` is often stale. With
     `again`, the inputs are as at the last inference, so what was static then is not redone.
     """
+    options = options or Options()
     for _ in range(_MAX_PASSES):
-        inference = _Inference(model, options or Options(), visit)
-        read_inputs(model)
+        inference = _Inference(model, options, visit)
+        read_inputs(model, options.distinct_dims)
         for value in model.graph.inputs:
             value.data = values.unknown_data(value)
         facts = inference.scope(model.graph, again)
@@ -86,7 +90,8 @@ def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
 
 class _Inference:
     def __init__(self, model: Model, options: Options, visit: Visit | None) -> None:
-        self.model, self.custom, self.visit = model, described(options), visit
+        self.model, self.visit = model, visit
+        self.custom = described(options.elementwise, options.rules)
         self.budget = values.FoldingBudget(model.largest_folded)
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
@@ -123,6 +128,8 @@ class _Inference:
             node.constrains_dims = len(facts.bound) > known or node in ranks.witnesses
             for output in node.outputs:
                 if output and output.data is None:
+                    if output.shape and len(output.shape) > _MAX_RANK:
+                        output.shape = None
                     if output.shape is None:
                         ranks.fill(output)
                     node.leaves_dims_open |= static(output.shape) is None
@@ -336,8 +343,7 @@ def _apply(family: Family, node: Node, facts: Facts) -> None:
         shapes = [first and unknown_dims(len(first)) for _ in node.outputs]
     for value, shape in zip(node.outputs, shapes):
         if value:
-            if shape and SymbolicDim in map(type, shape):
-                shape = tuple(map(bounded, shape))
+            shape = shape and tuple(map(bounded, shape))
             value.shape = shape and facts.resolve_shape(shape) if facts.bound else shape
     for value, dtype in zip(node.outputs, family.types(node)):
         if value:

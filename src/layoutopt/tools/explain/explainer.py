@@ -12,6 +12,7 @@ from layoutopt.optimizer import Result, optimize, reason_to_leave
 from layoutopt.options import settle
 from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.serde.importer import import_model
+from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.explain.blockers import BlockerFinder
 from layoutopt.tools.explain.option_changes import Keywords, changes_for, turns
@@ -43,7 +44,6 @@ class Inquiry:
         accepted = signature(settle).parameters
         self.options = settle(**{key: v for key, v in keywords.items() if key in accepted})
         self.given, self.optimized = import_model(original), import_draft(result._draft)
-        self.optimized.trusts_names = not self.options.distinct_dims
         infer_shapes(self.optimized, self.options)
         self.cancelled = cancelled_transposes(self.optimized, self.options.target)
         for node in self.cancelled:
@@ -84,6 +84,8 @@ class Inquiry:
             ]
             changes.sort(key=lambda change: change.keyword == "permute")  # the last resort
             trials.search(changes, {blocker.op for blocker in blockers})
+        names = tuple(shared_names(model))
+        if_names_hold = {n for n, fixes in trials.fixes.items() if "--no-distinct" in str(fixes)}
         titles = finder.reasons.titles
         scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}
         return {
@@ -97,6 +99,7 @@ class Inquiry:
                 after=after,
                 note=left_alone or note,
                 fixes=tuple(trials.fixes.get(node, ())),
+                shared_dims=names if node in if_names_hold else (),
             )
             for node, (before, after, note) in conflicts.items()
         }

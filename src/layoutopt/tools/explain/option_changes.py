@@ -16,13 +16,14 @@ from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
 from layoutopt.options import Options, listed
+from layoutopt.shapes.declared import shared_names
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
 Keywords = Mapping[str, Any]
 
 _LIMITS = (
     *("include", "exclude", "exclude_op", "keep", "max_rank", "skip_rewrite"),
-    *("channels_first", "channels_last", "permute", "distinct_dims"),
+    *("channels_first", "channels_last", "permute"),
 )
 """The caller's own keywords that can cost a Transpose."""
 _ATTENTION_OPSET = 23
@@ -56,6 +57,8 @@ class OptionChange:
         flag, setting = f"--{self.keyword.replace('_', '-')}", self.setting
         if setting is None:
             return f"without {flag}"
+        if setting is False:
+            return f"--no-{flag[2:]}"
         if isinstance(setting, int):
             return flag if setting is True else f"{flag} {setting}"
         if isinstance(setting, dict):
@@ -90,6 +93,8 @@ def changes_for(
     yield from (OptionChange(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
     if any(value in graph.initializers for value in graph.inputs):
         yield OptionChange("freeze_initializers", True)
+    if shared_names(optimized):
+        yield OptionChange("distinct_dims", False)
     if not keywords.get("rewrite_ops"):
         yield OptionChange("rewrite_ops", True)
         if keywords.get("target") is None:

@@ -7,7 +7,7 @@ from typing import Any
 from layoutopt.interface.declarations import DeclaredShape
 from layoutopt.report import TargetReport
 from layoutopt.util.serializing import Serializable
-from layoutopt.util.text import human_bytes, printable, shape_text
+from layoutopt.util.text import human_bytes, printable, shape_text, some_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Remaining:
     """What else keeps it there, where the two blockers are not the whole cause."""
     fixes: tuple[str, ...] = ()
     """The flags of each trial that removed it."""
+    shared_dims: tuple[str, ...] = ()
+    """The names that the inputs must agree in, if a fix is ``--no-distinct-dims``."""
 
     @property
     def move(self) -> str:
@@ -57,10 +59,15 @@ class Remaining:
 
     def advice(self) -> list[str]:
         """A line for each way to remove it, or one that says there is none."""
-        return [
-            flags + ", if that op works element by element" * ("--elementwise" in flags.split())
-            for flags in self.fixes
-        ] or ["nothing that was tried removes it"]
+        premises = {
+            "--elementwise": "that op works element by element",
+            "--no-distinct-dims": f"the dims named {some_of(self.shared_dims)} are always equal",
+        }
+        lines = []
+        for flags in self.fixes:
+            needed = " and ".join(premises[flag] for flag in premises if flag in flags.split())
+            lines.append(f"{flags}, if {needed}" if needed else flags)
+        return lines or ["nothing that was tried removes it"]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ops.norms import RUNNING_STATISTICS
 from layoutopt.ops.registry import OPS, UNKNOWN
-from layoutopt.options import Names, listed
+from layoutopt.options import Names, Options, listed
 from layoutopt.reporting import measure
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
@@ -91,8 +91,7 @@ def summary(
 def _summarize(loaded: Loaded, shapes: InputShapes, selection: Selection) -> Summary:
     model = import_model(loaded)
     pin_input_shapes(model, shapes)
-    model.trusts_names = True
-    infer_shapes(model)
+    infer_shapes(model, Options(distinct_dims=False))
     counts, nominal = measure(model), rests_on_nominal_sizes(model)
     moved = (value for node, _ in transposes(model) for value in node.outputs if value)
     sized = all(value.shape is not None for value in moved)
@@ -127,8 +126,7 @@ def _inlined(loaded: Loaded, shapes: InputShapes) -> Model:
     model = import_model(loaded)
     pin_input_shapes(model, shapes)
     make_initializers_constant(model)
-    model.trusts_names = True
-    infer_shapes(model)
+    infer_shapes(model, Options(distinct_dims=False))
     return model
 
 
