@@ -101,7 +101,12 @@ def check(case):
     """Returns the report. Raises Failure, or CannotRun if the model was no good to begin with."""
     given, (case, runs) = case.model, _with_opset(case, run_original(case))
     model, serialized = case.model, given.SerializeToString()
-    result = _optimize(given, case)
+    try:
+        result = _optimize(given, case)
+    except Failure as failure:
+        if "dim" in case.keywords and failure.kind == "OptionError":  # a branch does not fit
+            return check(_without(replace(case, model=given), "dim"))
+        raise
     expect(given.SerializeToString() == serialized, "argument changed")
     if result.model == model:
         expect(result.report.before == result.report.after, "report")
@@ -114,7 +119,7 @@ def check(case):
         if len(serialized) % 4 == 0:  # a sample will do
             expect(_optimize(given, case).model == result.model, "not deterministic")
         if not {"include", "exclude"} & set(case.keywords):  # those select among other nodes now
-            again = _optimize(result.model, _without(case, "dim"))
+            again = _optimize(result.model, case)
             expect(again.model == result.model, "second run", again.report)
     _check_inference(model, [tensors for _, tensors in runs])
     return result.report

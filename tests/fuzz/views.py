@@ -6,6 +6,7 @@ from operator import floordiv, mod, mul
 from onnx import TensorProto as Types
 
 from .builder import each, require
+from .generators import generates
 from .operands import (
     any_axis,
     argsort,
@@ -40,6 +41,16 @@ def merge_axes(b, x, axis):
     require(0 <= axis < x.rank - 1)
     merged = each(mul, *x.shape[axis : axis + 2])
     y = reshape(b, x, (*x.shape[:axis], merged, *x.shape[axis + 2 :]))
+    return replace(y, home=(*x.home[: axis + 1], *x.home[axis + 2 :]))
+
+
+@generates("Reshape")
+def copying_reshape(b, x, op):
+    """It merges two dynamic axes behind a third, so a computed 0 may copy another dim."""
+    dynamic = [not isinstance(dim, int) for dim in x.shape]
+    axis = b.pick(*(a for a in range(1, x.rank - 1) if dynamic[0] and any(dynamic[a : a + 2])))
+    shape = (*x.shape[:axis], each(mul, *x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
+    y = b.op(op, x, sizes(b, shape, x), like=replace(x, shape=shape))
     return replace(y, home=(*x.home[: axis + 1], *x.home[axis + 2 :]))
 
 

@@ -32,3 +32,19 @@ def test_an_empty_operand_of_a_concat_says_nothing_of_the_others():
     )
     sizes = [{"m": 2, "n": 2, "p": 3, "t": 5}, {"m": 1, "n": 2, "p": 0, "t": 5}]
     assert optimized(model, sizes).report.after.transposes == 1
+
+
+@pytest.mark.parametrize("back", [False, True])
+def test_a_transpose_passes_a_reshape_that_may_copy_a_dim(back):
+    ending = (
+        "d = Reshape(c, sizes) y = TO_FIRST (d)" if back else "y = Transpose <perm = [0, 2, 1]> (c)"
+    )
+    model = parse(
+        f"""(float[n,3,h,w] x) => (float[{"?,?,?,?" if back else "?,?,?"}] y) {{ a = TO_LAST (x)
+        sizes = Shape(a) n = Shape <end = 1> (a) h = Shape <start = 1, end = 2> (a)
+        w = Shape <start = 2, end = 3> (a) area = Mul(h, w)
+        rows = Concat <axis = 0> (n, area, three) b = Reshape(a, rows) c = Softmax(b) {ending} }}""",
+        three=integers(3),
+    )
+    sizes = [dict(zip("nhw", each)) for each in ((2, 4, 5), (0, 4, 0), (0, 0, 5), (0, 4, 5))]
+    assert optimized(model, sizes).report.after.transposes == 0

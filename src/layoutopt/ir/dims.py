@@ -22,6 +22,9 @@ from typing import Any
 NOMINAL_SIZE = 128
 """What an unknown dim counts as when bytes are compared. A dynamic batch counts as 1."""
 
+SIZE_OR_COPY = "size or copy"
+"""The kind of atom that is its first argument, or its second if the first is 0."""
+
 _MAX_TERMS = 16  # longer sums are left opaque, so that expansion cannot blow up
 _MAX_FACTORS, _MAX_DEPTH, _LARGEST = 8, 12, 2**63
 _serials = itertools.count()
@@ -169,6 +172,12 @@ def never_negative(dim: Dim) -> bool:
 def zero_factors(dim: Dim) -> set[Atom]:
     """The factors of `dim` that may be 0 in a run of the model."""
     return set(filter(_may_be_zero, atoms_of(dim)))
+
+
+def intended(dim: Dim) -> Dim:
+    """What `dim` is unless a Reshape has read a size of 0 as an order to copy another."""
+    factors = (a.args[0] if a.kind == SIZE_OR_COPY else monomial(1, (a,)) for a in atoms_of(dim))
+    return _coefficient(dim) * numel(factors)
 
 
 def may_be_zero(dim: Dim) -> bool:

@@ -1,14 +1,18 @@
 """Ops that only rearrange a tensor or read its shape. The pipeline handles these itself."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise, permutations
 
 import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.ir.dims import (
+    SIZE_OR_COPY,
     Dim,
     Shape,
     atoms_of,
+    intended,
     may_be_zero,
     monomial,
     never_negative,
@@ -31,8 +35,13 @@ from layoutopt.ir.operands import (
     shape_of,
     wrap_axes,
 )
+from layoutopt.ir.orders import EMPTY, Layout, permuted
 from layoutopt.ops.registry import AxisLetters, Family, define, fixed_types
+from layoutopt.rules.axiswise import whole
+from layoutopt.rules.choices import Choice, Context, In, Out, Rule, Step
 from layoutopt.rules.shapes import same, unknown_dims
+
+_MOST_RUNS = 5
 
 
 def _transposed_shape(node: Node, facts: Facts) -> Shape:
@@ -94,7 +103,37 @@ def _allow_for_copies(
                 facts.rule_out_zero(monomial(1, (atom,)))
             else:
                 facts.doubted |= {atom, *zero_factors(numel(source or ()))}
-                dims[axis] = opaque("size or copy", (size, copied or symbol()), nominal(size))
+                dims[axis] = opaque(SIZE_OR_COPY, (size, copied or symbol()), nominal(size))
+
+
+def _copying_rule(node: Node, context: Context) -> Rule:
+    """``a (b c) d -> a e d``, for a Reshape in which a computed 0 may copy another dim.
+
+    Its sizes are as intended unless the tensor is empty. That is too little to dissolve it, but
+    the runs of axes that it splits or merges can go in any order.
+    """
+    shapes = [whole(value).shape for value in (node.input(0), node.output(0))]
+    old, new = ([*map(intended, shape)] for shape in shapes)
+    if [old, new] == [*map(list, shapes)] or numel(old) != numel(new) or EMPTY in (*old, *new):
+        raise Unknown("regroups the elements across the axes that move")
+    starts = [{numel(dims[:i]): i for i in reversed(range(len(dims)))} for dims in (old, new)]
+    shared = sorted(starts[0].keys() & starts[1].keys() - {numel(old)}, key=starts[0].__getitem__)
+    runs = [
+        [range(*ends) for ends in pairwise([*map(start.__getitem__, shared), len(shape)])]
+        for start, shape in zip(starts, shapes)
+    ]
+
+    def laid_out(port: int, order: tuple[int, ...]) -> Layout:
+        perm, shape = tuple(axis for run in order for axis in runs[port][run]), shapes[port]
+        return Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
+
+    def propose(port: int, layout: Layout) -> Iterator[Choice]:
+        for order in permutations(range(len(shared))) if len(shared) <= _MOST_RUNS else ():
+            if laid_out(port, order).order == layout.order:
+                layouts = laid_out(0, order), laid_out(1, order)
+                yield Choice(layouts, lambda: [Step("Reshape", [In(0)], [Out(0)])])
+
+    return Rule((0,), (0,), (propose,))
 
 
 def _flatten(node: Node, facts: Facts) -> Shape:
@@ -167,7 +206,15 @@ _RESHAPE = replace(
     evaluate=lambda node, shape, array, *rest: array,
     reshapes=True,
 )
-define("Reshape", _RESHAPE, shape=_reshape, ends_fusion=True)
+define(
+    "Reshape",
+    _RESHAPE,
+    rule=_copying_rule,
+    attributes="allowzero",
+    vectors=[1],
+    shape=_reshape,
+    ends_fusion=True,
+)
 define("Flatten", _RESHAPE, shape=_flatten)
 define("Identity", _RESHAPE, shape=same)
 define("Squeeze", _RESHAPE, shape=_squeeze)

@@ -7,7 +7,18 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from layoutopt.files.weights import Array
-from layoutopt.ir.dims import Atom, Dim, Shape, SymbolicDim, atoms_of, divide, monomial, static
+from layoutopt.ir.dims import (
+    SIZE_OR_COPY,
+    Atom,
+    Dim,
+    Shape,
+    SymbolicDim,
+    atoms_of,
+    divide,
+    monomial,
+    opaque,
+    static,
+)
 from layoutopt.ir.model import Value
 from layoutopt.ops.registry import OPS
 from layoutopt.rewrite.builder import Builder
@@ -123,6 +134,15 @@ class DimWriter:
             terms = [monomial(coefficient, part) * scale for part, coefficient in atoms[0].args]
             if all(map(self.can_write, terms)):
                 return "Add", terms
+        if len(atoms) == 1 and atoms[0].kind in (SIZE_OR_COPY, "div"):
+            (left, right), alone = atoms[0].args, monomial(1, atoms)
+            if not self.can_write(left) or not self.can_write(right):
+                return None
+            if dim != alone:
+                return "Mul", [alone, divide(dim, alone) or 1]
+            if atoms[0].kind == "div":
+                return "Div", [left, right]
+            return "Add", [left, right * opaque("div", (1, left + 1), 0)]  # which is 1 only at 0
         return None
 
     def _compute(self, dim: Dim) -> Value:
