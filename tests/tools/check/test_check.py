@@ -162,20 +162,8 @@ def test_positive_inputs_are_tried_where_signed_ones_give_nan():
 def test_default_tolerances_follow_the_scale_and_the_precision():
     assert check(scaled(1e-4), scaled(1.01e-4)).status == "differs"
     assert check(scaled(1e4), scaled(1.00001e4))
-    assert check(scaled(1, "float16"), scaled(1.01, "float16"))
-    assert check(scaled(1, "float16"), scaled(1.2, "float16")).status == "differs"
-
-
-def test_one_quantization_step_passes_and_more_does_not():
-    def quantized(shift):
-        body = "a = Add(x, shift) q = QuantizeLinear(a, s, z) y = DequantizeLinear(q, s, z)"
-        scale, shift = np.array(0.2, np.float32), np.array(shift, np.float32)
-        return unary(body, shift=shift, s=scale, z=np.array(0, np.int8))
-
-    result = check(quantized(0), quantized(0.05))
-    assert result
-    assert result.outputs[0].max_abs_error == pytest.approx(0.2)
-    assert check(quantized(0), quantized(0.5)).status == "differs"
+    assert check(scaled(1, "float16"), scaled(1.002, "float16"))
+    assert check(scaled(1, "float16"), scaled(1.02, "float16")).status == "differs"
 
 
 def test_the_callers_tolerances_win():

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.inputs import InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
-from layoutopt.tools.check.compare import compare, overall, worst
+from layoutopt.tools.check.compare import overall, worst
+from layoutopt.tools.check.judging import judge
 from layoutopt.tools.check.locate import first_difference
 from layoutopt.tools.check.result import CheckResult, Comparison, Difference
-from layoutopt.tools.check.tolerance import Tolerance, tolerance_for
+from layoutopt.tools.check.shaking import Shaken
+from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
 from layoutopt.tools.runtime.feeds import required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
-from layoutopt.tools.runtime.runner import runtime_name
-from layoutopt.tools.runtime.subject import Subject, Tensors
+from layoutopt.tools.runtime.remote import Mode
+from layoutopt.tools.runtime.runner import ONNXRUNTIME, runtime_name
+from layoutopt.tools.runtime.subject import Subject
 from layoutopt.util.text import some_of
+
+_OPTIMIZED = "with onnxruntime's optimizer on, as in a default session"
 
 
 def check(
@@ -38,9 +44,11 @@ def check(
     Inputs are random, from `seed`, and of two sizes where dims are dynamic. `input_shape` gives
     sizes by input name, `dim` by dim name, and `inputs` gives arrays by name, or an .npz file; all
     describe the inputs of `a`. A change of layout that `optimize` made to the interface is
-    followed. An element passes within ``atol + rtol * abs(expected)``, and the defaults suit the
-    models' precision. Dims of one name also get different sizes, unless `distinct_dims` is false.
-    `progress` is called with a line of text before each long step.
+    followed. Dims of one name also get different sizes, unless `distinct_dims` is false.
+
+    An element passes within ``atol + rtol * abs(expected)``, and by default `atol` is measured from
+    how far rounding moves the outputs of `a`. If `a` works with onnxruntime's optimizer on, then
+    `b` must too. `progress` is called with a line of text before each long step.
 
     The result is true only if the outputs are equal and could have differed. Raises RunError if
     a model cannot be run, ModelError if it cannot be read, and OptionError for a bad option.
@@ -56,11 +64,11 @@ def check(
     old, new = load(a), load(b)
     first = Subject(old, "the first model", {})
     second = Subject(new, "the second model", perms_between(old.proto, new.proto))
-    tolerance = tolerance_for(first.model, second.model, rtol, atol)
+    tolerance = Tolerance(rtol, atol)
 
     warnings = _interface_warnings(first, second)
     if inputs is None:
-        search = RandomTrials(first, tolerance, seed, say)
+        search = RandomTrials(first, seed, say)
         given = requested_shapes(required_inputs(first.graph), input_shape, dim)
         trials = search.find(second, given, distinct_dims)
         warnings += search.warnings
@@ -68,18 +76,29 @@ def check(
         trials = [given_trial(first, given_feeds(first.graph, inputs), seed)]
 
     say(f"running {second.label}")
-    judged = _judge(second, trials, tolerance)
-    difference = None
-    if failed := next(
-        (pair for pair in zip(trials, judged) if overall(pair[1]) == "differs"), None
-    ):
-        warnings += [failed[0].disagreement] * bool(failed[0].unequal_dims)
+    judged = _as_written(first, second, trials, tolerance)
+    outputs, difference = tuple(map(worst, zip(*judged))), None
+    if overall(outputs) == "differs":
+        failed = trials[len(judged) - 1]
+        if failed.unequal_dims:
+            warnings.append(failed.disagreement)
         say("looking for the first tensor that differs")
         try:
-            difference = _locate(first, second, *failed, tolerance)
+            difference = _locate(first, second, failed, judged[-1], tolerance)
         except RunError as error:
             warnings.append(f"the inner tensors could not be compared: {error}")
-    outputs = tuple(map(worst, zip(*judged)))
+    elif runtime_name() == ONNXRUNTIME:
+        say("running both models with onnxruntime's optimizer on")
+        faults = {}
+        try:
+            faults = _optimized(first, second, trials, tolerance, "default")
+            ran = any(fault.max_abs_error for fault in faults.values())
+            if ran and not _optimized(first, second, trials, tolerance, "precise"):
+                faults = {}
+                warnings.append(f"{_OPTIMIZED}, {second.label} gets a less precise integer kernel")
+        except RunError as error:
+            warnings.append(f"{_OPTIMIZED}, {error}")
+        outputs = tuple(faults.get(output.name, output) for output in outputs)
     defaults = {value.name for value in first.graph.initializers} if inputs is None else ()
     fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in trials]
     shapes = {tuple(each.items()): each for each in fed}
@@ -108,27 +127,44 @@ def _interface_warnings(first: Subject, second: Subject) -> list[str]:
     ]
 
 
-def _judge(second: Subject, trials: list[Trial], tolerance: Tolerance) -> list[list[Comparison]]:
-    """For each trial, the comparison of each output."""
-    runner = second.start()
+def _as_written(
+    first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance
+) -> list[list[Comparison]]:
+    """The comparison of each output, for each trial up to the first that differs."""
+    runner, shaken = second.start(), Shaken(first)
     judged: list[list[Comparison]] = []
     for trial in trials:
         try:
             actual = second.run(runner, trial.feeds)
         except RunError as error:
-            if any(overall(comparisons) == "differs" for comparisons in judged):
-                break  # a difference that was seen says more than a later size that fails
             if trial.unequal_dims:
                 raise RunError(f"{trial.disagreement}: {error}") from error
             raise
-        judged.append([_compare_output(name, trial, actual, tolerance) for name in trial.expected])
+        runs = shaken.runs(trial.feeds) if tolerance.atol is None else iter(())
+        judged.append(judge(trial, actual, tolerance, runs))
+        if overall(judged[-1]) == "differs":
+            break
     return judged
 
 
-def _compare_output(name: str, trial: Trial, actual: Tensors, tolerance: Tolerance) -> Comparison:
-    if name not in actual:
-        return Comparison(name, "differs", reason="the second model has no output of that name")
-    return compare(name, trial.expected[name], actual[name], trial.contrast.get(name), tolerance)
+def _optimized(
+    first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance, mode: Mode
+) -> dict[str, Comparison]:
+    """The outputs that a default session gets wrong. Raises RunError if it fails on `first`."""
+    runner, other, shaken = first.start(mode=mode), None, Shaken(first)
+    for trial in trials:
+        if trial.unequal_dims:
+            continue  # such a session takes dims of one name to be equal
+        own = first.run(runner, trial.feeds)
+        try:
+            other = other or second.start(mode=mode)
+            actual = second.run(other, trial.feeds)
+            found = judge(trial, actual, tolerance, shaken.runs(trial.feeds), [own])
+        except RunError as error:
+            found = [Comparison(name, "differs", reason=str(error)) for name in own]
+        if wrong := [one for one in found if one.status == "differs"]:
+            return {one.name: replace(one, reason=f"{_OPTIMIZED}, {one.reason}") for one in wrong}
+    return {}
 
 
 def _locate(

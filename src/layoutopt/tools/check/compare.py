@@ -1,50 +1,67 @@
 """Compares two tensors, and tells whether the comparison could have failed."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from layoutopt.files.weights import Array
 from layoutopt.tools.check.result import Comparison, Status
-from layoutopt.tools.check.tolerance import Tolerance
+from layoutopt.tools.check.tolerance import Tolerance, allowance, drifts
 from layoutopt.tools.runtime.subject import type_text
 
 _MARGIN = 4
 """A tensor must change by this many tolerances with its inputs, or a fault could hide in it."""
 
+_CHAOS = 8
+"""On average, the inputs must move a tensor this many times as far as rounding does."""
+
 _GRAVITY: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
+
+_CHAOTIC = "it is off, but rounding alone moves it too far to tell whether that is a fault"
 
 
 @np.errstate(all="ignore")  # the gap between two float64 can overflow
 def compare(
-    name: str, expected: Array, actual: Array, contrast: Array | None, tolerance: Tolerance
+    name: str,
+    expected: Array,
+    actual: Array,
+    contrast: Array | None,
+    tolerance: Tolerance,
+    samples: Sequence[Array] = (),
 ) -> Comparison:
-    """`contrast` is what `expected` was for other inputs, if that is known."""
-    if (wanted := type_text(expected)) != (found := type_text(actual)):
-        return Comparison(name, "differs", reason=f"it is {found:.200}, not {wanted:.200}")
-    expected, actual = np.asarray(expected), np.asarray(actual)
-    want, got = _numbers(expected), _numbers(actual)
-    finite = np.isfinite(want) & np.isfinite(got)
-    change = _change(want, None if contrast is None else _numbers(contrast))
-    sizes = np.where(finite, np.abs(want), 0)
-    atol, rtol = tolerance.bounds(name, expected, sizes, change)
-    allowed = atol + rtol * sizes
-    errors = np.abs(np.subtract(got, want, out=np.zeros_like(want), where=finite))
-    if expected.dtype.kind in "iu":  # a float64 cannot tell large integers apart
-        errors = np.maximum(errors, (expected != actual).ravel())
-    relative = np.divide(errors, np.maximum(sizes, atol), out=errors.copy(), where=sizes + atol > 0)
+    """`contrast` is what `expected` was for other inputs, if that is known.
+
+    `samples` are what it was for the same inputs, in runs that rounded otherwise.
+    """
+    alike = [sample for sample in samples if not _mismatch(expected, sample)]
+    if mismatch := _mismatch(expected, actual):
+        if len(alike) < len(samples):
+            return Comparison(name, "inconclusive", reason=_CHAOTIC)
+        return Comparison(name, "differs", reason=mismatch)
+    want = _numbers(expected)
+    if not (finite := np.isfinite(want)).any():
+        void = "it is all NaN or infinite" if want.size else "it is empty"
+        return Comparison(name, "inconclusive", reason=void)
+    sizes, change = np.where(finite, np.abs(want), 0), _change(want, contrast)
+    atol, rtol = tolerance.least(expected.dtype, sizes, change)
+    least, signed = atol + rtol * sizes, _errors(expected, actual)
+    deviations = [_errors(expected, each) for each in alike if each.dtype.kind not in "OSU"]
+    errors, noise = np.abs(signed), allowance(deviations, least)
 
     status: Status = "differs"
-    if not np.array_equal(want[~finite], got[~finite], equal_nan=True):
-        reason: str | None = "its NaNs or infinities are in other places"
-    elif wrong := np.count_nonzero(errors > allowed):
+    reason: str | None
+    if wrong := np.count_nonzero(errors > least + noise):
         reason = f"{wrong:,} of {want.size:,} values are off, by up to {errors.max():.3g}"
+    elif deviations and drifts(signed, deviations, least):
+        reason = f"its values are off too steadily for rounding, by up to {errors.max():.3g}"
     else:
-        reason = _why_blind(want[finite], change[finite], allowed[finite], want.size)
+        reason = _why_blind(change, least, deviations)
         status = "inconclusive" if reason else "equal"
-    worst_errors = float(errors.max(initial=0)), float(relative.max(initial=0))
-    return Comparison(name, status, *worst_errors, float(np.max(atol, initial=0)), rtol, reason)
+    scale = np.maximum(sizes, atol)
+    relative = np.divide(errors, scale, out=errors.copy(), where=scale > 0)
+    worst_errors = float(errors.max()), float(relative.max())
+    return Comparison(name, status, *worst_errors, float(np.max(atol + noise)), rtol, reason)
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
@@ -52,36 +69,56 @@ def worst(comparisons: Iterable[Comparison]) -> Comparison:
     return max(comparisons, key=lambda one: (_GRAVITY[one.status], one.max_abs_error or 0))
 
 
-def overall(comparisons: Iterable[Comparison]) -> Status:
-    """Any tensor that differs decides; failing that, any that could have."""
+def overall(comparisons: Sequence[Comparison]) -> Status:
+    """Any tensor that differs decides; failing that, any that is off, or else could have been."""
     statuses: list[Status] = ["inconclusive", *(one.status for one in comparisons)]
+    if "differs" not in statuses and any(one.reason == _CHAOTIC for one in comparisons):
+        return "inconclusive"
     return max(statuses, key=_GRAVITY.__getitem__)
 
 
+def _mismatch(expected: Array, actual: Array) -> str | None:
+    """Why the two cannot be compared element by element."""
+    if (wanted := type_text(expected)) != (found := type_text(actual)):
+        return f"it is {found:.200}, not {wanted:.200}"
+    want, got = _numbers(expected), _numbers(actual)
+    odd = ~(np.isfinite(want) & np.isfinite(got))
+    if not np.array_equal(want[odd], got[odd], equal_nan=True):
+        return "its NaNs or infinities are in other places"
+    return None
+
+
 def _numbers(array: Array) -> Array:
-    """The elements as flat float64. A string counts as its checksum."""
+    """The elements as float64, with at least one axis. A string counts as its checksum."""
     if array.dtype.kind in "OSU":
-        return np.array([zlib.crc32(ascii(text).encode()) for text in array.flat], np.float64)
-    return np.asarray(array, np.float64).ravel()
+        array = np.array([zlib.crc32(ascii(text).encode()) for text in array.flat])
+    return np.atleast_1d(np.asarray(array, np.float64))
+
+
+def _errors(expected: Array, actual: Array) -> Array:
+    """Positive where `actual` lies further from zero."""
+    want = _numbers(expected)
+    errors = np.nan_to_num((_numbers(actual) - want) * np.copysign(1, want))
+    if expected.dtype.kind in "iu":  # a float64 cannot tell large integers apart
+        errors = np.where(errors == 0, expected != actual, errors)
+    return np.asarray(errors)
 
 
 def _change(values: Array, contrast: Array | None) -> Array:
     """How far each element moves with the inputs. Failing a contrast, how far from the median."""
     finite = np.isfinite(values)
-    if contrast is None or contrast.size != values.size:
-        # A lone value that changes its shape, or has no contrast, can only be held against zero.
-        centre = np.median(values[finite]) if np.count_nonzero(finite) > 1 else 0.0
-        contrast = np.full_like(values, centre)
-    both = finite & np.isfinite(contrast)
-    change = np.abs(np.subtract(values, contrast, out=np.zeros_like(values), where=both))
-    return np.asarray(np.minimum(change, np.finfo(np.float64).max))
+    if contrast is not None and contrast.size == values.size:
+        other = _numbers(contrast).reshape(values.shape)
+    else:  # a lone value that changes its shape, or has no contrast, can only be held against zero
+        other = np.median(values[finite]) if np.count_nonzero(finite) > 1 else np.zeros(())
+    return np.nan_to_num(np.where(finite & np.isfinite(other), np.abs(values - other), 0))
 
 
-def _why_blind(values: Array, change: Array, allowed: Array, size: int) -> str | None:
-    """Why a wrong model might have passed too. The arrays hold the finite elements only."""
-    if not values.size:
-        return "it is all NaN or infinite" if size else "it is empty"
-    if np.any(change > _MARGIN * allowed):
+def _why_blind(change: Array, least: Array, deviations: list[Array]) -> str | None:
+    """Why a wrong model might have passed too."""
+    if any(_CHAOS * np.abs(each).mean() > change.mean() for each in deviations):
+        return _CHAOTIC
+    if np.any(change > _MARGIN * least):
         return None
     if not change.any():
         return "it is constant"

@@ -6,6 +6,7 @@ name derives from (see `layoutopt.ir.names`).
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import networkx as nx
 import numpy as np
@@ -17,12 +18,13 @@ from layoutopt.ir.names import Perm, compose_perms, inverse, origin
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.check.compare import compare
 from layoutopt.tools.check.result import Difference
+from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.feeds import Feeds
 from layoutopt.tools.runtime.subject import Subject, Tensors
 
-_BATCH_BYTES = 2**29
-_INNER_FLOOR = 1e-5  # some inner tensors are all rounding error, such as the mean of centred data
+_BATCH_BYTES = 2**27
+_SHAKEN_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,17 @@ def first_difference(
     """
     infer_shapes(second.model)
     # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
-    inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None, floor=_INNER_FLOOR)
+    inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None)
     for batch in _batches(_pairs(first, second, outputs)):
-        expected = first.run(first.start(pair.original for pair in batch), feeds)
+        originals = [pair.original for pair in batch]
+        expected = first.run(first.start(originals), feeds)
+        runs = list(islice(Shaken(first, originals).runs(feeds), _SHAKEN_RUNS))
         actual = second.run(second.start(pair.value.name for pair in batch), feeds)
         for pair in batch:
             name = pair.value.name
             bounds = tolerance if name in outputs else inner
-            found = compare(pair.original, *_aligned(pair, expected, actual), None, bounds)
+            samples = [_aligned(pair, run, actual)[0] for run in runs if bounds.atol is None]
+            found = compare(name, *_aligned(pair, expected, actual), None, bounds, samples)
             if found.status == "differs":
                 return Difference(
                     name, pair.original, pair.node.op, pair.node.name, found.reason or ""

@@ -80,10 +80,8 @@ def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
 class RandomTrials:
     """Finds random inputs that the first model takes, at two sizes if its dims are dynamic."""
 
-    def __init__(
-        self, first: Subject, tolerance: Tolerance, seed: int, progress: Callable[[str], None]
-    ) -> None:
-        self.first, self.tolerance, self.seed, self.progress = first, tolerance, seed, progress
+    def __init__(self, first: Subject, seed: int, progress: Callable[[str], None]) -> None:
+        self.first, self.seed, self.progress = first, seed, progress
         self.warnings: list[str] = []
         self._failures: list[tuple[Shapes, RunError]] = []
 
@@ -162,16 +160,14 @@ class RandomTrials:
     def _telling_pair(self, runner: Runner, shapes: Shapes, integers: range) -> list[Trial]:
         """Two trials, each the other's contrast, from the first span that moves the outputs."""
         # Outputs that move, if too little for the tolerance, are for the check to report.
-        unbounded = Tolerance(self.tolerance.precision, atol=0)
+        unbounded = Tolerance(atol=0)
         pairs = []
         for span in _SPANS:
             seeds = (2 * self.seed, 2 * self.seed + 1)
             feeds = [random_feeds(self.first.graph, shapes, seed, span, integers) for seed in seeds]
             one, other = (self.first.run(runner, fed) for fed in feeds)
             pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
-            to_itself = (
-                compare(name, one[name], one[name], other[name], unbounded) for name in one
-            )
+            to_itself = [compare(n, one[n], one[n], other[n], unbounded) for n in one]
             if overall(to_itself) == "equal":
                 return pairs[-1]
         return pairs[0]

@@ -11,9 +11,12 @@ import weakref
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from layoutopt.errors import RunError
+
+Mode = Literal["as written", "default", "precise"]
+"""onnxruntime's optimizer is off, on, or on without the kernels that trade precision for speed."""
 
 
 class Worker:
@@ -70,13 +73,13 @@ _lock, _numbers = threading.Lock(), count()
 class RemoteSession:
     """Raises RunError if the runtime refuses the model, fails or crashes."""
 
-    def __init__(self, serialized: bytes, folder: Path | None) -> None:
+    def __init__(self, serialized: bytes, folder: Path | None, mode: Mode) -> None:
         global _worker
         with _lock:
             if _worker is None or not _worker.is_alive:
                 _worker = Worker()
             self.worker, self.number = _worker, next(_numbers)
-            self.worker.ask(self.number, "as written", serialized, folder and str(folder))
+            self.worker.ask(self.number, "plain", serialized, folder and str(folder), mode)
         weakref.finalize(self, self.worker.closed.append, self.number)
 
     def __call__(self, names: list[str], feeds: dict[str, Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Runs a model as it is written: in onnxruntime with its optimizer off, or in onnx.reference."""
+"""Runs a model in onnxruntime, by default with its optimizer off, or else in onnx.reference."""
 
 import tempfile
 import warnings
@@ -19,7 +19,7 @@ from layoutopt.files.walk import contents, tensors
 from layoutopt.files.wire import merge_into
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.exporter import draft_unchanged
-from layoutopt.tools.runtime.remote import RemoteSession
+from layoutopt.tools.runtime.remote import Mode, RemoteSession
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "onnx.reference"
@@ -46,7 +46,14 @@ class Runner:
     Raises RunError if the runtime refuses the model.
     """
 
-    def __init__(self, loaded: Loaded, expose: Iterable[str] = (), repeatable: bool = True) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        expose: Iterable[str] = (),
+        repeatable: bool = True,
+        mode: Mode = "as written",
+    ) -> None:
+        self._mode = mode
         outputs = dict.fromkeys(info.name for info in loaded.proto.graph.output)
         self._extra = [name for name in dict.fromkeys(expose) if name not in outputs]
         self._names = [*outputs, *self._extra]
@@ -65,9 +72,10 @@ class Runner:
             return dict(zip(self._names, session(self._names, dict(feeds))))
 
     def _open(self) -> _Session:
-        opener = _onnxruntime_session if runtime_name() == ONNXRUNTIME else _reference_session
         with _as_run_error():
-            return opener(self._loaded, self._extra)
+            if runtime_name() == REFERENCE:
+                return _reference_session(self._loaded)
+            return _onnxruntime_session(self._loaded, self._extra, self._mode)
 
 
 def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -76,18 +84,17 @@ def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for scope in scopes for node in scope.node)
 
 
-def _onnxruntime_session(loaded: Loaded, extra: list[str]) -> _Session:
-
+def _onnxruntime_session(loaded: Loaded, extra: list[str], mode: Mode) -> _Session:
     serialized = _serialized(loaded)
     if serialized is None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
             save(draft_unchanged(loaded), path)
-            return _onnxruntime_session(load(path), extra)
+            return _onnxruntime_session(load(path), extra, mode)
     # Protobuf merges messages that follow one another, so this adds outputs without a copy.
     more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra])
     serialized += onnx.ModelProto(graph=more).SerializeToString()
-    return RemoteSession(serialized, loaded.folder)
+    return RemoteSession(serialized, loaded.folder, mode)
 
 
 def _serialized(loaded: Loaded) -> bytes | None:
@@ -123,8 +130,8 @@ def _with_small_tensors(loaded: Loaded) -> onnx.ModelProto:
     return model
 
 
-def _reference_session(loaded: Loaded, extra: list[str]) -> _Session:
-    """The evaluator returns any tensor that it is asked for, so `extra` needs no declaring."""
+def _reference_session(loaded: Loaded) -> _Session:
+    """The evaluator returns any tensor that it is asked for, so none needs declaring."""
     from onnx.reference import ReferenceEvaluator
 
     model = loaded.proto if loaded.folder is None else draft_unchanged(loaded).build()

@@ -14,6 +14,7 @@ from layoutopt.interface.declarations import transposed
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.feeds import Feeds
+from layoutopt.tools.runtime.remote import Mode
 from layoutopt.tools.runtime.runner import Runner
 from layoutopt.util.text import shape_text
 
@@ -37,10 +38,10 @@ class Subject:
             for info in self.graph.input_types
         }
 
-    def start(self, expose: Iterable[str] = ()) -> Runner:
+    def start(self, expose: Iterable[str] = (), mode: Mode = "as written") -> Runner:
         """Raises RunError, saying which model it is, if the runtime refuses it."""
         with self._blamed():
-            return Runner(self.loaded, expose)
+            return Runner(self.loaded, expose, mode=mode)
 
     def run(self, runner: Runner, feeds: Feeds) -> Tensors:
         """Feeds and results are in the first model's layout."""
@@ -50,7 +51,7 @@ class Subject:
                 perm = self._perm(value.name, array.ndim)
                 own[value.name] = np.ascontiguousarray(array.transpose(perm)) if perm else array
         with self._blamed():
-            results = {name: _as_array(result) for name, result in runner.run(own).items()}
+            results = {name: as_array(result) for name, result in runner.run(own).items()}
         return {
             name: array.transpose(inverse(perm))
             if (perm := self._perm(name, array.ndim))
@@ -89,11 +90,11 @@ def type_text(result: Any) -> str:
     return "none" if result is None else f"{array.dtype}{shape_text(array.shape)}"
 
 
-def _as_array(result: Any) -> Array:
+def as_array(result: Any) -> Array:
     if result is not None and not isinstance(result, dict | list):
         return np.asarray(result)
     parts = [result[key] for key in sorted(result)] if isinstance(result, dict) else result or []
-    flat = np.concatenate([_as_array(part).ravel() for part in parts] or [np.zeros(0)]).view(
+    flat = np.concatenate([as_array(part).ravel() for part in parts] or [np.zeros(0)]).view(
         Flattened
     )
     flat.structure = type_text(result)

@@ -14,22 +14,32 @@ from importlib import import_module
 from typing import Any
 
 
-def _onnxruntime(model: bytes | str, folder: str | None = None, optimize: bool = False) -> Any:
+def _onnxruntime(model: bytes | str, folder: str | None = None, mode: str = "default") -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(3)  # some kernels warn past the session's own logger
     options = onnxruntime.SessionOptions()
-    if not optimize:
+    if mode == "as written":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False  # it takes dims of one name to be equal
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if folder is not None:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, folder)
-    return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    start = partial(
+        onnxruntime.InferenceSession, providers=["CPUExecutionProvider"], enable_fallback=False
     )
+    if mode == "precise":  # else fused kernels quantize floats, and saturate on x64 without VNNI
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        try:
+            return start(model, options)
+        except onnxruntime.capi.onnxruntime_pybind11_state.Fail:  # 1.32, on a shared zero point
+            options.add_session_config_entry("session.x64quantprecision", "0")
+            return start(model, options, disabled_optimizers=["QDQSelectorActionTransformer"])
+    return start(model, options)
 
 
 class _Stopwatch:
@@ -41,7 +51,7 @@ class _Stopwatch:
             compiled = import_module("openvino").Core().compile_model(path, "CPU")
             self.infer = compiled.create_infer_request().infer
         else:
-            self.infer = partial(_onnxruntime(path, optimize=True).run, None)
+            self.infer = partial(_onnxruntime(path).run, None)
 
     def run(self, feeds: dict[str, Any], seconds: float) -> float:
         """The median milliseconds of the runs that fit in `seconds`, or of just one."""
@@ -53,7 +63,7 @@ class _Stopwatch:
         return 1000 * statistics.median(times)
 
 
-_SESSIONS: dict[str, Any] = {"as written": _onnxruntime, "timed": _Stopwatch}
+_SESSIONS: dict[str, Any] = {"plain": _onnxruntime, "timed": _Stopwatch}
 
 
 def main() -> None:
