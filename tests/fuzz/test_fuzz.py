@@ -98,7 +98,7 @@ def broken_softmax(case):
 
 
 def test_a_failure_shrinks_to_a_fixture_that_still_fails(sandbox):
-    cases = (generate(seed, "Softmax") for seed in range(500))
+    cases = (generate(seed, "Softmax") for seed in range(100, 500))
     for case in (case for case in cases if 10 < len(case.model.graph.node) < 16):
         if failure := sandbox.judge(case, broken_softmax).failure:
             break

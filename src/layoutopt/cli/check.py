@@ -92,9 +92,8 @@ def check_before_saving(args: argparse.Namespace, original: Loaded, draft: Draft
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         save(draft, path)
-        return _attempt(
-            lambda say: check(original, path, progress=say, **_tuning(args)), args.quiet
-        )
+        keywords = {"distinct_dims": args.distinct_dims, **_tuning(args)}
+        return _attempt(lambda say: check(original, path, progress=say, **keywords), args.quiet)
 
 
 class Outcome:

@@ -8,7 +8,6 @@ from layoutopt.ir.dims import Shape, nominal
 from layoutopt.ir.model import Value
 
 INDEX_TYPES = frozenset({Types.INT32, Types.INT64})
-HALF_TYPES = frozenset({Types.FLOAT16, Types.BFLOAT16})
 
 NUMPY_TYPES = frozenset({
     *(Types.BOOL, Types.FLOAT16, Types.FLOAT, Types.DOUBLE),

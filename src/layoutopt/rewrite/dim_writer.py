@@ -142,7 +142,8 @@ class DimWriter:
                 return "Mul", [alone, divide(dim, alone) or 1]
             if atoms[0].kind == "div":
                 return "Div", [left, right]
-            return "Add", [left, right * opaque("div", (1, left + 1), 0)]  # which is 1 only at 0
+            # The quotient is 1 only at 0. onnxruntime would take a product by 1 / n for a division.
+            return "Add", [left, right * opaque("div", (2, left + 2), 0)]
         return None
 
     def _compute(self, dim: Dim) -> Value:

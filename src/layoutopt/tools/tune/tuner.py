@@ -102,7 +102,8 @@ def tune(
                     raise
                 stopped = "interrupted"
         try:
-            best, warnings = _winner(search, inputs, check, say)
+            checking = {"inputs": inputs, "distinct_dims": keywords.get("distinct_dims", True)}
+            best, warnings = _winner(search, checking if check else None, say)
         except KeyboardInterrupt:
             best = next(each for each in reversed(search.champions) if not each.error)
             warnings, stopped, check = ["the check was interrupted"], "interrupted", False
@@ -153,7 +154,7 @@ def _whole_file(loaded: Loaded) -> Path | None:
 
 
 def _winner(
-    search: Search, inputs: Inputs | None, check: bool, say: Callable[[str], None]
+    search: Search, checking: dict[str, Any] | None, say: Callable[[str], None]
 ) -> tuple[Entry, list[str]]:
     """The last champion that passes the check, and why each later one did not."""
     original, warnings = search.entries[0], list[str]()
@@ -162,11 +163,11 @@ def _winner(
         which = "the only candidate" if count == 1 else f"all {count} candidates"
         raise RunError(f"the measure failed on {which}; on the original, {original.error}")
     for entry in reversed(search.champions):
-        if entry is original or not check:
+        if entry is original or checking is None:
             return entry, warnings
         say(f"checking {entry.name}")
         try:
-            status: str = check_models(original.path, entry.path, inputs=inputs).status
+            status: str = check_models(original.path, entry.path, **checking).status
         except RunError as error:
             status = str(error)
         if status == "equal":
