@@ -43,7 +43,8 @@ def test_a_transpose_passes_a_reshape_that_may_copy_a_dim(back):
         f"""(float[n,3,h,w] x) => (float[{"?,?,?,?" if back else "?,?,?"}] y) {{ a = TO_LAST (x)
         sizes = Shape(a) n = Shape <end = 1> (a) h = Shape <start = 1, end = 2> (a)
         w = Shape <start = 2, end = 3> (a) area = Mul(h, w)
-        rows = Concat <axis = 0> (n, area, three) b = Reshape(a, rows) c = Softmax(b) {ending} }}""",
+        rows = Concat <axis = 0> (n, area, three) b = Reshape(a, rows)
+        c = Softmax(b) {ending} }}""",
         three=integers(3),
     )
     sizes = [dict(zip("nhw", each)) for each in ((2, 4, 5), (0, 4, 0), (0, 0, 5), (0, 4, 5))]
