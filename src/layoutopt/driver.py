@@ -11,7 +11,7 @@ from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
-from layoutopt.patterns.matching import find_patterns, may_match
+from layoutopt.patterns.matching import find_matches, may_match
 from layoutopt.plan.cost_model import CostModel, Price
 from layoutopt.plan.limits import faults_of
 from layoutopt.plan.planner import Plan, make_plan
@@ -73,7 +73,14 @@ class Driver:
         outcome, frozen = start, set[Node]()
         while may_match(outcome.model, kinds):
             stripped = LayerGraph(outcome.model, self.options, frozen)
-            plan = find_patterns(stripped, kinds)
+            plan = Plan()
+            for match in find_matches(stripped, kinds):
+                if plan.recipes.keys().isdisjoint(match.nodes):
+                    plan.recipes |= match.recipes()
+                    if match.kind:
+                        plan.rewritten.append(
+                            Rewritten(match.node.label, match.node.op, match.kind)
+                        )
             step = rewrite(stripped, plan, self.namer) if plan.recipes else None
             stripped.release()
             if step is None or (step.stuck and step.stuck <= frozen) or step.grows_too_much:

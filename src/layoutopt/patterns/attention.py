@@ -127,7 +127,7 @@ def _as_attention_mask(writer: StepWriter, mask: Value, size: Shape, keeps_nan: 
     return result
 
 
-@pattern("Attention", SAME_OPS, after="Reshape")
+@pattern("Attention", SAME_OPS, after="Reshape", is_sure=True)
 def _repeated_heads(node: Node, site: Site) -> Recipe | None:
     """The op repeats each key and value head for its group of query heads by itself."""
     keys, values = (_before_repeating(operand(node, index), site) for index in (1, 2))
@@ -153,7 +153,7 @@ def _before_repeating(value: Value, site: Site) -> Value | None:
     return source if fits else None
 
 
-@pattern("Attention", SAME_OPS, after="Concat")
+@pattern("Attention", SAME_OPS, after="Concat", is_sure=True)
 def _cache(node: Node, site: Site) -> Recipe | None:
     """The op appends the new keys and values to the past ones by itself.
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from layoutopt.files.payload import Array
 from layoutopt.ir.blame import blame
@@ -10,9 +12,7 @@ from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.ir.model import Graph, Model, Node, Value, readers_of
 from layoutopt.ir.operands import Unknown
 from layoutopt.ops.registry import OPS
-from layoutopt.plan.planner import Plan
 from layoutopt.plan.strip import LayerGraph
-from layoutopt.report import Rewritten
 from layoutopt.rules.choices import Recipe
 
 
@@ -101,14 +101,19 @@ SAME_OPS = ""
 
 
 _NEEDS: dict[Matcher, tuple[list[str], int]] = {}
+_SURE: set[Matcher] = set()
 
 
-def pattern(ops: str, kind: str, after: str = "", since: int = 0) -> Callable[[Matcher], Matcher]:
+def pattern(
+    ops: str, kind: str, after: str = "", since: int = 0, is_sure: bool = False
+) -> Callable[[Matcher], Matcher]:
     """It can match only from the opset `since`, and with `after`, only a node that reads the result
     of one of those ops, as it is or after activations."""
 
     def register(matcher: Matcher) -> Matcher:
         _NEEDS[matcher] = after.split(), since
+        if is_sure:
+            _SURE.add(matcher)
         for op in ops.split():
             PATTERNS[op].append((kind, matcher))
         return matcher
@@ -139,14 +144,39 @@ def _op_behind_activations(value: Value | None) -> str:
     return node.op if node else ""
 
 
-def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
-    """A plan that replaces the matches of these kinds. No layout changes in it."""
-    plan, taken = Plan(), set[Node]()
+@dataclass(eq=False, frozen=True)
+class Match:
+    """A place where a pattern can be replaced."""
+
+    kind: str
+    """The kind of rewrite to price and report, or `SAME_OPS`."""
+    node: Node
+    """The node to name in the report."""
+    graph: Graph
+    nodes: set[Node]
+    """Every node that it takes in or replaces."""
+    is_sure: bool
+    """Whether replacing it can only remove work."""
+    recipes: Callable[[], dict[Node, Recipe]]
+    """Gives the recipe of each node that is replaced. An empty recipe drops its node."""
+
+
+class NearMiss(NamedTuple):
+    """A place that looks like a pattern, and the reason why it cannot be replaced."""
+
+    kind: str
+    node: Node
+    reason: str
+
+
+def find_matches(stripped: LayerGraph, kinds: Collection[str]) -> list[Match]:
+    """All matches of these kinds that pass their check, in graph order. They may overlap."""
+    matches = []
     for graph in stripped.model.scopes():
         readers = readers_of(graph.nodes)
         for node in graph.nodes:
             for kind, matcher in PATTERNS.get(node.op, ()):
-                if kind not in kinds or node in taken or not _fits(node, *_NEEDS[matcher]):
+                if kind not in kinds or not _fits(node, *_NEEDS[matcher]):
                     continue
                 site = Site(stripped, graph, readers)
                 try:
@@ -155,9 +185,15 @@ def find_patterns(stripped: LayerGraph, kinds: Collection[str]) -> Plan:
                     continue
                 except Exception as error:
                     raise blame(node, error) from error
-                if recipe and plan.recipes.keys().isdisjoint((*site.taken, *site.others)):
-                    taken |= {node, *site.others}
-                    plan.recipes |= {node: recipe, **site.others}
-                    if used := site.kind or kind:
-                        plan.rewritten.append(Rewritten(node.label, node.op, used))
-    return plan
+                if recipe:
+                    recipes, is_sure = {node: recipe, **site.others}, matcher in _SURE
+                    nodes = {*site.taken, *recipes}
+                    matches.append(
+                        Match(site.kind or kind, node, graph, nodes, is_sure, recipes.copy)
+                    )
+    return matches
+
+
+def near_misses(stripped: LayerGraph, kinds: Collection[str]) -> list[NearMiss]:
+    """The places that look like a pattern of these kinds, but fail its check."""
+    return []
