@@ -1,16 +1,10 @@
 """``layoutopt stats``: running statistics of batches, or of what they cause inside a model."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import LayoutoptError
 from layoutopt.tools.stats.defaults import DEFAULT_COUNT, DEFAULT_TIMEOUT, DEFAULT_URL
-
-if TYPE_CHECKING:
-    from layoutopt.tools.stats.result import Stats
 
 _EPILOG = """\
 examples:
@@ -79,47 +73,30 @@ def run(args: argparse.Namespace) -> int:
         raw=args.raw,
         off_value=args.off_value,
     )
-    printer = _Printer(args.json, repeats=args.every is not None)
-    every = 1 if args.every is None else args.every
     source = [path for path in args.paths if path not in more] or None
+    every, shown = 1 if args.every is None else args.every, None
+
+    def show(last: bool) -> None:
+        """Prints the figures, unless it has already. Under --every, JSON takes one line each."""
+        nonlocal shown
+        figures = gatherer.result()
+        if figures.batches != shown and args.json:
+            terminal.print_json(figures.to_dict(), one_line=args.every is not None)
+        elif figures.batches != shown:
+            if shown and figures.tensors:
+                terminal.print_lines("")
+            terminal.print_tables(figures._tables(), figures._notes())
+        shown = figures.batches
+        terminal.print_warnings(figures.warnings if last else ())  # which also flushes stdout
+
     try:
-        for _ in gatherer.gather(
-            source,
-            args.count,
-            gatherer.shapes(args.input_shape, args.dim),
-            args.seed or 0,
-            args.timeout,
-            every,
-        ):
+        sizes = args.input_shape, args.dim
+        for _ in gatherer.gather(source, args.count, *sizes, args.seed or 0, args.timeout, every):
             if args.every:
-                printer.show(gatherer.result())
-    except KeyboardInterrupt:
-        printer.finish(gatherer.result())
+                show(last=False)
+    except (KeyboardInterrupt, LayoutoptError) as error:
+        if isinstance(error, KeyboardInterrupt) or gatherer.result().batches:
+            show(last=True)
         raise
-    except LayoutoptError:
-        if (gathered := gatherer.result()).batches:
-            printer.finish(gathered)
-        raise
-    printer.finish(gatherer.result())
+    show(last=True)
     return 0
-
-
-class _Printer:
-    """Prints each state once. JSON that is printed again and again takes one line each time."""
-
-    def __init__(self, as_json: bool, repeats: bool) -> None:
-        self.as_json, self.repeats = as_json, repeats
-        self.shown: int | None = None
-
-    def show(self, figures: Stats) -> None:
-        if self.as_json:
-            terminal.print_json(figures.to_dict(), one_line=self.repeats)
-        else:
-            terminal.print_tables(figures._tables(), figures._notes(), gap=bool(self.shown))
-        terminal.flush()
-        self.shown = figures.batches
-
-    def finish(self, figures: Stats) -> None:
-        if figures.batches != self.shown:
-            self.show(figures)
-        terminal.print_warnings(figures.warnings)

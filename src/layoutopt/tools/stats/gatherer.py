@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +43,7 @@ def stats(
     every: int = 1,
     progress: Callable[[Stats], None] | None = None,
 ) -> Stats:
-    """Statistics of each tensor in some batches, or of those that they cause inside `model`.
+    """Gathers statistics of the arrays in some batches, or of the tensors inside `model`.
 
     `source` is a path or a tensorcom URL, a list of those, or any iterable of batches. Without
     one, a model gets random batches, and otherwise the default URL is listened to. `model` may be
@@ -52,9 +52,7 @@ def stats(
     for `timeout` seconds, and its subclass RunError if a model does not run.
     """
     gatherer = Gatherer(model, include, exclude, unbatched=unbatched, raw=raw, off_value=off_value)
-    for _ in gatherer.gather(
-        source, count, gatherer.shapes(input_shape, dim), seed, timeout, every
-    ):
+    for _ in gatherer.gather(source, count, input_shape, dim, seed, timeout, every):
         if progress:
             progress(gatherer.result())
     return gatherer.result()
@@ -62,7 +60,7 @@ def stats(
 
 @dataclass(frozen=True)
 class _Volume:
-    """How much had come by some moment."""
+    """The amount of data that had arrived by some moment."""
 
     time: float = 0.0
     batches: int = 0
@@ -71,7 +69,7 @@ class _Volume:
 
 
 class Gatherer:
-    """`result` holds whole batches at any moment, so it can be read after an error or Ctrl-C."""
+    """Takes in batches. `result` counts only whole ones, so it is valid after an error too."""
 
     def __init__(
         self,
@@ -83,9 +81,8 @@ class Gatherer:
         raw: bool,
         off_value: float,
     ) -> None:
-        models: Sequence[Any] = (
-            model if isinstance(model, list | tuple) else [] if model is None else [model]
-        )
+        given: Any = () if model is None else model
+        models = given if isinstance(given, list | tuple) else [given]
         if len(models) > 2:
             raise OptionError(f"--model takes one model or two, not {len(models)}")
         if math.isnan(off_value):
@@ -98,19 +95,12 @@ class Gatherer:
         self._first = _Volume()
         self._state: tuple[_Volume, list[dict[str, Accumulator]]] = _Volume(), [{}, {}]
 
-    def shapes(
-        self, input_shape: InputShapes | None, dim: Mapping[str, int] | None
-    ) -> InputShapes | None:
-        """`input_shape`, with the sizes in `dim` filled in."""
-        if dim and self._watcher is None:
-            raise OptionError("--dim needs --model")
-        return self._watcher.requested(input_shape, dim) if self._watcher and dim else input_shape
-
     def gather(
         self,
         source: Source | None,
         count: int | None,
         input_shape: InputShapes | None,
+        dim: Mapping[str, int] | None,
         seed: int,
         timeout: float,
         every: int,
@@ -121,12 +111,16 @@ class Gatherer:
                 raise OptionError(f"{flag} must be above 0, not {number}")
         if seed < 0:
             raise OptionError(f"--seed must not be negative, but is {seed}")
-        random = source is None and self._watcher is not None
-        if input_shape and not random:
-            raise OptionError("--input-shape sizes random batches: it needs --model, and no source")
-        if random and self._unbatched:
-            raise OptionError("--unbatched describes a source, but none was given")
-        batches, endless = self._open(source, input_shape or {}, seed, timeout)
+        if source is None and self._watcher:
+            if self._unbatched:
+                raise OptionError("--unbatched describes a source, but none was given")
+            batches, endless = self._watcher.random_batches(input_shape, dim, seed), True
+        elif input_shape or dim:
+            flag = "--dim" if dim else "--input-shape"
+            raise OptionError(f"{flag} needs --model and no source, since it sizes random batches")
+        else:
+            source = DEFAULT_URL if source is None else source
+            batches, endless = read_batches(source, timeout), is_stream(source)
         limit = count or (DEFAULT_COUNT if endless else sys.maxsize)
         with closing(batches):
             for number, batch in enumerate(itertools.islice(batches, min(limit, sys.maxsize)), 1):
@@ -141,7 +135,6 @@ class Gatherer:
         def rate(total: int, at_first: int) -> float | None:
             return (total - at_first) / seconds if seconds > 0 else None
 
-        counterparts = self._watcher.counterparts if self._watcher else {}
         return Stats(
             batches=last.batches,
             samples=last.samples,
@@ -152,18 +145,9 @@ class Gatherer:
             bytes_per_second=rate(last.bytes, first.bytes),
             tensors={name: running.result() for name, running in before.items()},
             after={name: running.result() for name, running in after.items()},
-            renamed={old: new for old, new in counterparts.items() if old != new},
+            renamed=dict(self._watcher.renamed) if self._watcher else {},
             warnings=tuple(self._warnings()),
         )
-
-    def _open(
-        self, source: Source | None, shapes: InputShapes, seed: int, timeout: float
-    ) -> tuple[Generator[Batch, None, None], bool]:
-        """The batches, and whether they go on for ever."""
-        if source is None and self._watcher:
-            return self._watcher.random_batches(shapes, seed), True
-        source = DEFAULT_URL if source is None else source
-        return read_batches(source, timeout), is_stream(source)
 
     def _add(self, batch: Batch, number: int) -> None:
         if self._watcher:

@@ -2,21 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 
 from onnx import helper
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
-from layoutopt.interface.inputs import InputShapes, requested_shapes
+from layoutopt.interface.inputs import Dims, InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import origin
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.runtime.feeds import Feeds, random_feeds, required_inputs
 from layoutopt.tools.runtime.given import given_feeds
-from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes
+from layoutopt.tools.runtime.input_shapes import candidate_shapes
 from layoutopt.tools.runtime.subject import Subject
 from layoutopt.tools.stats.batches import Batch
 from layoutopt.tools.tensors import choose_tensors
@@ -26,7 +26,7 @@ _ANONYMOUS = re.compile(r"(arr_|input_|output_)?[0-9]+")
 
 
 class Watcher:
-    """Batches are in the first model's layout, and tensors go by the first model's names."""
+    """Runs the models. Batches have the first model's layout, and tensors have its names."""
 
     def __init__(self, models: Sequence[ModelSource], selection: Selection) -> None:
         loaded = list(map(load, models))
@@ -39,22 +39,17 @@ class Watcher:
             infer_shapes(subject.model)
         self._graph = self._subjects[0].graph
         chosen, self.warnings = choose_tensors(self._graph, selection)
-        self._watched = [{value.name: value for value in chosen}]
-        self.counterparts: dict[str, str] = {}
-        if len(loaded) > 1:
-            shared = _counterparts(chosen, self._subjects[1])
-            self._watched = [
-                {value.name: value for value in chosen if value.name in shared},
-                shared,
-            ]
-            self.counterparts = {name: value.name for name, value in shared.items()}
+        shared = _counterparts(chosen, self._subjects[-1])
+        own = {value.name: value for value in chosen if value.name in shared}
+        self._watched = [own, shared]
+        self.renamed = {name: value.name for name, value in shared.items() if name != value.name}
         self._runners = [
             subject.start(value.name for value in watched.values())
             for subject, watched in zip(self._subjects, self._watched)
         ]
 
     def feeds(self, batch: Batch, unbatched: bool) -> Feeds:
-        """Arrays go to the inputs of their names; or else in order, if that is not ambiguous."""
+        """Matches arrays to inputs by name, or else by position if that is not ambiguous."""
         required = [info.name for info in required_inputs(self._graph)]
         known = {value.name for value in self._graph.inputs}
         arrays = {name: array for name, array in batch.items() if name in known}
@@ -64,37 +59,33 @@ class Watcher:
             arrays = {name: array[None] for name, array in arrays.items()}
         return given_feeds(self._graph, arrays)
 
-    def requested(self, input_shape: InputShapes | None, dim: Mapping[str, int]) -> InputShapes:
-        return requested_shapes(required_inputs(self._graph), input_shape, dim)
-
-    def random_batches(self, input_shape: InputShapes, seed: int) -> Generator[Batch, None, None]:
-        """Without end, at the first size for dynamic dims that the model takes."""
-        shapes = self._working_shapes(input_shape, seed)
-        for number in itertools.count():
-            yield random_feeds(self._graph, shapes, (seed << 32) + number)
+    def random_batches(
+        self, input_shape: InputShapes | None, dim: Dims | None, seed: int
+    ) -> Generator[Batch, None, None]:
+        """Yields batches for ever. Dynamic dims get the first sizes that the models accept."""
+        inputs, failures = required_inputs(self._graph), []
+        given = requested_shapes(inputs, input_shape, dim) if dim else input_shape or {}
+        for shapes in candidate_shapes(inputs, given):
+            try:
+                self.tensors(random_feeds(self._graph, shapes, seed << 32))
+            except RunError as error:
+                failures.append(error)
+                continue
+            for number in itertools.count():
+                yield random_feeds(self._graph, shapes, (seed << 32) + number)
+        raise RunError(f"{failures[0]} (on random inputs; --input-shape or real data may help)")
 
     def tensors(self, feeds: Feeds) -> list[Batch]:
-        """The watched tensors of each model."""
+        """Runs each model, and returns its watched tensors."""
         batches = []
         for subject, runner, watched in zip(self._subjects, self._runners, self._watched):
             results = subject.run(runner, feeds)
             batches.append({name: _typed(results[v.name], v) for name, v in watched.items()})
         return batches
 
-    def _working_shapes(self, given: InputShapes, seed: int) -> Shapes:
-        failures = []
-        for shapes in candidate_shapes(required_inputs(self._graph), given):
-            try:
-                self.tensors(random_feeds(self._graph, shapes, seed << 32))
-            except RunError as error:
-                failures.append(error)
-            else:
-                return shapes
-        raise RunError(f"{failures[0]} (on random inputs; --input-shape or real data may help)")
-
 
 def _counterparts(chosen: list[Value], other: Subject) -> dict[str, Value]:
-    """For each of `chosen`, the tensor of `other` that holds the same elements in any order."""
+    """Finds for each chosen tensor the one in `other` that has its elements, in any order."""
     by_name = {value.name: value for value in other.graph.values()}
     by_origin = {origin(name)[0]: value for name, value in reversed(by_name.items())}
     found = {
@@ -108,7 +99,7 @@ def _counterparts(chosen: list[Value], other: Subject) -> dict[str, Value]:
 
 
 def _typed(array: Array, value: Value) -> Array:
-    """onnxruntime hands over a float8 tensor as its raw bytes."""
+    """Restores the type of a float8 tensor, which onnxruntime returns as raw bytes."""
     if value.dtype and array.dtype.name == "uint8":
         return array.view(helper.tensor_dtype_to_np_dtype(value.dtype))
     return array
