@@ -1,5 +1,6 @@
 """What the commands have in common, and argument orders that people type."""
 
+import io
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import layoutopt
 from files.samples import sandwich, store
 from layoutopt.cli.main import main
+from layoutopt.target.loader import load_target
 
 EXPORT = Path(__file__).parents[2] / "fixtures" / "exports" / "tf2onnx_raw.onnx"
 
@@ -114,3 +116,12 @@ def test_the_figures_fit_a_narrow_terminal(printed, monkeypatch):
     text = printed("a.onnx --dry-run")
     assert "12.2 KiB" in text
     assert max(map(len, text.splitlines())) <= 30
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
+def test_a_printed_target_is_toml_in_any_locale(monkeypatch, encoding):
+    Path("mine.toml").write_text('description = "Zoë 芯"', encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding=encoding))
+    assert main(["targets", "mine.toml"]) == 0
+    Path("again.toml").write_bytes(sys.stdout.buffer.getvalue())
+    assert load_target("again.toml").description == "Zoë 芯"

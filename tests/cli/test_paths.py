@@ -74,10 +74,11 @@ def test_a_default_name_does_not_land_on_an_input_that_was_named(capsys, first):
     assert "would overwrite in/b.opt.onnx" in refusal(capsys, first, "in/b.opt.onnx")
 
 
-@pytest.mark.parametrize("command", [[], ["tune", "--run", "echo {model}"]])
+@pytest.mark.parametrize("command", [[], ["tune", "--run", "echo {model}"], ["probe"]])
 def test_a_default_name_does_not_land_on_the_file_behind_the_input(capsys, command):
-    put("m.opt.onnx", 3)
-    link("m.onnx", "m.opt.onnx")
+    default = "m.probed.onnx" if command == ["probe"] else "m.opt.onnx"
+    put(default, 3)
+    link("m.onnx", default)
     assert "the input under another name" in refusal(capsys, *command, "m.onnx")
 
 

@@ -6,8 +6,11 @@ import sys
 import pytest
 
 from layoutopt.cli import terminal
+from layoutopt.tools.tables import Table
 
 ROWS = [("[red]a[/red]\x1b[2J:smile:", "7"), ("long/" * 12, "1,234")]
+TABLE = Table(("name", "count"), ROWS, ["count"])
+WIPE = b"\x1b[1A\x1b[2K"  # up a line, and erase it
 
 
 class Screen(io.StringIO):
@@ -20,7 +23,7 @@ def table_on_a_terminal(monkeypatch, **environment):
     for name, setting in {"TERM": "xterm", "COLUMNS": "100", **environment}.items():
         monkeypatch.setenv(name, setting)
     monkeypatch.setattr(sys, "stdout", Screen())
-    terminal.print_table(("name", "count"), ROWS, right=["count"])
+    terminal.print_tables([TABLE])
     return sys.stdout.getvalue()
 
 
@@ -47,7 +50,7 @@ def test_columns_that_cannot_fit_are_listed_and_figures_stay_whole(monkeypatch):
 
 
 def test_a_pipe_gets_one_line_a_row(capsys):
-    terminal.print_table(("name", "count"), ROWS, right=["count"])
+    terminal.print_tables([TABLE])
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[-1] for line in lines] == ["count", "7", "1,234"]
 
@@ -64,7 +67,6 @@ def test_progress_shows_on_a_terminal_and_is_wiped(monkeypatch):
     pty = pytest.importorskip("pty")
     screen, device = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(terminal, "_PROGRESS_DELAY", 0)
 
     def read_until(end):
         seen = b""
@@ -75,14 +77,16 @@ def test_progress_shows_on_a_terminal_and_is_wiped(monkeypatch):
     with open(device, "w") as stderr:
         monkeypatch.setattr(sys, "stderr", stderr)
         with terminal.progress() as say:
-            say("solving \x07")
-            assert rb"solving \x07" in read_until(b"x07")
-        assert read_until(b"\r\x1b[K").endswith(b"\r\x1b[K")
-    os.close(screen)
+            say("[red]solving \x07")
+            assert rb"[red]solving \x07" in read_until(b"x07")
+        assert read_until(WIPE).endswith(WIPE)
+        with terminal.progress() as say:  # the work goes on when the terminal is closed
+            os.close(screen)
+            say("writing")
 
 
-def test_progress_starts_nothing_in_a_pipe(monkeypatch, capsys):
-    monkeypatch.delattr(terminal, "_Status")
+def test_progress_shows_nothing_in_a_pipe(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
     with terminal.progress() as say:
         say("solving")
     assert capsys.readouterr() == ("", "")

@@ -42,16 +42,16 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
 def test_a_killed_worker_fails_its_one_file_and_none_is_run_twice(monkeypatch, capfd, name):
-    attempt = batch._attempt
+    attempt = batch.optimize_file
 
-    def dying(args, job, keywords):
+    def dying(args, path, *rest):
         with open("log", "a") as log:
-            print(job.path, file=log)
-        if job.path == "in/b.onnx":
+            print(path, file=log)
+        if path == "in/b.onnx":
             signal.raise_signal(getattr(signal, name))
-        return attempt(args, job, keywords)
+        return attempt(args, path, *rest)
 
-    monkeypatch.setattr(batch, "_attempt", dying)
+    monkeypatch.setattr(batch, "optimize_file", dying)
     monkeypatch.setattr(batch, "Process", multiprocessing.get_context("fork").Process)
     assert main(["in", "-o", "out", "--json"]) == 2
     out, err = capfd.readouterr()

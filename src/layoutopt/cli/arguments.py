@@ -1,8 +1,8 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the checks on the paths that they name."""
 
 import argparse
 import os
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,39 +27,49 @@ def add_output(parser: argparse._ActionsContainer, tag: str) -> None:
 
 
 def output_path(given: str | None, path: str, tag: str) -> str:
-    """Where to write what is made of the model at `path`, if ``-o`` was `given` or not."""
-    from layoutopt.files.formats import form_for
-
+    """Returns the path `given` with ``-o``, or else a default that does not lead to the input."""
     if given is not None:
         return given
     if path == "-":
         return path
+    output = default_output(path, tag)
+    if is_same(output, path):
+        raise OptionError(f"{output} is the input under another name; name the output with -o")
+    return output
+
+
+def default_output(path: str, tag: str) -> str:
+    from layoutopt.files.formats import form_for
+
     model = Path(path)
     return str(model.with_name(f"{model.stem if form_for(model) else model.name}.{tag}.onnx"))
 
 
-def check_distinct(
-    args: argparse.Namespace, path: str, output: str | None, extra: tuple[str, str | None]
+def check_outputs(
+    args: argparse.Namespace, path: str, folder: Path | None, output: str | None, flag: str
 ) -> None:
-    """No file is written over another of this run's, but for a model over its own input.
+    """Checks that `output` and the file that `flag` names can be written, and overwrite nothing.
 
-    `extra` is the flag that names a second file to write, and that file.
+    Only `output` may replace a file of this run, and only the model at `path`.
     """
+    from layoutopt.files.save import check_destination
     from layoutopt.files.sidecar import is_data_path
 
-    flag, second = extra
+    second = getattr(args, flag.removeprefix("--").replace("-", "_"))
     if second in ("", "-"):
         raise OptionError(f"{flag} needs the name of a file")
     read = {args.inputs: "the inputs"}
     if args.target and os.path.isfile(args.target) and flag != "--save-target":
         read[args.target] = "the target"
     for option, written, others in (
-        (flag, second, {**read, path: "the model", output: "the model"}),
         ("--output", output, read),
+        (flag, second, {**read, path: "the model", output: "the model"}),
     ):
-        for other, what in others.items():
-            if written and other and is_same(written, other):
-                raise OptionError(f"{option} {written} would overwrite {what}")
+        if written is not None:
+            check_destination(written, folder)
+            for other, what in others.items():
+                if other and is_same(written, other):
+                    raise OptionError(f"{option} {written} would overwrite {what}")
     if second and output and is_data_path(Path(second), Path(output)):
         raise OptionError(f"{flag} {second} would overwrite the model's weights")
 
@@ -87,14 +97,16 @@ def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") ->
     """Adds ``--input-shape`` and ``--dim``, which each give a dict by name, or None."""
     parser.add_argument(
         "--input-shape",
-        action=_NamedIntegers,
+        action=_ByName,
+        type=partial(_named_numbers, free=("_", "?")),
         metavar="NAME:DIMS",
         help=f"{purpose} the dims of an input or a glob of them, as in x:1,3,224,224 "
         "or 'past*:1,_,0,_' (repeatable)",
     )
     parser.add_argument(
         "--dim",
-        action=_NamedSize,
+        action=_ByName,
+        type=_named_size,
         metavar="NAME=SIZE",
         help=f"{purpose} a named dim in every input, as in batch=1 (repeatable)",
     )
@@ -133,7 +145,8 @@ def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -
         )
     further.add_argument(
         "--permute",
-        action=_NamedIntegers,
+        action=_ByName,
+        type=_named_numbers,
         metavar="NAME:PERM",
         help="transpose an input or output, as in x:0,3,1,2 (repeatable)",
     )
@@ -168,7 +181,7 @@ def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -
 
 
 def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    """The model's path, and the keywords for `optimize`."""
+    """Returns the model's path and the keywords for `optimize`."""
     channels = {flag: getattr(args, flag) for flag in _CHANNEL_FLAGS}
     path = args.model
     if path is None:  # in `--channels-first model.onnx`, argparse takes the path for a name
@@ -184,7 +197,7 @@ def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
 
 
 def natural(text: str) -> int:
-    """An argparse type: a whole number that is not negative."""
+    """Parses a whole number that is not negative, as an argparse type."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
     return int(text)
@@ -203,38 +216,30 @@ def _add_repeatable(parser: argparse._ActionsContainer, flag: str, what: str, te
     )
 
 
-class _NamedIntegers(argparse.Action):
-    """Gathers ``NAME:1,2,3`` words into a dict. The name may hold colons itself."""
+def _named_numbers(word: str, free: tuple[str, ...] = ()) -> tuple[str, tuple[int | None, ...]]:
+    """Parses ``NAME:1,2,3``, whose name may hold colons too. A mark in `free` stands for None."""
+    name, _, listed = word.rpartition(":")
+    numbers = [number.strip() for number in listed.split(",")] if listed else []
+    if not name or not all(each.isdecimal() or each in free for each in numbers):
+        raise argparse.ArgumentTypeError(
+            f"expected a name, a colon and whole numbers with commas, got {word!r}"
+        )
+    return name, tuple(None if each in free else int(each) for each in numbers)
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        word: str | Sequence[Any] | None,
-        option_string: str | None = None,
-    ) -> None:
-        name, setting = self.parse(str(word))
+
+def _named_size(word: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in word.rpartition("="))
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a name, = and a whole number, got {word!r}")
+    return name, int(size)
+
+
+class _ByName(argparse.Action):
+    """Gathers the (name, setting) pairs of a repeated flag into a dict."""
+
+    def __call__(self, parser: Any, namespace: Any, pair: Any, option_string: Any = None) -> None:
+        name, setting = pair
         found = getattr(namespace, self.dest) or {}
         if name in found:
             raise argparse.ArgumentError(self, f"{name!r} is given twice")
         setattr(namespace, self.dest, {**found, name: setting})
-
-    def parse(self, word: str) -> tuple[str, object]:
-        name, _, listed = word.rpartition(":")
-        numbers = [number.strip() for number in listed.split(",")] if listed else []
-        free = ("_", "?") if self.dest == "input_shape" else ()
-        if not name or not all(each.isdecimal() or each in free for each in numbers):
-            raise argparse.ArgumentError(
-                self, f"expected a name, a colon and whole numbers with commas, got {word!r}"
-            )
-        return name, tuple(None if each in free else int(each) for each in numbers)
-
-
-class _NamedSize(_NamedIntegers):
-    def parse(self, word: str) -> tuple[str, object]:
-        name, _, size = (part.strip() for part in word.rpartition("="))
-        if not name or not size.isdecimal():
-            raise argparse.ArgumentError(
-                self, f"expected a name, = and a whole number, got {word!r}"
-            )
-        return name, int(size)

@@ -1,12 +1,11 @@
 """The main command on several files or a folder: in parallel, with one table."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing import Pipe, Process, connection, parent_process
 from pathlib import Path
@@ -15,17 +14,19 @@ from typing import Any, NamedTuple, cast
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.cli.main import COMMANDS, error_and_exit_code
-from layoutopt.cli.one_file import Done, optimize_file
+from layoutopt.cli.one_file import FileResult, optimize_file
 from layoutopt.errors import OptionError
 from layoutopt.files.atomic import writing
 from layoutopt.files.load import files_of
 from layoutopt.options import settle
 from layoutopt.report import Report
+from layoutopt.tools.tables import Table
 from layoutopt.util.serializing import versioned
 from layoutopt.util.text import human_bytes
 
 _MOST_WORKERS = 8  # each holds a whole model in memory
 _MARK = ".layoutopt-results"
+_KILLED = "its process was killed, perhaps for memory"
 
 
 class _Job(NamedTuple):
@@ -34,26 +35,28 @@ class _Job(NamedTuple):
     files: frozenset[str]  # the real paths of the model and its weights
 
 
-class _Row(NamedTuple):
-    done: Done | None
-    error: str | None
+class _Failure(NamedTuple):
+    error: str
     exit_code: int
 
 
+_Results = dict[_Job, FileResult | _Failure]
+
+
 def run(args: argparse.Namespace, paths: list[str], keywords: dict[str, Any]) -> int:
-    """The exit code is the highest of any file's."""
+    """Optimizes every model under `paths`, and returns the highest of their exit codes."""
     jobs = _jobs(args, paths)
     settle(target=keywords["target"])  # a bad target is one error, and not one for each file
     if args.output and not args.dry_run:
         _claim(args.output, paths)
-    rows = _in_workers(args, jobs, keywords)
-    _show(args, jobs, rows)
-    return max(row.exit_code for row in rows)
+    results = _in_workers(args, jobs, keywords)
+    _show(args, results)
+    return max(result.exit_code for result in results.values())
 
 
-def _in_workers(args: argparse.Namespace, jobs: list[_Job], keywords: dict[str, Any]) -> list[_Row]:
-    """A worker holds one job at a time, so its death fails that job alone. No job is run twice."""
-    rows = dict.fromkeys(jobs, _Row(None, "its process was killed, perhaps for memory", 2))
+def _in_workers(args: argparse.Namespace, jobs: list[_Job], keywords: dict[str, Any]) -> _Results:
+    """Runs each job once. A worker holds one job at a time, so its death fails only that job."""
+    results: _Results = dict.fromkeys(jobs, _Failure(_KILLED, 2))
     waiting, workers, idle, busy = [*jobs], [], list[Any](), dict[Any, _Job]()
     try:
         with terminal.progress(not args.quiet) as say:
@@ -70,7 +73,7 @@ def _in_workers(args: argparse.Namespace, jobs: list[_Job], keywords: dict[str, 
                 say(f"{len(jobs) - len(waiting) - len(busy)} of {len(jobs)} done")
                 job = busy.pop(pipe := cast(Any, connection.wait(busy)[0]))
                 with suppress(EOFError, OSError):
-                    rows[job] = pipe.recv()
+                    results[job] = pipe.recv()
                     idle.append(pipe)
     finally:
         for worker in workers:
@@ -78,20 +81,27 @@ def _in_workers(args: argparse.Namespace, jobs: list[_Job], keywords: dict[str, 
         for worker in workers:
             worker.join(timeout=1)  # time to remove a half-written file
             worker.kill()
-    return [*rows.values()]
+    return results
 
 
 def _serve(pipe: Any, args: argparse.Namespace, jobs: list[_Job], keywords: dict[str, Any]) -> None:
-    """A worker. It ends in silence on Ctrl-C, on SIGTERM, and when the command has died."""
+    """Runs a worker, which ends in silence on Ctrl-C, on SIGTERM, or when the command dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(1))
     Thread(target=_end_after, args=[parent_process()], daemon=True).start()
+    args.quiet = True
     users = Counter(file for job in jobs for file in job.files)
     users.update(os.path.realpath(job.output) for job in jobs if job.output)
     with suppress(EOFError, OSError):
         while job := pipe.recv():
-            args.quiet, args.others = True, users - Counter(job.files)
-            pipe.send(_attempt(args, job, keywords))
+            try:
+                if job.output:
+                    with writing(job.output):
+                        Path(job.output).parent.mkdir(parents=True, exist_ok=True)
+                others = users - Counter(job.files)
+                pipe.send(optimize_file(args, job.path, job.output, keywords, others))
+            except Exception as error:  # one bad file stops no other
+                pipe.send(_Failure(*error_and_exit_code(error)))
 
 
 def _end_after(command: Process) -> None:
@@ -99,19 +109,8 @@ def _end_after(command: Process) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _attempt(args: argparse.Namespace, job: _Job, keywords: dict[str, Any]) -> _Row:
-    try:
-        if job.output:
-            with writing(job.output):
-                Path(job.output).parent.mkdir(parents=True, exist_ok=True)
-        done = optimize_file(args, job.path, job.output, keywords, alone=False)
-    except Exception as error:  # one bad file stops no other
-        return _Row(None, *error_and_exit_code(error))
-    return _Row(done, done.failure, done.exit_code)
-
-
 def _jobs(args: argparse.Namespace, paths: list[str]) -> list[_Job]:
-    """Raises OptionError, before any work, if the files cannot all be written as asked."""
+    """Lists the jobs. Raises OptionError if their results cannot all be written as asked."""
     folder = args.output
     if args.report is not None:
         raise OptionError("--report draws one model, so it cannot be used with several")
@@ -130,7 +129,7 @@ def _jobs(args: argparse.Namespace, paths: list[str]) -> list[_Job]:
     for given in map(Path, paths):
         for path in _models_in(given, folder) if given.is_dir() else [given]:
             name = path.relative_to(given) if given.is_dir() else path.name
-            beside = arguments.output_path(None, str(path), "opt")
+            beside = arguments.default_output(str(path), "opt")
             output = beside if folder is None else str(Path(folder, name))
             job = _Job(str(path), None if args.dry_run else output, files_of(path))
             jobs[os.path.realpath(path.parent), path.name] = job  # once, however it is reached
@@ -151,7 +150,7 @@ def _without_clashes(jobs: list[_Job], in_place: bool) -> list[_Job]:
 
 
 def _claim(folder: str, paths: list[str]) -> None:
-    """An output folder within an input folder may hold originals, unless a run has marked it."""
+    """Marks an output folder inside an input folder as ours, unless it may hold originals."""
     output, *given = (Path(os.path.realpath(path)) for path in (folder, *paths))
     if output not in given and any(path in output.parents for path in given):
         if not os.path.exists(output / _MARK) and any(output.rglob("*.[oO][nN][nN][xX]")):
@@ -162,7 +161,7 @@ def _claim(folder: str, paths: list[str]) -> None:
 
 
 def _models_in(folder: Path, output: str | None) -> list[Path]:
-    """Those in its subfolders too, but for hidden ones and the results of an earlier run."""
+    """Finds the models at any depth, except hidden ones and the results of an earlier run."""
     found, skipped = [], list[OSError]()
     for parent, folders, names in os.walk(folder, onerror=skipped.append):
         inner = [Path(parent, name) for name in sorted(folders) if not name.startswith(".")]
@@ -172,58 +171,50 @@ def _models_in(folder: Path, output: str | None) -> list[Path]:
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     terminal.print_warnings(f"skipped {each.filename}: {each.strerror}" for each in skipped)
     found = [path for path in sorted(found) if path.suffix.lower() == ".onnx"]
-    results = {arguments.output_path(None, str(path), "opt") for path in found}
+    results = {arguments.default_output(str(path), "opt") for path in found}
     if not found:
         raise OptionError(f"{folder} is a folder with no .onnx file in it")
     return [path for path in found if str(path) not in results]
 
 
-def _show(args: argparse.Namespace, jobs: list[_Job], rows: list[_Row]) -> None:
+def _show(args: argparse.Namespace, results: _Results) -> None:
+    done = {job: result for job, result in results.items() if isinstance(result, FileResult)}
     if args.json:
-        models = [
-            {
-                "input": job.path,
-                **(done.to_dict() if done else {}),
-                "error": error,
-                "exit_code": code,
-            }
-            for job, (done, error, code) in zip(jobs, rows)
-        ]
+        models = []
+        for job, result in results.items():
+            fields = {"input": job.path, **(done[job].to_dict() if job in done else {})}
+            models.append({**fields, "error": result.error, "exit_code": result.exit_code})
         terminal.print_json(versioned({"models": models}))
     elif not args.quiet:
         counted = "Transposes run" if args.target else "Transposes"
         headers = ("model", counted, "after", "bytes moved", "after", "")
-        terminal.print_table(headers, map(_cells, jobs, rows), right=headers[1:-1])
-        for job, (done, _, _) in zip(jobs, rows):
-            told = _remarks(done.report) if done else []
-            terminal.print_lines(*(f"{job.path}: {line}" for line in told))
-    for job, (done, error, _) in zip(jobs, rows):
-        warnings = done.report.warnings if done else ()
-        terminal.print_warnings(f"{job.path}: {warning}" for warning in warnings)
-        if error:
+        rows = [(job.path, *_cells(result)) for job, result in results.items()]
+        notes = (f"{job.path}: {line}" for job in done for line in _remarks(done[job].report))
+        terminal.print_tables([Table(headers, rows, headers[1:-1])], notes)
+    for job, result in results.items():
+        if job in done:
+            terminal.print_warnings(f"{job.path}: {each}" for each in done[job].report.warnings)
+        if error := result.error:
             terminal.print_error(error if job.path in error else f"{job.path}: {error}")
 
 
-def _remarks(report: Report) -> list[str]:
-    leaving = Counter(each.op for each in report.target.off_accelerator) if report.target else {}
-    kinds = ", ".join(f"{count:,} {op}" for op, count in leaving.items())
-    return [
-        *map(str, report.interface),
-        *[f"off the accelerator: {kinds}"] * bool(kinds),
-        *(f"risk: {risk}" for risk in report.risks),
-    ]
+def _remarks(report: Report) -> Iterator[str]:
+    yield from map(str, report.interface)
+    if report.target and (leaving := Counter(each.op for each in report.target.off_accelerator)):
+        yield "off the accelerator: " + ", ".join(f"{n:,} {op}" for op, n in leaving.items())
+    yield from (f"risk: {risk}" for risk in report.risks)
 
 
-def _cells(job: _Job, row: _Row) -> tuple[str, ...]:
-    if row.done is None:
-        return job.path, "", "", "", "", "failed"
-    figures = row.done.report.target or row.done.report
+def _cells(result: FileResult | _Failure) -> tuple[str, ...]:
+    if isinstance(result, _Failure):
+        return "", "", "", "", "failed"
+    figures = result.report.target or result.report
     sides = (figures.before, figures.after)
-    checked = f"check: {row.done.check.status}" if row.done.check else ""
-    written = f"wrote {row.done.output}" if row.done.output else ""
+    failed = "failed" if result.error else ""
+    checked = "" if result.checked is None else f"check: {result.checked.status}"
+    written = f"wrote {result.output}" if result.output else ""
     return (
-        job.path,
         *(f"{side.transposes:,}" for side in sides),
         *(human_bytes(side.bytes_transposed) for side in sides),
-        "; ".join(filter(None, ("failed" * bool(row.error), checked, written))),
+        "; ".join(filter(None, (failed, checked, written))),
     )

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import layoutopt
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import OptionError, RunError
-from layoutopt.util.serializing import versioned
+from layoutopt.tools.tables import Table
+from layoutopt.util.serializing import Serializable
 
 if TYPE_CHECKING:
-    from layoutopt.files.draft import Draft
-    from layoutopt.files.load import Loaded
     from layoutopt.tools.check.result import CheckResult
 
 EXIT_CODES = {"equal": 0, "differs": 1, "could-not-run": 3, "inconclusive": 4}
 
 _TUNING = ("inputs", "rtol", "atol", "seed")
+
+
+@dataclass(frozen=True)
+class CouldNotRun(Serializable):
+    """Takes the place of a CheckResult when one of the models could not be run."""
+
+    status: str
+    error: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,23 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from layoutopt.tools.check.checker import check
-
-    outcome = _attempt(
-        lambda say: check(
-            args.a,
-            args.b,
-            input_shape=args.input_shape,
-            dim=args.dim,
-            distinct_dims=args.distinct_dims,
-            progress=say,
-            **_tuning(args),
-        )
-    )
+    found = run_check(args, args.a, args.b, input_shape=args.input_shape, dim=args.dim)
     if args.json:
-        terminal.print_json(outcome.to_dict())
-    outcome.show(quiet=args.json)
-    return outcome.exit_code
+        terminal.print_json(found.to_dict())
+    show(found, quiet=args.json)
+    return EXIT_CODES[found.status]
 
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,62 +65,35 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     _add_tuning(group)
 
 
-def refuse_idle_tuning(args: argparse.Namespace) -> None:
+def refuse_unused_flags(args: argparse.Namespace) -> None:
     """Raises OptionError for a flag that tunes a check which was not asked for."""
     if not args.check and (tuning := _tuning(args)):
         raise OptionError(f"--{next(iter(tuning))} needs --check")
 
 
-def check_before_saving(args: argparse.Namespace, original: Loaded, draft: Draft) -> Outcome | None:
-    """Holds `draft`, as it would be written, against `original`; None without ``--check``.
-
-    The caller saves only if the outcome's `exit_code` is 0.
-    """
-    if not args.check:
-        return None
-
-    from layoutopt.files.save import save
-    from layoutopt.tools.check.checker import check
-
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        save(draft, path)
-        keywords = {"distinct_dims": args.distinct_dims, **_tuning(args)}
-        return _attempt(lambda say: check(original, path, progress=say, **keywords), args.quiet)
-
-
-class Outcome:
-    """A check's result, or the error that kept it from running."""
-
-    def __init__(self, found: CheckResult | RunError) -> None:
-        self.found = found
-        self.status = "could-not-run" if isinstance(found, RunError) else found.status
-        self.exit_code = EXIT_CODES[self.status]
-
-    def to_dict(self) -> dict[str, Any]:
-        if isinstance(self.found, RunError):
-            return versioned({"status": self.status, "error": str(self.found)})
-        return self.found.to_dict()
-
-    def show(self, quiet: bool = False) -> None:
-        """Prints an error or warnings to stderr, and unless `quiet`, a result to stdout."""
-        from layoutopt.tools.check.result import HEADERS
-
-        if isinstance(self.found, RunError):
-            terminal.print_error(str(self.found))
-            return
-        if not quiet:
-            terminal.print_table(HEADERS, self.found.rows(), right=HEADERS[1:-1])
-            terminal.print_lines(*replace(self.found, warnings=()).notes())
-        terminal.print_warnings(self.found.warnings)
-
-
-def _attempt(check: Callable[[Callable[[str], None]], CheckResult], quiet: bool = False) -> Outcome:
+def run_check(
+    args: argparse.Namespace, a: Any, b: Any, quiet: bool = False, **sizes: Any
+) -> CheckResult | CouldNotRun:
+    """Calls `layoutopt.check` on two models, with the flags in `args`."""
+    keywords = {"distinct_dims": args.distinct_dims, **_tuning(args), **sizes}
     try:
         with terminal.progress(not quiet) as say:
-            return Outcome(check(say))
+            return layoutopt.check(a, b, progress=say, **keywords)
     except RunError as error:
-        return Outcome(error)
+        return CouldNotRun("could-not-run", str(error))
+
+
+def show(found: CheckResult | CouldNotRun, quiet: bool) -> None:
+    """Prints an error or warnings to stderr, and unless `quiet`, the result to stdout."""
+    from layoutopt.tools.check.result import HEADERS
+
+    if isinstance(found, CouldNotRun):
+        terminal.print_error(found.error)
+        return
+    if not quiet:
+        table = Table(HEADERS, found.rows(), HEADERS[1:-1])
+        terminal.print_tables([table], replace(found, warnings=()).notes())
+    terminal.print_warnings(found.warnings)
 
 
 def _add_tuning(parser: argparse._ActionsContainer) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import replace
 
+import layoutopt
 from layoutopt.cli import arguments, terminal
 
 _EPILOG = """\
@@ -22,11 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path, keywords = arguments.pass_arguments(args)
-
-    from layoutopt.tools.explain.explainer import explain
-
     with terminal.progress() as say:
-        explanation = explain(path, progress=say, **keywords)
+        explanation = layoutopt.explain(path, progress=say, **keywords)
     if args.json:
         terminal.print_json(explanation.to_dict())
     else:

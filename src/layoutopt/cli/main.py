@@ -25,7 +25,7 @@ COMMANDS = {
     "probe": "add outputs that summarize a model's inner tensors",
     "stats": "keep statistics of batches, or of what they cause inside a model",
 }
-"""Each names a module of this package. With none of them, the command is `optimize`."""
+"""Each command is a module of this package. If none is named, the command is `optimize`."""
 
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-(\.?[0-9]|inf$)")  # -1e9 is no flag
 
     def parse(self, words: list[str]) -> argparse.Namespace:
-        """A command's list of `paths` may have flags in its midst, which argparse forbids."""
+        """Parses `words`, and allows flags among a command's `paths`, which argparse forbids."""
         args, extra = self.parse_known_args(words)
         if flags := [word for word in extra if word.startswith("-") and word != "-"]:
             self.error(f"unrecognized arguments: {' '.join(flags)}")
@@ -77,8 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def console() -> NoReturn:
-    """The installed command: `main`, with the settings that only a whole process should change."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    """Runs `main` as the installed command, with settings that affect the whole process."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # runs the clean-up
     gc.set_threshold(100_000)  # imports and graphs make many objects, and little garbage
     code = main()
     gc.freeze()  # spares Python a last collection

@@ -1,63 +1,62 @@
-"""The main job on one file: optimize, check, write, and hold the result to the gates."""
-
-from __future__ import annotations
+"""The main command on one file: it optimizes, checks, writes, and applies the gates."""
 
 import argparse
+import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+import layoutopt
 from layoutopt.cli import arguments, check, terminal
-
-if TYPE_CHECKING:
-    from layoutopt.files.folder import Folder
-    from layoutopt.files.load import Loaded
-    from layoutopt.report import Report
+from layoutopt.files.atomic import write_bytes
+from layoutopt.files.folder import Folder
+from layoutopt.files.load import Loaded, load
+from layoutopt.files.save import save
+from layoutopt.report import Report
 
 _MOST_NODES_TRIED = 1000
-"""Up to this size, a second plan to see what ``--rewrite-ops`` would leave takes a moment."""
+"""Only a model up to this size is planned again, to see what ``--rewrite-ops`` would remove."""
 
 
 @dataclass(frozen=True)
-class Done:
+class FileResult:
+    """What the command did with one file. `output` is None if it wrote no model."""
+
     report: Report
-    check: check.Outcome | None
+    checked: "layoutopt.CheckResult | check.CouldNotRun | None"
     output: str | None = None
-    """None if no model was written."""
     data_file: Path | None = None
-    failure: str | None = None
+    error: str | None = None
     exit_code: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         files = {"output": self.output, "data_file": self.data_file and str(self.data_file)}
-        return {**self.report.to_dict(), **files, "check": self.check and self.check.to_dict()}
+        checked = None if self.checked is None else self.checked.to_dict()
+        return {**self.report.to_dict(), **files, "check": checked}
 
 
 def optimize_file(
-    args: argparse.Namespace, path: str, output: str | None, keywords: dict[str, Any], alone: bool
-) -> Done:
-    """Prints nothing but progress. Unless quiet, it also tries what another flag would do.
+    args: argparse.Namespace,
+    path: str,
+    output: str | None,
+    keywords: dict[str, Any],
+    others: Collection[str] | None = None,
+) -> FileResult:
+    """Does all the work on one file, and prints nothing but progress.
 
-    A file that is `alone` must have every dim of ``--dim``. Any other needs ``args.others``.
+    In a run on several models, `others` holds the real paths of the files that the other models
+    use. The model then need not have every dim that ``--dim`` names.
     """
-    from layoutopt.files.atomic import write_bytes
-    from layoutopt.files.load import load
-    from layoutopt.files.save import check_destination, save
-    from layoutopt.optimizer import optimize
-
-    page = None
+    page, checked, absent = None, None, list[str]()
     with terminal.progress(not args.quiet) as say:
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
-        if not alone:
-            cast("Folder", original.folder).others = args.others
-        if output is not None:
-            check_destination(output, original.folder)
-        arguments.check_distinct(args, path, output, ("--report", args.report))
-        if args.report is not None:
-            check_destination(args.report, original.folder)
-        keywords, absent = (keywords, []) if alone else _with_own_dims(original, keywords)
-        result = optimize(original, progress=say, **keywords)
+        if others is not None:
+            cast(Folder, original.folder).others = others
+            keywords, absent = _with_own_dims(original, keywords)
+        arguments.check_outputs(args, path, original.folder, output, "--report")
+        result = layoutopt.optimize(original, progress=say, **keywords)
         report = replace(result.report, warnings=(*absent, *result.report.warnings))
         if args.report:
             from layoutopt.tools.html.page import render_html
@@ -67,21 +66,24 @@ def optimize_file(
         if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 
-    outcome = check.check_before_saving(args, original, result._draft)
-    if outcome and outcome.exit_code:
-        failure = f"the check did not pass ({outcome.status}), so nothing was written"
-        return Done(report, outcome, failure=failure, exit_code=outcome.exit_code)
+    if args.check:  # on a saved copy, so that the check covers the writing too
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            result.save(copy := Path(folder, "model.onnx"))
+            checked = check.run_check(args, original, copy, args.quiet)
+        if code := check.EXIT_CODES[checked.status]:
+            error = f"the check did not pass ({checked.status}), so nothing was written"
+            return FileResult(report, checked, error=error, exit_code=code)
     with terminal.progress(not args.quiet) as say:
         say(f"writing {output}")
         data_file = save(result._draft, output) if output else None
     if page:
         write_bytes(args.report, page.encode())
     missed = _missed_gate(args, report)
-    return Done(report, outcome, output, data_file, missed, int(missed is not None))
+    return FileResult(report, checked, output, data_file, missed, 1 if missed else 0)
 
 
 def _with_own_dims(original: Loaded, keywords: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The keywords less the dims that the model lacks, and a warning for each of those."""
+    """Returns the keywords without the dims that the model lacks, and a warning for each."""
     shapes = (info.type.tensor_type.shape for info in original.proto.graph.input)
     names, sizes = {dim.dim_param for shape in shapes for dim in shape.dim}, keywords["dim"] or {}
     absent = [f"it has no dim {name!r}" for name in sizes if name not in names]
@@ -102,13 +104,11 @@ def _missed_gate(args: argparse.Namespace, report: Report) -> str | None:
 
 
 def _rewrite_hint(original: Loaded, report: Report, keywords: dict[str, Any]) -> str | None:
-    from layoutopt.optimizer import optimize
-
     left, has_chosen = report.after.transposes, keywords["target"] or keywords["rewrite_ops"]
     if has_chosen or not left or report.after.nodes > _MOST_NODES_TRIED:
         return None
     keywords = {**keywords, "rewrite_ops": True}
-    fewer = left - optimize(original, **keywords).report.after.transposes
+    fewer = left - layoutopt.optimize(original, **keywords).report.after.transposes
     if fewer <= 0:
         return None
     return f"--rewrite-ops would remove {fewer:,} of the {left:,} left; time it before you ship it"

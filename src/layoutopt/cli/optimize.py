@@ -1,19 +1,13 @@
 """The main command: optimizes a model, writes it, and prints the figures before and after."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from layoutopt.cli import arguments, check, terminal
-from layoutopt.cli.one_file import Done, optimize_file
 from layoutopt.errors import OptionError
-
-if TYPE_CHECKING:
-    from layoutopt.report import Report
+from layoutopt.tools.tables import Table
 
 _EPILOG = """\
 examples:
@@ -61,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path, keywords = arguments.pass_arguments(args)
-    check.refuse_idle_tuning(args)
+    check.refuse_unused_flags(args)
     if args.fail_if_improvable and args.output:
         raise OptionError("--fail-if-improvable writes no model, so it cannot be used with -o")
     args.dry_run |= args.fail_if_improvable
@@ -69,33 +63,25 @@ def run(args: argparse.Namespace) -> int:
         from layoutopt.cli import batch
 
         return batch.run(args, [path, *args.paths], keywords)
+    from layoutopt.cli.one_file import optimize_file
+
     output = None if args.dry_run else arguments.output_path(args.output, path, "opt")
-    if output and args.output is None and path != "-" and arguments.is_same(output, path):
-        raise OptionError(f"{output} is the input under another name; name the output with -o")
-    done = optimize_file(args, path, output, keywords, alone=True)
+    done = optimize_file(args, path, output, keywords)
+    report, silent = replace(done.report, warnings=()), args.json or args.quiet
+    passed = done.checked is None or done.checked.status == "equal"
     with terminal.clear_of(output):
-        _show(args, done)
-    if done.failure:
-        terminal.print_error(done.failure)
+        if args.json:
+            terminal.print_json(done.to_dict())
+        elif not silent and sys.stdout.isatty():
+            headers = ("", "before", "after")
+            terminal.print_tables([Table(headers, report.rows(), headers[1:])], report.notes())
+        elif not silent:
+            terminal.print_lines(*str(report).splitlines())
+        if done.checked is not None:
+            check.show(done.checked, quiet=args.json or (args.quiet and passed))
+        if passed and not silent:
+            terminal.print_written(done.output, done.data_file, args.report)
+        terminal.print_warnings(done.report.warnings)
+    if done.error:
+        terminal.print_error(done.error)
     return done.exit_code
-
-
-def _show(args: argparse.Namespace, done: Done) -> None:
-    silent, outcome = args.json or args.quiet, done.check
-    if args.json:
-        terminal.print_json(done.to_dict())
-    if not silent:
-        _show_figures(replace(done.report, warnings=()))
-    if outcome:
-        outcome.show(quiet=args.json or (args.quiet and not outcome.exit_code))
-    if not silent and not (outcome and outcome.exit_code):
-        terminal.print_written(done.output, done.data_file, args.report)
-    terminal.print_warnings(done.report.warnings)
-
-
-def _show_figures(report: Report) -> None:
-    if sys.stdout.isatty():
-        terminal.print_table(("", "before", "after"), report.rows(), right=("before", "after"))
-        terminal.print_lines(*report.notes())
-    else:
-        terminal.print_lines(*str(report).splitlines())

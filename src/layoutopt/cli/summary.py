@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from layoutopt.cli import arguments, terminal
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    models, destination = args.paths, args.csv
+    models, destination, to_file = args.paths, args.csv, args.csv not in (None, "-")
     if len(models) not in (1, 2):
         raise OptionError("expected one model or two (see 'layoutopt summary --help')")
     if destination == "-" and args.json:
@@ -54,10 +53,11 @@ def run(args: argparse.Namespace) -> int:
     with terminal.progress() as say:
         say(f"reading {' and '.join(models)}")
         loaded: list[Any] = [load(path, lazy=True) for path in models]
-        for path, each in zip(models, loaded) if destination not in (None, "-") else ():
-            check_destination(destination, each.folder)
-            if os.path.realpath(path) == os.path.realpath(destination):
-                raise OptionError(f"--csv {destination} would overwrite the model")
+        if to_file:
+            for path, each in zip(models, loaded):
+                check_destination(destination, each.folder)
+                if os.path.realpath(path) == os.path.realpath(destination):
+                    raise OptionError(f"--csv {destination} would overwrite the model")
         result = summary(
             *loaded,
             input_shape=args.input_shape,
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             include=args.include,
             exclude=args.exclude,
         )
-    if destination not in (None, "-"):
+    if to_file:
         write_bytes(destination, result.to_csv().encode())
     if destination == "-":
         terminal.print_lines(*result.to_csv().splitlines())
@@ -79,16 +79,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _CsvFile(argparse.Action):
-    """In ``--csv model.onnx``, argparse takes the model for the file to write."""
+    """Tells the file to write from a model, as in ``--csv model.onnx``, which argparse cannot."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        word: str | Sequence[Any] | None,
-        option_string: str | None = None,
-    ) -> None:
-        name = str(word)
+    def __call__(self, parser: Any, namespace: Any, name: Any, option_string: Any = None) -> None:
         if name == "-" or name.lower().endswith(".csv"):
             namespace.csv = name
         elif os.path.isfile(name) or not namespace.paths:

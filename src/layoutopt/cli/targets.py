@@ -4,6 +4,7 @@ import argparse
 
 from layoutopt.cli import arguments, terminal
 from layoutopt.errors import OptionError
+from layoutopt.tools.tables import Table
 from layoutopt.util.serializing import versioned
 
 _EPILOG = """\
@@ -27,11 +28,13 @@ def run(args: argparse.Namespace) -> int:
     if args.name is not None:
         if args.json:
             raise OptionError("a target is printed as TOML; --json is for the list")
-        terminal.print_lines(*target_text(load_target(args.name)).splitlines())
+        text = target_text(load_target(args.name))
+        terminal.prepare_streams("utf-8")  # TOML is UTF-8 in every locale
+        terminal.print_lines(*text.splitlines())
         return 0
     rows = [[getattr(load_target(name), key) for key in _COLUMNS] for name in builtin_names()]
     if args.json:
         terminal.print_json(versioned({"targets": [dict(zip(_COLUMNS, row)) for row in rows]}))
     else:
-        terminal.print_table(("target", "plans for", "measured with"), rows)
+        terminal.print_tables([Table(("target", "plans for", "measured with"), rows, ())])
     return 0

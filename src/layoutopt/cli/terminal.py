@@ -3,27 +3,20 @@
 Text passes through `printable` and never through rich's markup, so a name in a model stays a name.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import os
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
-from typing import TYPE_CHECKING, Any, Literal, TextIO
+from typing import Any, Literal
 
 from layoutopt.errors import LayoutoptError
-from layoutopt.util.text import aligned, printable
+from layoutopt.tools.tables import Table
+from layoutopt.util.text import printable
 
-if TYPE_CHECKING:
-    from layoutopt.tools.tables import Table
-
-_PROGRESS_DELAY = 0.5  # seconds; work that is done sooner shows no progress at all
-_PROGRESS_INTERVAL = 0.1
 _NARROWEST = 10  # a column of text folds down to this many characters
-_SPINNER = "|/-\\"
+_STDOUT_NAMES = ("-", "/dev/stdout", "/dev/fd/1")
 
 
 def print_lines(*lines: str) -> None:
@@ -38,31 +31,27 @@ def print_json(data: Any, one_line: bool = False) -> None:
         print(json.dumps(data, indent=None if one_line else 2))
 
 
-def print_table(
-    headers: Sequence[str],
-    rows: Iterable[Sequence[str]],
-    *,
-    right: Collection[str] = (),
-) -> None:
-    """Prints a table. The columns whose headers are in `right` hold figures.
-
-    A terminal gets a rich table, in which text folds to fit, or a list if it is too narrow even
-    so. A pipe gets one whole line a row.
-    """
-    cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
-    figures = [header in right for header in headers]
-    if sys.stdout.isatty():
-        _print_rich_table(cells, figures)
-    else:
-        print_lines(*aligned(cells, figures))
+def print_tables(tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
+    """Prints the tables with an empty line between them, and then the notes."""
+    for index, table in enumerate(tables):
+        if index:
+            print_lines("")
+        if sys.stdout.isatty():
+            _print_rich_table(table)
+        else:
+            print_lines(*str(table).splitlines())
+    print_lines(*notes)
 
 
-def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
+def _print_rich_table(source: Table) -> None:
+    """Folds text to fit the terminal. If the columns do not fit even so, it prints a list."""
     from rich import box
     from rich.console import Console
     from rich.table import Table as RichTable
     from rich.text import Text
 
+    cells = [list(map(printable, row)) for row in (source.headers, *source.rows)]
+    figures = [header in source.figures for header in source.headers]
     console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
     widths = [max(map(len, column)) for column in zip(*cells)]
     least = [width if figure else min(width, _NARROWEST) for width, figure in zip(widths, figures)]
@@ -80,28 +69,19 @@ def _print_rich_table(cells: list[list[str]], figures: list[bool]) -> None:
     console.print(table)
 
 
-def print_tables(tables: Iterable[Table], notes: Iterable[str], gap: bool = False) -> None:
-    """Prints the tables with an empty line between them, or with `gap` before each, then notes."""
-    for index, table in enumerate(tables):
-        if gap or index:
-            print_lines("")
-        print_table(table.headers, table.rows, right=table.figures)
-    print_lines(*notes)
-
-
 def print_written(*paths: str | os.PathLike[str] | None) -> None:
-    """Says which files were written. None stands for one that was not."""
-    if names := [os.fspath(path) for path in paths if path and not _is_stdout(path)]:
+    """Says which files were written. A path of None is skipped."""
+    if names := [os.fspath(path) for path in paths if path and path not in _STDOUT_NAMES]:
         print_lines(f"wrote {' and '.join(names)}")
 
 
 def clear_of(output: str | None) -> AbstractContextManager[object]:
-    """Within it, what is printed goes to stderr if the model `output` goes to stdout."""
-    return redirect_stdout(sys.stderr if _is_stdout(output) else sys.stdout)
+    """Returns a context that sends printed text to stderr if the model is written to stdout."""
+    return redirect_stdout(sys.stderr if output in _STDOUT_NAMES else sys.stdout)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
-    """Prints them to stderr, after all that has been printed to stdout."""
+    """Prints the warnings to stderr, after all that has been printed to stdout."""
     flush()
     for warning in warnings:
         _print_message(f"warning: {warning}")
@@ -120,57 +100,28 @@ def _print_message(message: str) -> None:
 def progress(enabled: bool = True) -> Iterator[Callable[[str], None]]:
     """Yields a function that sets a status line on stderr, which is wiped on exit.
 
-    Nothing shows unless stderr is a terminal and the work is slow. Print only after the block.
+    Nothing shows unless stderr is a terminal. Print only after the block.
     """
-    if not enabled or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    if not enabled or not sys.stderr.isatty():
         yield lambda _: None
         return
-    status = _Status()
-    status.start()
-    try:
-        yield status.show
-    finally:
-        status.done.set()
-        status.join()
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner, console = Spinner("line", "working"), Console(stderr=True)
+    with Live(spinner, console=console, transient=True, redirect_stdout=False):
+        yield lambda message: spinner.update(text=Text(printable(message)))
 
 
-class _Status(threading.Thread):
-    """Redraws the latest message beside a spinner, so that one long step still shows life."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.done = threading.Event()
-        self.message = "working"
-
-    def show(self, message: str) -> None:
-        self.message = message
-
-    def run(self) -> None:
-        if self.done.wait(_PROGRESS_DELAY):
-            return
-        with suppress(OSError):
-            tick = 0
-            while not self.done.is_set():
-                self._draw(f"{_SPINNER[tick % len(_SPINNER)]} {printable(self.message)}")
-                self.done.wait(_PROGRESS_INTERVAL)
-                tick += 1
-            self._draw("")
-
-    def _draw(self, line: str) -> None:
-        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        print(f"\r{line[: columns - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
-
-
-def prepare_streams() -> None:
-    """Makes printing safe: for a stream that is closed, and a character that it cannot encode."""
-    sys.stdout, sys.stderr = sys.stdout or _nowhere(), sys.stderr or _nowhere()
+def prepare_streams(encoding: str | None = None) -> None:
+    """Makes it safe to print to a closed stream, or a character that the encoding lacks."""
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-
-
-def _nowhere() -> TextIO:
-    return open(os.devnull, "w")
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def flush() -> None:
@@ -192,7 +143,3 @@ def _writing() -> Iterator[None]:
     except OSError as error:
         abandon_stdout()
         raise LayoutoptError(f"cannot write to standard output: {error.strerror}") from error
-
-
-def _is_stdout(path: object) -> bool:
-    return path in ("-", "/dev/stdout", "/dev/fd/1")

@@ -2,8 +2,9 @@
 
 import argparse
 
+import layoutopt
 from layoutopt.cli import arguments, terminal
-from layoutopt.errors import OptionError, RunError
+from layoutopt.errors import RunError
 
 _EPILOG = """\
 It tries the original, each built-in target, and then single changes to the best so far.
@@ -68,24 +69,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path, keywords = arguments.pass_arguments(args)
-
     from layoutopt.files.load import load
-    from layoutopt.files.save import check_destination
-    from layoutopt.tools.tune.tuner import tune
 
+    path, keywords = arguments.pass_arguments(args)
+    keywords |= {flag: getattr(args, flag) for flag in _FLAGS}
     output, original = arguments.output_path(args.output, path, "opt"), load(path, lazy=True)
-    check_destination(output, original.folder)
-    if args.output is None and path != "-" and arguments.is_same(output, path):
-        raise OptionError(f"{output} is the input under another name; name the output with -o")
-    arguments.check_distinct(args, path, output, ("--save-target", args.save_target))
-    if args.save_target:
-        check_destination(args.save_target, original.folder)
+    arguments.check_outputs(args, path, original.folder, output, "--save-target")
     try:
         with terminal.progress() as say:
-            tuned = tune(
-                original, progress=say, **{f: getattr(args, f) for f in _FLAGS}, **keywords
-            )
+            tuned = layoutopt.tune(original, progress=say, **keywords)
     except RunError as error:
         terminal.print_error(f"{error}; nothing was written")
         return 3
