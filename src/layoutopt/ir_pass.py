@@ -15,7 +15,7 @@ except ImportError as error:
         "layoutopt.ir_pass needs onnx-ir: pip install 'layoutopt[onnx-ir]'"
     ) from error
 
-from layoutopt.files.shelf import Shelf, swap_tensors
+from layoutopt.files.tensor_store import TensorStore, swap_tensors
 
 __all__ = ["LayoutPass"]
 
@@ -36,15 +36,15 @@ class LayoutPass(ir.passes.InPlacePass):
         """The report of the latest call."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        shelf = Shelf()
-        before = shelf.serialized(model)
-        result = optimize(Loaded(before, shelf.folder), **self._options)
+        store = TensorStore()
+        before = store.serialized(model)
+        result = optimize(Loaded(before, store.folder), **self._options)
         self.report = result.report
         after = replace(result._draft, folder=None).build()  # with no folder, stubs stay stubs
         if after == before:
             return ir.passes.PassResult(model, modified=False)
         rewritten = ir.serde.deserialize_model(after)
-        swap_tensors(rewritten, shelf.take)
+        swap_tensors(rewritten, store.take)
         model.graph = rewritten.graph
         model.functions.update(rewritten.functions)
         model.ir_version = rewritten.ir_version

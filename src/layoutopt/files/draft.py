@@ -43,9 +43,8 @@ class PendingTensor:
         weight, payload = self.weight, payload_of(self.weight)
         if payload is None:
             return numpy_helper.from_array(weight.read(), self.name), None
-        return TensorProto(
-            name=self.name or None, data_type=weight.dtype, dims=weight.shape
-        ), payload
+        header = TensorProto(name=self.name or None, data_type=weight.dtype, dims=weight.shape)
+        return header, payload
 
 
 @dataclass(frozen=True)

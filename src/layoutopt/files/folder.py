@@ -22,6 +22,7 @@ else:
     _Path = type(Path())  # Path itself takes subclasses only from Python 3.12
 
 LFS_POINTER = b"version https://git-lfs."
+_EXTERNAL = TensorProto.EXTERNAL  # looked up once, since it is needed for every tensor
 
 
 class DataFile:
@@ -104,21 +105,14 @@ class Folder(_Path):
             file.pin()
 
 
-_EXTERNAL = TensorProto.EXTERNAL
-
-
-def as_folder(path: Path | None) -> Folder | None:
-    return path if path is None or isinstance(path, Folder) else Folder(path)
-
-
 def is_external(tensor: TensorProto) -> bool:
     return bool(tensor.data_location == _EXTERNAL)
 
 
-def locate(tensor: TensorProto, path: Path | None) -> Payload | None:
-    """The data of an external tensor or a stub, read from the folder `path`; None for others."""
+def locate(tensor: TensorProto, folder: Path | None) -> Payload | None:
+    """Finds the data of an external tensor or a stub in `folder`. Other tensors give None."""
     if is_external(tensor):
-        if (folder := as_folder(path)) is None:
+        if not isinstance(folder, Folder):
             raise ModelError(
                 f"the data of {describe(tensor)} is in a file that was not loaded with the "
                 "model; pass the model's path instead of the model"
@@ -127,7 +121,7 @@ def locate(tensor: TensorProto, path: Path | None) -> Payload | None:
     index = stub_index(tensor)
     if index is None:
         return None
-    if (folder := as_folder(path)) is None or index >= len(folder.held):
+    if not isinstance(folder, Folder) or index >= len(folder.held):
         raise ModelError(f"{describe(tensor)} has no data")
     return folder.held[index]
 

@@ -35,9 +35,11 @@ _TEXT_FORMS = {
 }
 
 
-def foreign_kind(head: bytes) -> str | None:
-    """What a file that starts with `head` is instead of ONNX, if it is something well known."""
-    return next((kind for magic, kind in _FOREIGN.items() if re.match(magic, head, re.S)), None)
+def refuse_foreign(head: bytes) -> None:
+    """Raises ModelError if `head` is the start of a well-known format other than ONNX."""
+    for magic, kind in _FOREIGN.items():
+        if re.match(magic, head, re.S):
+            raise ModelError(f"it is {kind}")
 
 
 def text_form(head: bytes) -> str | None:

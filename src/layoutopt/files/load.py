@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -47,16 +47,14 @@ def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
     if isinstance(source, onnx.ModelProto):
         validate(source, None)
         return Loaded(source)
-    if isinstance(source, bytes | bytearray):
-        try:
-            return _from_bytes(bytes(source), lazy)
-        except ModelError as error:
-            raise ModelError(f"cannot use the bytes: {error}") from error
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, bytes | bytearray | str | os.PathLike):
         return _from_ir(source)
-    name = "standard input" if source == "-" else os.fspath(source)
     try:
-        return _load(source, lazy)
+        if isinstance(source, bytes | bytearray):
+            name = "the bytes"
+            return _from_bytes(bytes(source), lazy)
+        name = "standard input" if source == "-" else os.fspath(source)
+        return _from_path(source, lazy)
     except OSError as error:
         raise ModelError(f"cannot read {name}: {error.strerror or error}") from error
     except ModelError as error:
@@ -75,7 +73,7 @@ def files_of(path: Path) -> frozenset[str]:
     return frozenset(os.path.realpath(path.parent / name) for name in usable)
 
 
-def _load(source: str | os.PathLike[str], lazy: bool) -> Loaded:
+def _from_path(source: str | os.PathLike[str], lazy: bool) -> Loaded:
     if source == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise ModelError("no model is piped in")
@@ -101,10 +99,10 @@ def _from_ir(model: Any) -> Loaded:
     if not hasattr(model, "opset_imports"):
         kinds = "an onnx.ModelProto or a path, bytes or an onnx_ir.Model"
         raise TypeError(f"expected {kinds}, got {type(model).__name__}")
-    from layoutopt.files.shelf import Shelf
+    from layoutopt.files.tensor_store import TensorStore
 
-    shelf = Shelf()
-    return Loaded(shelf.serialized(model), shelf.folder)
+    store = TensorStore()
+    return Loaded(store.serialized(model), store.folder)
 
 
 def _read(path: Path) -> memoryview:
@@ -116,7 +114,7 @@ def _read(path: Path) -> memoryview:
             raise ModelError("it is a device, not a file")
         head = file.peek(1)
         if not head.startswith(_IR_VERSION_TAG):
-            _refuse_foreign(head)  # before reading what may be gigabytes
+            formats.refuse_foreign(head)  # before reading what may be gigabytes
         if not stat.S_ISREG(status.st_mode):
             return memoryview(file.read())
         buffer = np.empty(status.st_size, np.uint8).data  # faster, as numpy asks for huge pages
@@ -128,34 +126,22 @@ def _parse(data: memoryview, folder: Folder, lazy: bool) -> onnx.ModelProto:
     if not head:
         raise ModelError("it is empty")
     if not head.startswith(_IR_VERSION_TAG):
-        _refuse_foreign(head)
+        formats.refuse_foreign(head)
     if form := formats.text_form(head):
         return formats.parse_text(bytes(data), form)
     try:
-        proto = _parse_binary(data, folder, lazy)
+        serialized, held = wire.cut_out(data) if lazy else (cast(bytes, data), [])
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(serialized)
     except (DecodeError, wire.WireError, UnicodeDecodeError) as error:
-        _refuse_foreign(head)
+        formats.refuse_foreign(head)
         raise ModelError(_damage(data)) from error
     if not proto.HasField("graph"):
-        _refuse_foreign(head)
+        formats.refuse_foreign(head)
         raise ModelError("it holds no ONNX graph: it is truncated, or not an ONNX model")
     if proto.ir_version >= 3 and not proto.opset_import:
         raise ModelError("it names no opset, so it is probably truncated")
+    folder.held.extend(held)
     return proto
-
-
-def _parse_binary(data: memoryview, folder: Folder, lazy: bool) -> onnx.ModelProto:
-    serialized: Any = data
-    if lazy:
-        serialized, held = wire.cut_out(data)
-        folder.held.extend(held)
-    proto: onnx.ModelProto = onnx.ModelProto.FromString(serialized)
-    return proto
-
-
-def _refuse_foreign(head: bytes) -> None:
-    if kind := formats.foreign_kind(head):
-        raise ModelError(f"it is {kind}")
 
 
 def _damage(data: memoryview) -> str:

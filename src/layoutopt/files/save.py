@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -12,9 +13,8 @@ from google.protobuf.message import EncodeError
 from layoutopt.errors import ModelError
 from layoutopt.files import atomic, formats, sidecar, wire
 from layoutopt.files.draft import SMALLEST_EXTERNAL, Detached, Draft
-from layoutopt.files.folder import Folder, as_folder
+from layoutopt.files.folder import Folder
 from layoutopt.files.payload import Payload
-from layoutopt.files.wire import Insertions
 
 MAX_MODEL_BYTES = (1 << 31) - 1
 """What protobuf can parse. A larger model gets a data file."""
@@ -35,12 +35,9 @@ def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
             return _save_file(model, detached, Path(path), draft)
         if not _fits(model, detached, draft.insertions):
             raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
-        if path == "-":
-            _write(model, _marked(detached), draft.insertions, None, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-        else:
-            with open(path, "wb") as stream:
-                _write(model, _marked(detached), draft.insertions, None, stream)
+        with nullcontext(sys.stdout.buffer) if path == "-" else open(path, "wb") as stream:
+            _write(model, _marked(detached), draft.insertions, None, stream)
+            stream.flush()
         return None
 
 
@@ -58,7 +55,7 @@ def check_destination(path: str | os.PathLike[str], folder: Path | None = None) 
 def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Draft) -> Path | None:
     external, inline = _divide(model, detached, draft.insertions)
     write_model = partial(_write, model, _marked(inline), draft.insertions, formats.form_for(path))
-    source = as_folder(draft.folder) or Folder()
+    source = draft.folder if isinstance(draft.folder, Folder) else Folder()
     original = source.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
     # A link is followed, unless that would overwrite a cached input or part a model from its data.
@@ -79,7 +76,7 @@ def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Dr
 
 
 def _divide(
-    model: onnx.ModelProto, detached: Detached, insertions: Insertions
+    model: onnx.ModelProto, detached: Detached, insertions: wire.Insertions
 ) -> tuple[Detached, Detached]:
     """The tensors that go to the data file, and those that stay in the model."""
     for spill in (False, True):
@@ -94,7 +91,7 @@ def _divide(
 
 
 def _fits(
-    model: onnx.ModelProto, inline: Detached, insertions: Insertions, external_count: int = 0
+    model: onnx.ModelProto, inline: Detached, insertions: wire.Insertions, external_count: int = 0
 ) -> bool:
     try:
         size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
@@ -114,7 +111,7 @@ def _marked(inline: Detached) -> list[Payload]:
 def _write(
     model: onnx.ModelProto,
     held: list[Payload],
-    insertions: Insertions,
+    insertions: wire.Insertions,
     form: str | None,
     file: BinaryIO,
 ) -> None:

@@ -132,11 +132,8 @@ def _write_data(file: BinaryIO, external: Detached) -> None:
             file.writelines(payload.chunks())
         tensor.data_location = TensorProto.EXTERNAL
         tensor.ClearField("external_data")
-        for key, value in (
-            ("location", ""),
-            ("offset", offsets[payload]),
-            ("length", payload.size),
-        ):
+        entries = {"location": "", "offset": offsets[payload], "length": payload.size}
+        for key, value in entries.items():
             tensor.external_data.add(key=key, value=str(value))
 
 

@@ -1,9 +1,9 @@
 """Finds every scope and every tensor of a model, however deep, without recursion."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
-from google.protobuf.message import Message
 from onnx import AttributeProto
 
 Scope = onnx.GraphProto | onnx.FunctionProto
@@ -31,20 +31,15 @@ def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
             holders += scope.attribute_proto
             sparse = []
         for attribute in holders:
-            for field, content in attribute.ListFields():
-                if field.message_type is None:
-                    continue
-                for item in [content] if isinstance(content, Message) else content:
-                    if isinstance(item, onnx.TensorProto):
-                        yield item
-                    elif isinstance(item, onnx.GraphProto):
-                        pending.append(item)
-                    elif isinstance(item, onnx.SparseTensorProto):
-                        sparse.append(item)
+            yield from (*_present(attribute, "t"), *attribute.tensors)
+            pending += (*_present(attribute, "g"), *attribute.graphs)
+            sparse += (*_present(attribute, "sparse_tensor"), *attribute.sparse_tensors)
         for item in sparse:
-            yield from (
-                getattr(item, part) for part in ("values", "indices") if item.HasField(part)
-            )
+            yield from _present(item, "values", "indices")
+
+
+def _present(message: Any, *fields: str) -> list[Any]:
+    return [getattr(message, field) for field in fields if message.HasField(field)]
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -1,6 +1,7 @@
 """The layer graph back to ONNX, with everything that the pass did not touch as it was."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import onnx
@@ -14,7 +15,7 @@ from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import graph_attributes
 
-_Message = TypeVar("_Message")
+_Message = TypeVar("_Message", onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto)
 _Initializers = list[onnx.TensorProto | PendingTensor]
 _REBUILT = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
@@ -139,9 +140,8 @@ class _Exporter:
 
 def _copy(message: _Message, without: Collection[str]) -> _Message:
     """A copy of a protobuf message, less some fields, which are not even read."""
-    source: Any = message
-    out = type(source)()
-    for field, content in source.ListFields():
+    out = type(message)()
+    for field, content in message.ListFields():
         if field.name in without:
             continue
         if hasattr(content, "extend"):
@@ -150,13 +150,12 @@ def _copy(message: _Message, without: Collection[str]) -> _Message:
             getattr(out, field.name).CopyFrom(content)
         else:
             setattr(out, field.name, content)
-    copied: _Message = out
-    return copied
+    return out
 
 
 def _named(info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:
     if info.name != value.name:
-        info = _copy(info, without=())
+        info = deepcopy(info)
         info.name = value.name
     return info
 
@@ -185,7 +184,7 @@ def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
     assert isinstance(graph.proto, onnx.GraphProto)
     listed = {info.name: info for info in graph.proto.input}
     place = {name: index for index, name in enumerate(listed)}
-    infos = [_copy(info, without=()) for info in out.input]
+    infos = [deepcopy(info) for info in out.input]
     for value, weight in graph.initializers.items():
         made = helper.make_tensor_value_info(value.name, weight.dtype, weight.shape)
         infos.append(listed.get(value.name, made))

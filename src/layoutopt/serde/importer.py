@@ -99,8 +99,6 @@ class _Importer:
         self.node_count, self.has_bodies = 0, False
 
     def run(self) -> Model:
-        if not self.proto.HasField("graph"):
-            raise ModelError("the model has no graph")
         opset = standard_opset(self.proto)
         graph = self._graph(self.proto.graph, _Scope(), opset, 0)
         functions = {}
@@ -164,8 +162,6 @@ class _Importer:
 
     def _declare(self, proto: onnx.NodeProto, scope: _Scope, opset: int) -> Node:
         op, domain = proto.op_type, proto.domain
-        if not isinstance(op, str) or not isinstance(domain, str):
-            raise ModelError("an op type or domain is not valid UTF-8")
         outputs = [scope.define(name) if name else None for name in proto.output[:]]
         node = Node(sys.intern(op), proto.name, [], outputs, opset, proto)
         if domain in _STANDARD:

@@ -16,10 +16,8 @@ class ModelOutput:
 
     def __init__(self, draft: Draft, source: object) -> None:
         self._draft = draft
-        if not isinstance(
-            source, bytes | str | os.PathLike | Loaded
-        ):  # the caller may edit it later, so copy it now
-            self.model = draft.build()
+        if not isinstance(source, bytes | str | os.PathLike | Loaded):
+            self.model = draft.build()  # copied now, since the caller may edit `source` later
 
     @cached_property
     def model(self) -> onnx.ModelProto:

@@ -43,7 +43,7 @@ class TensorStats:
 
 @dataclass(frozen=True)
 class _Moments:
-    """Of some finite values. `offset` is their mean less `origin`."""
+    """The moments of some finite values. `offset` is their mean minus `origin`."""
 
     origin: float
     count: int

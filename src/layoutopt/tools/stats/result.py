@@ -57,7 +57,7 @@ def _cells(figures: TensorStats) -> list[str]:
     moments = (figures.min, figures.max, figures.mean, figures.std)
     shapes = list(map(shape_text, figures.shapes[:_SHAPES_SHOWN]))
     if (hidden := len(figures.shapes) - _SHAPES_SHOWN) > 0:
-        shapes.append(f"and {'over ' * figures.more_shapes}{hidden:,} more")
+        shapes.append(f"and {'over ' if figures.more_shapes else ''}{hidden:,} more")
     return [
         f"{figures.batches:,}",
         f"{figures.elements:,}",

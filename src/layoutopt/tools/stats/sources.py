@@ -14,6 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from layoutopt.errors import LayoutoptError, OptionError
+from layoutopt.files.folder import Folder
 from layoutopt.files.weights import Array, StoredWeight
 from layoutopt.tools.stats.batches import Batch, SourceError, as_batch, named
 from layoutopt.tools.stats.stream import is_url, receive
@@ -107,7 +108,7 @@ def _read_numpy(path: Path) -> Batch:
         if magic == np.lib.format.MAGIC_PREFIX:
             return as_batch(np.load(path, mmap_mode="r", allow_pickle=False))
         if not magic.startswith(b"PK"):
-            hint = "; a model goes after --model" * (path.suffix.lower() == ".onnx")
+            hint = "; a model goes after --model" if path.suffix.lower() == ".onnx" else ""
             raise ValueError(f"it is not an .npy or .npz file{hint}")
         file.seek(0)
         with np.load(file, allow_pickle=False) as archive:
@@ -117,6 +118,6 @@ def _read_numpy(path: Path) -> Batch:
 def _read_tensor(path: Path) -> tuple[str, Array]:
     try:
         tensor = onnx.TensorProto.FromString(path.read_bytes())
-        return tensor.name or path.stem, StoredWeight(tensor, path.parent).read()
+        return tensor.name or path.stem, StoredWeight(tensor, Folder(path.parent)).read()
     except (OSError, DecodeError, LayoutoptError, KeyError, TypeError, ValueError) as error:
         raise SourceError(f"cannot read {path} as an ONNX tensor: {error}") from None

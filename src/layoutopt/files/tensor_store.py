@@ -10,7 +10,7 @@ from layoutopt.files.folder import Folder
 from layoutopt.files.payload import Payload, decode
 
 
-class Shelf:
+class TensorStore:
     """Holds a model's large tensors while stubs stand in for them."""
 
     def __init__(self) -> None:
@@ -31,11 +31,7 @@ class Shelf:
             return tensor
         if tensor.nbytes < wire.LARGE and not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        stub = onnx.TensorProto(
-            name=tensor.name,
-            data_type=int(tensor.dtype),
-            dims=tensor.shape.numpy(),
-        )
+        stub = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
         self.folder.held.append(Payload(tensor.nbytes, lambda: [tensor.tobytes()]))
         self._tensors.append(tensor)
         return ir.serde.TensorProtoTensor(wire.mark(stub, len(self._tensors) - 1))
