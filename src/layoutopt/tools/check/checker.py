@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from layoutopt.errors import OptionError, RunError
@@ -12,7 +12,7 @@ from layoutopt.interface.record import perms_between
 from layoutopt.tools.check.compare import overall, worst
 from layoutopt.tools.check.judging import judge
 from layoutopt.tools.check.locate import first_difference
-from layoutopt.tools.check.result import CheckResult, Comparison, Difference
+from layoutopt.tools.check.result import CheckResult, Comparison
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
@@ -66,7 +66,7 @@ def check(
     second = Subject(new, "the second model", perms_between(old.proto, new.proto))
     tolerance = Tolerance(rtol, atol)
 
-    warnings = _interface_warnings(first, second)
+    warnings = list(_interface_warnings(first, second))
     if inputs is None:
         search = RandomTrials(first, seed, say)
         given = requested_shapes(required_inputs(first.graph), input_shape, dim)
@@ -84,7 +84,7 @@ def check(
             warnings.append(failed.disagreement)
         say("looking for the first tensor that differs")
         try:
-            difference = _locate(first, second, failed, judged[-1], tolerance)
+            difference = first_difference(first, second, failed.feeds, judged[-1], tolerance)
         except RunError as error:
             warnings.append(f"the inner tensors could not be compared: {error}")
     elif runtime_name() == ONNXRUNTIME:
@@ -107,24 +107,17 @@ def check(
     )
 
 
-def _interface_warnings(first: Subject, second: Subject) -> list[str]:
+def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
     own = {value.name for value in second.graph.inputs}
     lost = [value for value in first.graph.inputs if value.name not in own]
     frozen = [value.name for value in lost if value in first.graph.initializers]
+    yield from (f"{second.label} has no input {v.name!r}" for v in lost if v.name not in frozen)
+    if frozen:
+        yield f"in {second.label}, {some_of(frozen)} can no longer be overridden"
     compared = {value.name for value in first.graph.outputs}
-    return [
-        *(
-            f"{second.label} has no input {v.name!r}"
-            for v in lost
-            if v not in first.graph.initializers
-        ),
-        *[f"in {second.label}, {some_of(frozen)} can no longer be overridden"] * bool(frozen),
-        *(
-            f"only {second.label} has the output {value.name!r}, so it was not compared"
-            for value in second.graph.outputs
-            if value.name not in compared
-        ),
-    ]
+    for value in second.graph.outputs:
+        if value.name not in compared:
+            yield f"only {second.label} has the output {value.name!r}, so it was not compared"
 
 
 def _as_written(
@@ -165,18 +158,3 @@ def _optimized(
         if wrong := [one for one in found if one.status == "differs"]:
             return {one.name: replace(one, reason=f"{_OPTIMIZED}, {one.reason}") for one in wrong}
     return {}
-
-
-def _locate(
-    first: Subject, second: Subject, trial: Trial, outputs: list[Comparison], tolerance: Tolerance
-) -> Difference | None:
-    """Where no inner tensor is past its own tolerance, the output itself is the first."""
-    wrong = {output.name: output for output in outputs if output.status == "differs"}
-    if found := first_difference(first, second, trial.feeds, wrong, tolerance):
-        return found
-    for value in second.graph.outputs:
-        if value.name in wrong and (node := value.producer):
-            return Difference(
-                value.name, value.name, node.op, node.name, wrong[value.name].reason or ""
-            )
-    return None

@@ -16,7 +16,7 @@ _MARGIN = 4
 _CHAOS = 8
 """On average, the inputs must move a tensor this many times as far as rounding does."""
 
-_GRAVITY: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
+_PRECEDENCE: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
 
 _CHAOTIC = "it is off, but rounding alone moves it too far to tell whether that is a fault"
 
@@ -56,7 +56,7 @@ def compare(
     elif deviations and drifts(signed, deviations, least):
         reason = f"its values are off too steadily for rounding, by up to {errors.max():.3g}"
     else:
-        reason = _why_blind(change, least, deviations)
+        reason = _why_inconclusive(change, least, deviations)
         status = "inconclusive" if reason else "equal"
     scale = np.maximum(sizes, atol)
     relative = np.divide(errors, scale, out=errors.copy(), where=scale > 0)
@@ -66,7 +66,7 @@ def compare(
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
     """Of the comparisons of one tensor, the one to report. One conclusive run is enough."""
-    return max(comparisons, key=lambda one: (_GRAVITY[one.status], one.max_abs_error or 0))
+    return max(comparisons, key=lambda one: (_PRECEDENCE[one.status], one.max_abs_error or 0))
 
 
 def overall(comparisons: Sequence[Comparison]) -> Status:
@@ -74,7 +74,7 @@ def overall(comparisons: Sequence[Comparison]) -> Status:
     statuses: list[Status] = ["inconclusive", *(one.status for one in comparisons)]
     if "differs" not in statuses and any(one.reason == _CHAOTIC for one in comparisons):
         return "inconclusive"
-    return max(statuses, key=_GRAVITY.__getitem__)
+    return max(statuses, key=_PRECEDENCE.__getitem__)
 
 
 def _mismatch(expected: Array, actual: Array) -> str | None:
@@ -114,7 +114,7 @@ def _change(values: Array, contrast: Array | None) -> Array:
     return np.nan_to_num(np.where(finite & np.isfinite(other), np.abs(values - other), 0))
 
 
-def _why_blind(change: Array, least: Array, deviations: list[Array]) -> str | None:
+def _why_inconclusive(change: Array, least: Array, deviations: list[Array]) -> str | None:
     """Why a wrong model might have passed too."""
     if any(_CHAOS * np.abs(each).mean() > change.mean() for each in deviations):
         return _CHAOTIC

@@ -17,7 +17,7 @@ from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import Perm, compose_perms, inverse, origin
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.check.compare import compare
-from layoutopt.tools.check.result import Difference
+from layoutopt.tools.check.result import Comparison, Difference
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.feeds import Feeds
@@ -41,13 +41,15 @@ class _Pair:
 
 
 def first_difference(
-    first: Subject, second: Subject, feeds: Feeds, outputs: Collection[str], tolerance: Tolerance
+    first: Subject, second: Subject, feeds: Feeds, results: list[Comparison], tolerance: Tolerance
 ) -> Difference | None:
-    """The earliest tensor that differs on `feeds` among `outputs` and those that lead to them.
+    """Finds the earliest tensor that differs on `feeds` and leads to a wrong output.
 
+    `results` compare the outputs. If no inner tensor is off, the answer is a wrong output itself.
     Raises RunError if a model does not run with its inner tensors exposed.
     """
     infer_shapes(second.model)
+    outputs = {each.name: each.reason or "" for each in results if each.status == "differs"}
     # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
     inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None)
     for batch in _batches(_pairs(first, second, outputs)):
@@ -56,14 +58,15 @@ def first_difference(
         runs = list(islice(Shaken(first, originals).runs(feeds), _SHAKEN_RUNS))
         actual = second.run(second.start(pair.value.name for pair in batch), feeds)
         for pair in batch:
-            name = pair.value.name
+            name, node = pair.value.name, pair.node
             bounds = tolerance if name in outputs else inner
             samples = [_aligned(pair, run, actual)[0] for run in runs if bounds.atol is None]
             found = compare(name, *_aligned(pair, expected, actual), None, bounds, samples)
             if found.status == "differs":
-                return Difference(
-                    name, pair.original, pair.node.op, pair.node.name, found.reason or ""
-                )
+                return Difference(name, pair.original, node.op, node.name, found.reason or "")
+    for value in second.graph.outputs:
+        if value.name in outputs and (writer := value.producer):
+            return Difference(value.name, value.name, writer.op, writer.name, outputs[value.name])
     return None
 
 

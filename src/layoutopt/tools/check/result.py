@@ -1,5 +1,6 @@
 """What a check found, as plain data that prints and serializes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -61,23 +62,16 @@ class CheckResult(Serializable):
 
     def rows(self) -> list[tuple[str, ...]]:
         """A row under `HEADERS` for each output."""
-        return [
-            (
-                printable(output.name),
-                *map(
-                    _figure, (output.max_abs_error, output.max_rel_error, output.atol, output.rtol)
-                ),
-                output.status,
-            )
-            for output in self.outputs
-        ]
+        rows = []
+        for output in self.outputs:
+            figures = (output.max_abs_error, output.max_rel_error, output.atol, output.rtol)
+            cells = ("-" if figure is None else f"{figure:.2g}" for figure in figures)
+            rows.append((printable(output.name), *cells, output.status))
+        return rows
 
     def notes(self) -> list[str]:
         """The lines that follow the table, safe to print. The last is the verdict."""
-        sizes = " and on ".join(
-            ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items()) or "no input"
-            for shapes in self.input_shapes
-        )
+        sizes = " and on ".join(inputs_text(shapes) or "no input" for shapes in self.input_shapes)
         lines = [f"ran in {self.runtime} on {sizes}"]
         if self.runtime == REFERENCE:
             lines.append("note: onnxruntime is not installed; 'layoutopt[check]' brings it")
@@ -106,5 +100,5 @@ _VERDICTS = {
 }
 
 
-def _figure(number: float | None) -> str:
-    return "-" if number is None else f"{number:.2g}"
+def inputs_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())

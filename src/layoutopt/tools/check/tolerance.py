@@ -46,9 +46,8 @@ class Tolerance:
             for axes in _slices(sizes.ndim):
                 usual = np.minimum(usual, np.mean(sizes + change, axes, keepdims=True))
             atol = np.maximum(rtol * usual, 1e-7)
-        return atol if self.atol is None else self.atol, float(
-            rtol if self.rtol is None else self.rtol
-        )
+        rtol = rtol if self.rtol is None else float(self.rtol)
+        return (atol if self.atol is None else self.atol), rtol
 
 
 def allowance(deviations: Iterable[Array], least: Array) -> Array:

@@ -1,7 +1,6 @@
 """Chooses the inputs of a check, and runs the first model on them."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,7 @@ from layoutopt.interface.declarations import declared_shape, with_shape
 from layoutopt.interface.inputs import InputShapes, pinned
 from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.tools.check.compare import compare, overall
+from layoutopt.tools.check.result import inputs_text
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.feeds import (
     SIGNED,
@@ -24,7 +24,6 @@ from layoutopt.tools.runtime.feeds import (
     textured,
 )
 from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes, unequal_namesakes
-from layoutopt.tools.runtime.runner import Runner
 from layoutopt.tools.runtime.subject import Subject, Tensors
 from layoutopt.util.text import shape_text, some_of
 
@@ -52,13 +51,9 @@ class Trial:
         """What to say if only this trial fails, whose inputs disagree in some dims."""
         return (
             f"the first model takes inputs that disagree in the dims named "
-            f"{some_of(self.unequal_dims)} ({_fed(self.shapes)}), and the second does not; "
+            f"{some_of(self.unequal_dims)} ({inputs_text(self.shapes)}), and the second does not; "
             "if they never disagree in your data, say so with --no-distinct-dims"
         )
-
-
-def _fed(shapes: Shapes) -> str:
-    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
 
 
 def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
@@ -82,48 +77,41 @@ class RandomTrials:
 
     def __init__(self, first: Subject, seed: int, progress: Callable[[str], None]) -> None:
         self.first, self.seed, self.progress = first, seed, progress
+        self.runner = first.start()
         self.warnings: list[str] = []
-        self._failures: list[tuple[Shapes, RunError]] = []
 
     def find(self, second: Subject, given: InputShapes, distinct_dims: bool) -> list[Trial]:
-        """Two trials for each size. Raises RunError if the model takes none that was tried."""
-        runner = self.first.start()
+        """Makes two trials for each size. Raises RunError if the model accepts no size tried."""
         inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
         integral = any(input_dtype(info).kind in "iu" for info in inputs)
         candidates = list(candidate_shapes(inputs, given))
+        trials, failures = list[Trial](), []
         for integers in _INTEGERS if integral else _INTEGERS[:1]:
-            pairs = list(itertools.islice(self._pairs(runner, candidates, integers), _SIZES))
-            if len(pairs) == 1 < len(candidates):
-                self.warnings.append(
-                    "the dims are dynamic, but only one of the sizes tried would run"
-                )
-            if pairs:
-                trials = [trial for pair in pairs for trial in pair]
-                if distinct_dims:
-                    trials += self._unequal_namesakes(runner, inputs, given, pairs, integers)
-                return trials + self._overriding(runner, trials[0], second)
-        shapes, error = self._failures[0]
-        advice = "--dim, --input-shape or --inputs" if len(candidates) > 1 else "--inputs"
-        raise RunError(f"{error} (on random {_fed(shapes)}; {advice} may help)") from error
+            for shapes in candidates:
+                sizes = ", ".join(map(shape_text, shapes.values()))
+                self.progress(f"running {self.first.label} on {sizes}")
+                try:
+                    trials += self._pair(shapes, integers)
+                except RunError as error:
+                    failures.append((shapes, error))
+                if len(trials) == 2 * _SIZES:
+                    break
+            if trials:
+                break
+        else:
+            shapes, cause = failures[0]
+            flags = "--dim, --input-shape or --inputs" if len(candidates) > 1 else "--inputs"
+            raise RunError(f"{cause} (on random {inputs_text(shapes)}; {flags} may help)")
+        if len(trials) == 2 and len(candidates) > 1:
+            self.warnings.append("the dims are dynamic, but only one of the sizes tried would run")
+        if distinct_dims:  # also try inputs that disagree on dims of one name, if they run
+            free = pinned(inputs, given)
+            for names, shapes in unequal_namesakes(free, trials[0].shapes, trials[-1].shapes):
+                with suppress(RunError):
+                    trials.append(replace(self._pair(shapes, integers)[0], unequal_dims=names))
+        return trials + self._overriding(trials[0], second)
 
-    def _unequal_namesakes(
-        self,
-        runner: Runner,
-        inputs: list[onnx.ValueInfoProto],
-        given: InputShapes,
-        pairs: list[list[Trial]],
-        integers: range,
-    ) -> list[Trial]:
-        """Trials in which inputs disagree on a dim of one name, if the first model takes any."""
-        found = []
-        free = pinned(inputs, given)
-        for names, shapes in unequal_namesakes(free, pairs[0][0].shapes, pairs[-1][0].shapes):
-            with suppress(RunError):
-                trial = self._telling_pair(runner, shapes, integers)[0]
-                found.append(replace(trial, unequal_dims=names))
-        return found
-
-    def _overriding(self, runner: Runner, trial: Trial, second: Subject) -> list[Trial]:
+    def _overriding(self, trial: Trial, second: Subject) -> list[Trial]:
         """Trials that also feed the inputs which have a default: the floats, then the others."""
         graph, shared = self.first.graph, {value.name for value in second.graph.inputs}
         defaults = {
@@ -138,34 +126,22 @@ class RandomTrials:
             try:
                 if other:
                     feeds = trial.feeds | other
-                    found.append(Trial(feeds, self.first.run(runner, feeds), trial.contrast))
+                    found.append(Trial(feeds, self.first.run(self.runner, feeds), trial.contrast))
             except RunError:
                 self.warnings.append(
                     f"{some_of(other)} can be overridden, but only the defaults would run"
                 )
         return found
 
-    def _pairs(
-        self, runner: Runner, candidates: list[Shapes], integers: range
-    ) -> Iterator[list[Trial]]:
-        for shapes in candidates:
-            self.progress(
-                f"running {self.first.label} on {', '.join(map(shape_text, shapes.values()))}"
-            )
-            try:
-                yield self._telling_pair(runner, shapes, integers)
-            except RunError as error:
-                self._failures.append((shapes, error))
-
-    def _telling_pair(self, runner: Runner, shapes: Shapes, integers: range) -> list[Trial]:
-        """Two trials, each the other's contrast, from the first span that moves the outputs."""
+    def _pair(self, shapes: Shapes, integers: range) -> list[Trial]:
+        """Makes two trials that contrast, from the first span of values that moves the outputs."""
         # Outputs that move, if too little for the tolerance, are for the check to report.
         unbounded = Tolerance(atol=0)
         pairs = []
         for span in _SPANS:
             seeds = (2 * self.seed, 2 * self.seed + 1)
             feeds = [random_feeds(self.first.graph, shapes, seed, span, integers) for seed in seeds]
-            one, other = (self.first.run(runner, fed) for fed in feeds)
+            one, other = (self.first.run(self.runner, fed) for fed in feeds)
             pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
             to_itself = [compare(n, one[n], one[n], other[n], unbounded) for n in one]
             if overall(to_itself) == "equal":
