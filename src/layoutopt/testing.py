@@ -80,7 +80,7 @@ def assert_outputs_equal(
 
 
 def _miscount(model: ModelSource, target: _Target, count: int, expected: str) -> AssertionError:
-    found = f"{count} Transpose{'s' * (count != 1)}"
+    found = "1 Transpose" if count == 1 else f"{count} Transposes"
     subject = "the model has" if target is None else f"{target} executes"
     return AssertionError(
         f"{subject} {found}, expected {expected}\n{layoutopt.explain(model, target=target)}"

@@ -14,7 +14,6 @@ from layoutopt.ops.registry import OPS, AxisLetters
 
 IMAGE_RANKS = range(3, 6)
 
-
 _Axis = tuple[Value, int]
 
 
@@ -50,10 +49,10 @@ class ImageLayout:
             target = self.channel
         else:
             target = 0 if 0 in self.spatial else 1
+        if target == self.channel:
+            return None
         others = [axis for axis in range(self.rank) if axis != self.channel]
-        return (
-            None if target == self.channel else (*others[:target], self.channel, *others[target:])
-        )
+        return *others[:target], self.channel, *others[target:]
 
 
 class ChannelFinder:
@@ -61,13 +60,13 @@ class ChannelFinder:
 
     def __init__(self, graph: Graph) -> None:
         self.readers = readers_of(graph.nodes)
-        self._images = any(OPS[node.op].channels_first for node in graph.nodes)
-        self._letters: dict[Node, AxisLetters] = {}
+        self._has_image_ops = any(OPS[node.op].channels_first for node in graph.nodes)
+        self._labels: dict[Node, AxisLetters] = {}
         self._roles: dict[_Axis, set[_Role]] = {}
 
     def layout(self, value: Value) -> ImageLayout | None:
         """None if the tensor reaches no convolution or pool, or if they disagree."""
-        shape = (value.shape or ()) if self._images else ()
+        shape = (value.shape or ()) if self._has_image_ops else ()
         roles = [{r.place for r in self._roles_of((value, axis))} for axis in range(len(shape))]
         channels = [axis for axis, found in enumerate(roles) if 1 in found]
         spatial = {axis for axis, found in enumerate(roles) if max(found, default=0) > 1}
@@ -109,20 +108,20 @@ class ChannelFinder:
 
     def linked(self, node: Node, here: _Axis) -> Iterator[_Axis]:
         """The axes on the other side of `node` that are the same axis as `here`."""
-        if node not in self._letters:
-            self._letters[node] = [each for each in axis_letters(node) if not each[0].weight]
+        if node not in self._labels:
+            self._labels[node] = [each for each in axis_letters(node) if not each[0].weight]
         value, axis = here
-        own = next((letters for each, letters in self._letters[node] if each is value), None)
+        own = next((labels for each, labels in self._labels[node] if each is value), None)
         if own is None or own[axis] is None:
             return
-        for other, letters in self._letters[node]:
+        for other, labels in self._labels[node]:
             if (other.producer is node) == (value.producer is node):
                 continue
-            if own[axis] in letters:
-                yield other, letters.index(own[axis])
+            if own[axis] in labels:
+                yield other, labels.index(own[axis])
             elif (
                 OPS[node.op].mult_adds
                 and node.input(0) in (value, other)
-                and len(letters) == len(own)
+                and len(labels) == len(own)
             ):
                 yield other, axis  # a dense layer's output features take the place of its input's

@@ -23,7 +23,6 @@ from layoutopt.util.text import shape_text
 
 _LARGEST_DIM = 2**63 - 1
 
-
 InputShapes = Mapping[str, Sequence[int | None]]
 """For an input's name or a glob, a size for each axis. None leaves that axis as it is."""
 Dims = Mapping[str, int]
@@ -41,13 +40,13 @@ def requested_shapes(
     declared = {info.name: declared_shape(info) or () for info in inputs}
     found: dict[str, tuple[int | None, ...]] = {}
     for pattern, shape in sorted((shapes or {}).items(), key=lambda item: item[0] in declared):
-        chosen = [i for i in inputs if i.name == pattern] or [
-            i for i in inputs if fnmatchcase(i.name, str(pattern))
-        ]
+        exact = [info for info in inputs if info.name == pattern]
+        chosen = exact or [info for info in inputs if fnmatchcase(info.name, str(pattern))]
         require_names([] if chosen else [pattern], declared, "input")
         for info in chosen:
             _require_fit(info, shape)
             found[info.name] = tuple(None if size is None else int(size) for size in shape)
+    # `implied` holds, for each declared dim, all the sizes that the shapes give it.
     implied: dict[object, set[int]] = defaultdict(set)
     for name, shape in found.items():
         for dim, size in zip(declared[name], shape):
@@ -55,9 +54,8 @@ def requested_shapes(
     sizes = {
         dim: min(each) for dim, each in implied.items() if isinstance(dim, str) and len(each) == 1
     }
-    sizes |= _checked_dims(
-        dims, [dim for shape in declared.values() for dim in shape if isinstance(dim, str)]
-    )
+    names = [dim for shape in declared.values() for dim in shape if isinstance(dim, str)]
+    sizes |= _checked_dims(dims, names)
     for name, own in declared.items():
         if own and (name in found or not sizes.keys().isdisjoint(own)):
             given = zip(own, found.get(name) or [None] * len(own))

@@ -41,9 +41,8 @@ def change_layouts(
     graph = model.graph
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     if was_made_by(model, "layouts", (channels_first, channels_last, permute)):
-        return [], [
-            "the model was made by this --permute, so it is left as it is"
-        ] if permute else []
+        warning = "the model was made by this --permute, so it is left as it is"
+        return [], [warning] if permute else []
     perms, warnings = _choose_perms(graph, values, channels_first, channels_last, permute or {})
     if not perms:
         return [], warnings
@@ -87,7 +86,7 @@ def _choose_perms(
         for name, value in values.items():
             if name not in named and ranks[name] in IMAGE_RANKS and value not in graph.initializers:
                 to_first[name] = first is True
-    warnings, untold = [], []
+    warnings, unknown = [], []
     finder = ChannelFinder(graph)
     for name, front in to_first.items():
         layout = finder.layout(values[name]) if ranks[name] in IMAGE_RANKS else None
@@ -98,12 +97,12 @@ def _choose_perms(
         elif layout is not None:
             perms[name] = layout.perm_to(front) or ()
         elif name in named:
-            raise OptionError(_untold(name, ranks[name], front))
+            raise OptionError(_why_unknown(name, ranks[name], front))
         else:
-            untold.append(name)
-    if untold:
-        more = f". Likewise {some_of(untold[1:])}" * (len(untold) > 1)
-        why = _untold(untold[0], ranks[untold[0]], to_first[untold[0]])
+            unknown.append(name)
+    if unknown:
+        more = f". Likewise {some_of(unknown[1:])}" if len(unknown) > 1 else ""
+        why = _why_unknown(unknown[0], ranks[unknown[0]], to_first[unknown[0]])
         warnings.append(f"left as it is: {why}{more}")
     perms = {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}
     for name in list(perms):
@@ -121,9 +120,8 @@ def _obstacle(graph: Graph, value: Value) -> str | None:
         return "the model does not import the standard domain"
     if any(node.sealed and value in (*node.reads(), *node.outputs) for node in graph.nodes):
         return "a node that is left as it is refers to it by name"
-    info = next(
-        each for each in (*graph.input_types, *graph.output_types) if each.name == value.name
-    )
+    infos = (*graph.input_types, *graph.output_types)
+    info = next(each for each in infos if each.name == value.name)
     element = info.type.tensor_type.elem_type or value.dtype
     if element not in onnx.TensorProto.DataType.values() or not element:
         return "it is not declared as a tensor"
@@ -156,7 +154,7 @@ def _checked(name: str, axes: Sequence[int], rank: int | None) -> Perm:
     return perm
 
 
-def _untold(name: str, rank: int | None, channels_first: bool) -> str:
+def _why_unknown(name: str, rank: int | None, channels_first: bool) -> str:
     """Why a tensor's layout is not known, and the flag that needs no such knowledge."""
     if rank is not None and rank not in IMAGE_RANKS:
         return f"{name!r} has rank {rank}, and an image has 3 to 5; use --permute {name}:PERM"

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from onnx import TensorProto, helper
 
@@ -75,9 +73,8 @@ def probe(
     }
     draft = replace(export_model(imported), insertions=insertions)
     for each in probes.values() if outputs else ():
-        draft.shell.graph.output.append(
-            helper.make_tensor_value_info(each.summary, each.dtype, [4])
-        )
+        info = helper.make_tensor_value_info(each.summary, each.dtype, [4])
+        draft.shell.graph.output.append(info)
     return Probed(draft, {each.tensor: each.summary for each in probes.values()}, warnings, model)
 
 
@@ -103,7 +100,8 @@ class _Prober:
     def nodes(self, probes: list[Probe]) -> Payload:
         """A probe has thirty nodes, so they are not kept, but made again when they are written."""
         size = sum(len(each.serialized(self._constant)) for each in probes)
-        return Payload(size, partial(_serialized, probes, self.constants), "node")
+        known = self.constants.__getitem__  # not `self`, which would keep the graph in memory
+        return Payload(size, lambda: (each.serialized(known) for each in probes), "node")
 
     def _constant(self, name: str) -> str:
         if name not in self.constants:
@@ -111,7 +109,3 @@ class _Prober:
             value.weight = ArrayWeight(array, helper.np_dtype_to_tensor_dtype(array.dtype))
             self.graph.initializers[value], self.constants[name] = value.weight, value.name
         return self.constants[name]
-
-
-def _serialized(probes: list[Probe], constants: dict[str, str]) -> Iterator[bytes]:
-    return (each.serialized(constants.__getitem__) for each in probes)

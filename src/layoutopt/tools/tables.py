@@ -31,35 +31,30 @@ def as_text(tables: Iterable[Table], notes: Iterable[str]) -> str:
     return "\n".join(["\n\n".join(map(str, tables)), *map(printable, notes)])
 
 
-def as_csv(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
-    """A header line and a line for each record. No cell can be taken for a formula."""
+def as_csv(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """Returns a header line and a line for each row. No cell can be taken for a formula."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
-    writer.writerows([_csv_cell(record[column]) for column in columns] for record in records)
+    writer.writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue()
 
 
-def as_frame(columns: Mapping[str, str], records: Sequence[Mapping[str, Any]]) -> Any:
-    """A pandas DataFrame, with the dtype that `columns` gives for each."""
+def as_frame(columns: Mapping[str, str], rows: Sequence[Sequence[Any]]) -> Any:
+    """Returns the rows as a pandas DataFrame. `columns` gives each column's name and dtype."""
     try:
         import pandas
     except ImportError:
         raise LayoutoptError("to_pandas() needs pandas: pip install 'layoutopt[pandas]'") from None
-    return pandas.DataFrame(
-        {
-            column: pandas.Series([record[column] for record in records], dtype=dtype)
-            for column, dtype in columns.items()
-        }
-    )
+    return pandas.DataFrame(rows, columns=list(columns), dtype=object).astype(columns)
 
 
 def _csv_cell(cell: Any) -> Any:
-    """Text gets an apostrophe wherever a spreadsheet might start a cell, and read a formula.
+    """Puts an apostrophe before any text that a spreadsheet could read as a formula.
 
-    Some split lines at semicolons, and then pay no heed to the quotes round this cell.
+    Some spreadsheets split lines at semicolons and ignore quotes, so each piece is checked.
     """
     if not isinstance(cell, str):
         return cell
     pieces = printable(cell).split(";")
-    return ";".join("'" * p.lstrip(' "').startswith(_STARTS_FORMULA) + p for p in pieces)
+    return ";".join(f"'{p}" if p.lstrip(' "').startswith(_STARTS_FORMULA) else p for p in pieces)

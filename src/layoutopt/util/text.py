@@ -57,6 +57,5 @@ def some_of(names: Iterable[str], most: int = 3) -> str:
     "'a', 'b', 'c' and 2 more"
     """
     names = list(names)
-    return ", ".join(map(repr, names[:most])) + f" and {len(names) - most} more" * (
-        len(names) > most
-    )
+    shown = ", ".join(map(repr, names[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

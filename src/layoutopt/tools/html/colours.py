@@ -30,9 +30,6 @@ def layouts_of(graph: Graph) -> dict[Value, str]:
                 if other not in channels and len(other.shape or ()) == len(value.shape or ()):
                     channels[other] = axis
                     pending.append(other)
-    return {
-        value: "last"
-        if axis == len(value.shape or ()) - 1
-        else ("first" if axis == 1 or value in in_front else "other")
-        for value, axis in channels.items()
-    }
+    first = {value: "first" for value, axis in channels.items() if axis == 1 or value in in_front}
+    last = {value: "last" for value, axis in channels.items() if axis == len(value.shape or ()) - 1}
+    return dict.fromkeys(channels, "other") | first | last

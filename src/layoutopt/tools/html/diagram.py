@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from layoutopt.ir.counting import transposes
@@ -186,33 +187,26 @@ def _scopes(model: Model, survey: Survey) -> Iterator[tuple[Hashable, Graph]]:
         pending += reversed(bodies)
 
 
-def _aligned(before: Sequence[Box], after: Sequence[Box]) -> Iterator[Row]:
-    """Both lists in their own order, with a layer that both have on one row.
+def _aligned(before: Sequence[Box], after: Sequence[Box], views: bool = False) -> Iterator[Row]:
+    """Yields both lists in their own order, and puts a layer that both have on one row.
 
-    The pass keeps the order of layers, but makes views where they are first needed. So views
-    share a row only if they lie between the same two layers.
+    The pass keeps the order of layers, but makes views where they are first needed. So the layers
+    are paired first, and then a second call pairs the `views` between each two of them.
     """
-    positions = {box.key: index for index, box in enumerate(before) if not is_view(box.op)}
+    positions = {box.key: index for index, box in enumerate(before) if views or not is_view(box.op)}
+    between = _unpaired if views else partial(_aligned, views=True)
     done, waiting = 0, list[Box]()
     for box in after:
         position = positions.get(box.key, -1)
         if position < done:
             waiting.append(box)
             continue
-        yield from _gap(before[done:position], waiting)
+        yield from between(before[done:position], waiting)
         yield before[position], box
         done, waiting = position + 1, []
-    yield from _gap(before[done:], waiting)
+    yield from between(before[done:], waiting)
 
 
-def _gap(before: Sequence[Box], after: Sequence[Box]) -> Iterator[Row]:
-    positions, done = {box.key: index for index, box in enumerate(before)}, 0
-    for box in after:
-        position = positions.get(box.key, -1)
-        if position < done:
-            yield None, box
-        else:
-            yield from ((gone, None) for gone in before[done:position])
-            yield before[position], box
-            done = position + 1
-    yield from ((gone, None) for gone in before[done:])
+def _unpaired(before: Sequence[Box], after: Sequence[Box]) -> Iterator[Row]:
+    yield from ((None, new) for new in after)
+    yield from ((gone, None) for gone in before)

@@ -37,7 +37,7 @@ class DimFormatter:
         if isinstance(dim, int):
             return str(dim)
         factors = [self._atom(atom) for atom in dim.atoms]
-        return _joined("*", [str(dim.coefficient)] * (dim.coefficient != 1) + factors)
+        return _joined("*", factors if dim.coefficient == 1 else [str(dim.coefficient), *factors])
 
     def _atom(self, atom: Atom) -> str | None:
         # An atom is younger than those in it, so spelling the oldest first needs no recursion.

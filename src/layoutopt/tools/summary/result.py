@@ -1,6 +1,8 @@
 """What `summary` returns: a model's layers and totals, or those of two models side by side."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from layoutopt.interface.declarations import DeclaredShape
@@ -9,12 +11,16 @@ from layoutopt.tools.tables import UNKNOWN, Table, as_csv, as_frame, as_text
 from layoutopt.util.serializing import Serializable
 from layoutopt.util.text import human_bytes, shape_text
 
+_COUNTS = ("neurons", "parameters", "running_statistics", "mult_adds")
 _LAYER_COLUMNS = {
     **dict.fromkeys(["name", "op", "kernel_shape", "output_shape"], "object"),
-    **dict.fromkeys(["neurons", "parameters", "running_statistics", "mult_adds"], "Int64"),
+    **dict.fromkeys(_COUNTS, "Int64"),
     "shared": "bool",
 }
 _BY_OP = {"layers": "layers", "parameters": "parameters", "mult_adds": "mult-adds"}
+_PAIR_COLUMNS = {"op": "object"} | {
+    f"{key}_{side}": "Int64" for key in _BY_OP for side in ("before", "after")
+}
 
 
 @dataclass(frozen=True)
@@ -73,17 +79,15 @@ class Summary(Serializable):
 
     def to_csv(self) -> str:
         """A line for each layer, safe to open in a spreadsheet."""
-        records = [
-            vars(layer)
-            | {key: _cell(layer, key) for key in ("neurons", "mult_adds")}
-            | dict(zip(["kernel_shape", "output_shape"], _shape_cells(layer)))
-            for layer in self.layers
-        ]
-        return as_csv(list(_LAYER_COLUMNS), records)
+        rows = []
+        for layer in self.layers:
+            counts = (_cell(layer, key) for key in _COUNTS)
+            rows.append([layer.name, layer.op, *_shape_cells(layer), *counts, layer.shared])
+        return as_csv(_LAYER_COLUMNS, rows)
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each layer. A count that is not a number is missing."""
-        return as_frame(_LAYER_COLUMNS, list(map(vars, self.layers)))
+        return as_frame(_LAYER_COLUMNS, list(map(attrgetter(*_LAYER_COLUMNS), self.layers)))
 
     def _tables(self) -> list[Table]:
         headers = ["layer", "op", "kernel", "output", "neurons", "parameters", "mult-adds"]
@@ -118,51 +122,30 @@ class SummaryPair(Serializable):
 
     def to_csv(self) -> str:
         """A line for each op type, safe to open in a spreadsheet."""
-        records = [
-            {"op": op} | {column: _cell(*place) for column, place in places.items()}
-            for op, places in self._by_op().items()
-        ]
-        return as_csv(list(_PAIR_COLUMNS), records)
+        return as_csv(_PAIR_COLUMNS, self._rows(_cell))
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each op type."""
-        records = [
-            {"op": op} | {column: getattr(*place) for column, place in places.items()}
-            for op, places in self._by_op().items()
-        ]
-        return as_frame(_PAIR_COLUMNS, records)
+        return as_frame(_PAIR_COLUMNS, self._rows(getattr))
 
-    def _by_op(self) -> dict[str, dict[str, tuple[Totals, str]]]:
-        """For each op type and column, the totals and the key that hold its figure."""
-        sides, absent = {"before": self.before, "after": self.after}, Totals(0, 0, 0, 0, {})
-        return {
-            op: {
-                f"{key}_{side}": (summary.ops.get(op, absent), key)
-                for key in _BY_OP
-                for side, summary in sides.items()
-            }
+    def _rows(self, cell: Callable[[Totals, str], Any]) -> list[list[Any]]:
+        """Makes a row under `_PAIR_COLUMNS` for each op type. `cell` reads one figure by key."""
+        sides, absent = (self.before.ops, self.after.ops), Totals(0, 0, 0, 0, {})
+        return [
+            [op, *(cell(ops.get(op, absent), key) for key in _BY_OP for ops in sides)]
             for op in sorted(self.before.ops | self.after.ops)
-        }
+        ]
 
     def _tables(self) -> list[Table]:
         figures = [header for label in _BY_OP.values() for header in (label, "after")]
-        rows = [
-            [op, *(_text(*place) for place in places.values())]
-            for op, places in self._by_op().items()
-        ]
         totals = _totals_table({"before": self.before, "after": self.after})
-        return [Table(["op", *figures], rows, figures), totals]
+        return [Table(["op", *figures], self._rows(_text), figures), totals]
 
     def _notes(self) -> list[str]:
         return self.before._notes() or self.after._notes()
 
     def __str__(self) -> str:
         return as_text(self._tables(), self._notes())
-
-
-_PAIR_COLUMNS = {"op": "object"} | {
-    f"{key}_{side}": "Int64" for key in _BY_OP for side in ("before", "after")
-}
 
 
 def _cell(owner: Layer | Totals, key: str) -> int | str:
@@ -185,7 +168,7 @@ def _shape_cells(layer: Layer) -> list[str]:
 def _layer_rows(layer: Layer) -> list[list[str]]:
     """Its row, and below that of a recurrent layer one for each weight."""
     indent = "" if layer.parent is None else "  "
-    parameters = "(shared) " * layer.shared + _text(layer, "parameters")
+    parameters = ("(shared) " if layer.shared else "") + _text(layer, "parameters")
     figures = [_text(layer, "neurons"), parameters, _text(layer, "mult_adds")]
     rows = [[indent + layer.name, layer.op, *_shape_cells(layer), *figures]]
     for weight in layer.weights if OPS[layer.op].recurrent else ():
@@ -197,7 +180,7 @@ def _layer_rows(layer: Layer) -> list[list[str]]:
 def _totals_table(summaries: dict[str, Summary]) -> Table:
     nominal = any(summary.nominal_sizes for summary in summaries.values())
     labels = ["Layers", "Parameters", "Running statistics", "Mult-adds", "Transposes"]
-    labels.append("Bytes transposed" + " (nominal)" * nominal)
+    labels.append("Bytes transposed (nominal)" if nominal else "Bytes transposed")
     keys = ("layers", "parameters", "running_statistics", "mult_adds")
     columns = [
         [
