@@ -42,7 +42,7 @@ class Staged:
         self.path.unlink(missing_ok=True)
 
     def finish(self) -> None:
-        """Gets the bytes to the system, and to the disk itself if they replace the only copy."""
+        """Flushes the file. A `durable` one, which replaces the only copy, is also synced."""
         self.file.flush()
         if self.durable:
             os.fsync(self.file.fileno())
@@ -124,13 +124,13 @@ def remove_abandoned(target: Path) -> None:
 
 
 def _scratch_prefix(target: Path) -> str:
-    """Not the name itself, which may be as long as a name can be."""
+    """Derives the prefix from a checksum, since the target's name may have the greatest length."""
     return f".layoutopt-{zlib.crc32(os.fsencode(target.name)):08x}-"
 
 
 def _lock(file: BinaryIO) -> bool:
     if sys.platform == "win32":
-        return True  # where a file that is open cannot be removed
+        return True  # Windows itself refuses to remove a file that is open
     import fcntl
 
     try:

@@ -27,7 +27,7 @@ class PendingTensor:
     weight: Weight
 
     def build(self) -> TensorProto:
-        """The tensor, for a place within a draft. It is a stub if its source lies apart too."""
+        """Makes the proto. If the source is external or a stub, the result is a stub too."""
         tensor, payload = self.detach()
         if payload is None:
             return tensor
@@ -39,7 +39,7 @@ class PendingTensor:
         return tensor
 
     def detach(self) -> tuple[TensorProto, Payload | None]:
-        """The tensor and its data apart; or, for strings, the whole tensor and None."""
+        """Returns an empty proto and its data. Strings stay in the proto, and the data is None."""
         weight, payload = self.weight, payload_of(self.weight)
         if payload is None:
             return numpy_helper.from_array(weight.read(), self.name), None
@@ -49,7 +49,7 @@ class PendingTensor:
 
 @dataclass(frozen=True)
 class Draft:
-    """`shell` is the model less the nodes and dense initializers of its main graph.
+    """A model in parts. `shell` holds all but the nodes and dense initializers of the main graph.
 
     The protos in `nodes` and `initializers` may belong to the input model, and are never edited.
     External tensors and stubs still point at the input's data, by way of `folder`.
@@ -60,10 +60,10 @@ class Draft:
     initializers: list[TensorProto | PendingTensor]
     folder: Path | None
     insertions: wire.Insertions = field(default_factory=dict)
-    """Further nodes, too many to hold in memory. `outline` leaves them out."""
+    """Serialized nodes, which are too many to keep as protos. `outline` leaves them out."""
 
     def build(self) -> onnx.ModelProto:
-        """A new model that holds all its weights, but for external ones that have no folder."""
+        """Makes a model that holds all its weights. Without a `folder`, external ones stay so."""
         model = self._without_initializers(self.insertions)
         for tensor in self.initializers:
             built = tensor.build() if isinstance(tensor, PendingTensor) else tensor
@@ -75,7 +75,7 @@ class Draft:
         return model
 
     def outline(self) -> tuple[onnx.ModelProto, Detached]:
-        """A new model whose large and external tensors are empty, and the data for those."""
+        """Makes a model whose large and external tensors are empty, and lists their data."""
         model = self._without_initializers({})
         found = [(tensor, self._unlink(tensor) or _take_data(tensor)) for tensor in tensors(model)]
         for source in self.initializers:
@@ -107,7 +107,7 @@ class Draft:
         return model
 
     def _unlink(self, tensor: TensorProto) -> Payload | None:
-        """The data that `tensor` points at, if it does. It then points there no more."""
+        """Returns the data that an external tensor or a stub refers to, and drops the reference."""
         payload = locate(tensor, self.folder)
         if is_external(tensor):
             tensor.data_location = TensorProto.DEFAULT
@@ -134,7 +134,7 @@ def _take_data(tensor: TensorProto) -> Payload | None:
 
 
 def _copy_header(source: TensorProto, out: TensorProto) -> None:
-    """Copies all but the data, which protobuf has no way to skip."""
+    """Copies every field but the data, since ``CopyFrom`` cannot skip a field."""
     out.dims.extend(source.dims)
     out.metadata_props.extend(source.metadata_props)
     for name in ("data_type", "name", "doc_string", "data_location"):

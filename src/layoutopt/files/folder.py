@@ -44,7 +44,7 @@ class DataFile:
             raise ModelError(f"the data file {path} is a Git LFS pointer; run 'git lfs pull'")
 
     def span(self, offset: int, size: int) -> Payload:
-        """Those bytes of the file. Tensors that share their bytes get the same object."""
+        """Returns a part of the file. Tensors that share their bytes get the same object."""
         if (offset, size) not in self._spans:
             chunks = partial(self._read, offset, size)
             self._spans[offset, size] = Payload(size, chunks, external=True)
@@ -77,7 +77,7 @@ class Folder(_Path):
     """The folder that a model was read from, with all that is needed to find its tensors' data."""
 
     model_file: Path | None = None
-    """None if the model came from a stream."""
+    """The model's own path, or None if it came from a stream."""
     others: Collection[str] = ()
     """The real paths of the files that other models of the same run read or write."""
 
@@ -92,7 +92,7 @@ class Folder(_Path):
         return {}
 
     def data_file_at(self, path: Path) -> DataFile | None:
-        """The model's data file that `path` leads to, under whatever name."""
+        """Finds the model's data file that `path` leads to, even by a link or another name."""
         if not self.data_files or not path.exists():
             return None
         status = path.stat()
@@ -100,7 +100,7 @@ class Folder(_Path):
         return next((file for file in files if os.path.samestat(file.status, status)), None)
 
     def pin(self, path: Path) -> None:
-        """Keeps what the model reads at `path`, if anything, readable after `path` is removed."""
+        """If `path` is a data file of the model, keeps it readable after `path` is removed."""
         if file := self.data_file_at(path):
             file.pin()
 
@@ -155,7 +155,7 @@ def _external_data(tensor: TensorProto, folder: Folder) -> Payload:
 
 
 def _within(folder: Folder, location: str) -> Path:
-    """The path is judged as written. Links may then lead anywhere, as in a download cache."""
+    """Refuses a location that leaves `folder` as written. Links, as in a cache, are allowed."""
     relative = Path(os.path.normpath(location))
     if relative.anchor or ".." in relative.parts:
         raise ModelError(f"the data path {location!r} leaves the model's folder")

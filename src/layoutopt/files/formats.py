@@ -11,7 +11,7 @@ from layoutopt.files.folder import LFS_POINTER, is_external
 from layoutopt.files.walk import contents
 
 HEAD = 1 << 16
-"""How much of a file is enough to tell what it is."""
+"""This many bytes are enough to tell what a file is."""
 
 _CONVERT = "; export it to ONNX first"
 _FOREIGN = {
@@ -43,7 +43,7 @@ def refuse_foreign(head: bytes) -> None:
 
 
 def text_form(head: bytes) -> str | None:
-    """The text form that a file is in, whatever its name; None for the binary form."""
+    """Tells from a file's first bytes which text form it is in. The binary form gives None."""
     body = _PREAMBLE.sub(b"", head, count=1)
     return next((form for form, start in _TEXT_FORMS.items() if re.match(start, body)), None)
 
@@ -70,7 +70,7 @@ def parse_text(data: bytes, form: str) -> onnx.ModelProto:
 
 
 def to_text(model: onnx.ModelProto, form: str) -> bytes:
-    """Raises ModelError if the form cannot hold this model."""
+    """Serializes `model` in a text form. Raises ModelError if the form cannot hold it exactly."""
     data: bytes = onnx.serialization.registry.get(form).serialize_proto(model)
     if form == "onnxtxt" and not _reads_back(data, model):
         raise ModelError("the onnxtxt form cannot hold this model's numbers exactly; use .onnx")
@@ -85,7 +85,7 @@ def _reads_back(data: bytes, model: onnx.ModelProto) -> bool:
 
 
 def _numbers(model: onnx.ModelProto) -> list[object]:
-    """What onnx's printer may round or leave out: tensors, and attributes that are floats."""
+    """Lists the tensors and float attributes, which onnx's printer may round or leave out."""
     numbers: list[object] = []
     for item in contents(model):
         if not isinstance(item, onnx.TensorProto):

@@ -62,7 +62,7 @@ def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
 
 
 def files_of(path: Path) -> frozenset[str]:
-    """The real paths of a model file and of the data files that it names. No weight is read."""
+    """Returns the real paths of a model file and its data files, without reading any weight."""
     names = {path.name}
     with suppress(OSError, ValueError, ModelError):  # `load` says what is wrong with the model
         if path.is_file():

@@ -1,4 +1,4 @@
-"""The bytes of a tensor: how many there must be, and arrays from and to them, piece by piece."""
+"""Computes a tensor's size in bytes, and converts between arrays and bytes piece by piece."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ class Payload:
     size: int
     chunks: Callable[[], Iterable[Bytes]]
     field: str = "raw_data"
-    """The field of the proto that these bytes are the encoding of."""
+    """The field of the TensorProto that these bytes belong in."""
     external: bool = False
-    """It came from a data file, and belongs in one."""
+    """Whether the bytes came from a data file, and so should be written to one."""
 
     @classmethod
     def of(cls, data: Bytes, field: str = "raw_data") -> Payload:
@@ -49,13 +49,13 @@ class Payload:
         return self.field in ("raw_data", "float_data", "double_data")
 
     def pieces(self) -> Iterator[Bytes]:
-        """The bytes, at most `CHUNK` at a time."""
+        """Yields the bytes, at most `CHUNK` at a time."""
         for chunk in self.chunks():
             for start in range(0, len(chunk), CHUNK):
                 yield memoryview(chunk)[start : start + CHUNK]
 
     def whole(self) -> Bytes:
-        """The bytes in one piece, copied only if they come in several."""
+        """Returns the bytes in one piece. They are copied only if they come in several."""
         joined, filled = np.empty(self.size, np.uint8).data, 0
         for chunk in self.chunks():
             if len(chunk) == self.size:
@@ -67,7 +67,7 @@ class Payload:
 
 @cache
 def element_bits(dtype: int) -> int | None:
-    """The width of an element; None for strings and for types that this onnx does not know."""
+    """Returns the bits of one element, or None for strings and types that onnx does not know."""
     if dtype == TensorProto.STRING or dtype not in helper.get_all_tensor_dtypes():
         return None
     whole = 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize
@@ -76,7 +76,7 @@ def element_bits(dtype: int) -> int | None:
 
 @cache
 def plain_type(dtype: int) -> np.dtype[Any] | None:
-    """The numpy type of elements whose raw bytes are stored as they lie in memory."""
+    """Returns the numpy type if the stored bytes can be used as an array without conversion."""
     if sys.byteorder != "little" or element_bits(dtype) in (None, 2, 4, 6):
         return None
     return helper.tensor_dtype_to_np_dtype(dtype)
@@ -109,7 +109,7 @@ def decode(payload: Payload, dtype: int, shape: Sequence[int]) -> Array:
 
 
 def encode(array: Array, dtype: int) -> Iterator[Bytes]:
-    """The raw bytes of `array`, which may be a transposed view, with no whole copy made of it."""
+    """Yields the raw bytes of `array`, which may be a transposed view, without a whole copy."""
     blocks = _blocks(_plain(array))
     if plain_type(dtype) is not None:
         yield from (block.view(np.uint8).data for block in blocks)
@@ -122,12 +122,12 @@ def encode(array: Array, dtype: int) -> Iterator[Bytes]:
 
 
 def _plain(array: Array) -> Array:
-    """The same bits as unsigned integers, which numpy moves fastest."""
+    """Views the elements as unsigned integers, which numpy copies fastest."""
     return array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
 
 
 def _blocks(array: Array) -> Iterator[Array]:
-    """The elements in row-major order, as flat arrays of at most `_BLOCK`."""
+    """Yields the elements in row-major order, in flat arrays of at most `_BLOCK` elements."""
     if array.size <= _BLOCK:
         yield _contiguous(array).reshape(-1)
     elif rows := _BLOCK // (array.size // len(array)):

@@ -17,7 +17,7 @@ from layoutopt.files.folder import Folder
 from layoutopt.files.payload import Payload
 
 MAX_MODEL_BYTES = (1 << 31) - 1
-"""What protobuf can parse. A larger model gets a data file."""
+"""The largest message that protobuf can parse. A larger model gets a data file."""
 
 _FRAMING = 128  # the most that one tensor's tags and lengths, or its location, can add
 
@@ -58,7 +58,7 @@ def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Dr
     source = draft.folder if isinstance(draft.folder, Folder) else Folder()
     original = source.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
-    # A link is followed, unless that would overwrite a cached input or part a model from its data.
+    # A link is followed, unless that would overwrite a cached input or leave the data file behind.
     target = path if in_place or external else Path(os.path.realpath(path))
     output = sidecar.Output(target, source, in_place)
     atomic.remove_abandoned(target)
@@ -78,7 +78,7 @@ def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Dr
 def _divide(
     model: onnx.ModelProto, detached: Detached, insertions: wire.Insertions
 ) -> tuple[Detached, Detached]:
-    """The tensors that go to the data file, and those that stay in the model."""
+    """Divides the tensors into those that go to the data file and those that stay in the model."""
     for spill in (False, True):
         external: Detached = []
         inline: Detached = []
@@ -102,7 +102,7 @@ def _fits(
 
 
 def _marked(inline: Detached) -> list[Payload]:
-    """Makes stubs of the tensors, and returns their data by index."""
+    """Makes a stub of each tensor, and returns their data in the order of the stubs' indices."""
     for index, (tensor, _) in enumerate(inline):
         wire.mark(tensor, index)
     return [payload for _, payload in inline]

@@ -1,7 +1,7 @@
-"""The data file beside an output: what is in it, what it is called, and when an old one may go.
+"""Writes and names the data file beside an output, and removes old ones that nothing uses.
 
-A model and its data are two files, and only one can be renamed at a time. So data is never put
-under a name that a model on disk uses: the rename of the model is the one step that takes effect.
+A model and its data are two files, which cannot be renamed in one step. So new data never gets a
+name that a model on disk uses, and nothing takes effect until the model is renamed.
 """
 
 import filecmp
@@ -31,7 +31,7 @@ _LARGEST_MODEL = 1 << 31
 
 @dataclass(frozen=True)
 class Output:
-    """Where a model goes. `source` is the folder of the input, which `in_place` replaces."""
+    """The path of an output. `source` is the input's folder, and `in_place` replaces the input."""
 
     path: Path
     source: Folder
@@ -68,7 +68,7 @@ def save_with_data(
         if is_free and not usual.is_symlink() and filecmp.cmp(usual, data.path, shallow=False):
             return publish(usual)
         if output.in_place or output.source.data_file_at(usual) or _is_needed(usual, output):
-            # Named by its contents, it can replace only a file of the very same bytes.
+            # This name comes from the contents, so it can replace only a file of the same bytes.
             named = output.data_path(_digest(data.path))
             output.source.pin(named)
             return publish(named, data)
@@ -104,7 +104,7 @@ def _publish(
     data_path: Path,
     data: Staged | None = None,
 ) -> Path:
-    """Puts `data`, if any, at `data_path`, and then in its place a model that reads from there."""
+    """Renames `data`, if given, to `data_path`, and then writes a model that refers to it."""
     for tensor, _ in external:
         tensor.external_data[0].value = data_path.name
     is_new = not data_path.exists()
@@ -123,7 +123,7 @@ def _publish(
 
 
 def _write_data(file: BinaryIO, external: Detached) -> None:
-    """Writes each payload once, and points the tensors at it, but for the name of the file."""
+    """Writes each payload once, and sets each tensor's offset and length, but not its location."""
     offsets: dict[Payload, int] = {}
     for tensor, payload in external:
         if payload not in offsets:
@@ -151,13 +151,13 @@ def _is_needed(data: Path, output: Output) -> bool:
     if os.path.realpath(data) in (*source.others, os.path.realpath(source.model_file or "")):
         return True
     name, replaced = os.fsencode(data.name), output.path.parent.resolve() / output.path.name
-    # The name ends a location: after its length in the binary form, or a quote or a slash.
+    # In a model, the name follows its length (in the binary form), a quote or a slash.
     length = bytes([len(name)] if len(name) < 0x80 else [len(name) >> 7])
     spellings = [before + name for before in (length, b'"', b"/")]
     try:
         models = filter(_may_be_model, replaced.parent.iterdir())
         return any(replaced not in (m, m.resolve()) and _holds(m, spellings) for m in models)
-    except OSError:  # in doubt, it may
+    except OSError:  # a model that cannot be read may use the data
         return True
 
 

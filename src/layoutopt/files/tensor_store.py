@@ -1,4 +1,4 @@
-"""Reads an ``onnx_ir.Model`` without copying its weights. It needs the extra of that name."""
+"""Reads an ``onnx_ir.Model`` without copying its weights. It needs the ``onnx-ir`` extra."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ class TensorStore:
         self._tensors: list[ir.TensorProtocol] = []
 
     def serialized(self, model: ir.Model) -> onnx.ModelProto:
-        """The model with stubs for its large tensors. It is itself left as it was."""
+        """Serializes `model` with stubs for its large tensors, and leaves `model` as it was."""
         try:
             swap_tensors(model, self.put)
             return ir.serde.serialize_model(model)
@@ -26,7 +26,7 @@ class TensorStore:
             swap_tensors(model, self.take)
 
     def put(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        """A stub for `tensor`, or `tensor` itself if it can be serialized at little cost."""
+        """Stores `tensor` and returns a stub for it. A small tensor is returned as it is."""
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         if tensor.nbytes < wire.LARGE and not isinstance(tensor, ir.ExternalTensor):
@@ -37,7 +37,7 @@ class TensorStore:
         return ir.serde.TensorProtoTensor(wire.mark(stub, len(self._tensors) - 1))
 
     def take(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        """What `tensor` stands for, if it is a stub. Those past the model's own are the pass's."""
+        """Swaps a stub for the stored tensor, or for a lazy one if the pass made the stub."""
         if not isinstance(tensor, ir.serde.TensorProtoTensor):
             return tensor
         index = wire.stub_index(tensor.raw)

@@ -58,13 +58,13 @@ def _check_fields(message: Any) -> None:
 
 
 def _check_text(texts: list[Any]) -> None:
-    if bytes in map(type, texts):  # which is how protobuf hands over a string that it cannot decode
+    if bytes in map(type, texts):  # protobuf returns bytes for a string that it cannot decode
         bad = next(text for text in texts if isinstance(text, bytes))
         raise ModelError(f"the model holds text that is not valid UTF-8: {repr(bad[:60])[1:]}")
 
 
 def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
-    """Returns the tensor's data, if that lies apart."""
+    """Checks one tensor. If it is external or a stub, its data is returned."""
     dims, dtype = tensor.dims[:], tensor.data_type
     _check_text([tensor.name])
     if dims and min(dims) < 0:
@@ -75,7 +75,7 @@ def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
         return None
     payload = locate(tensor, folder)
     if dtype in helper.get_all_tensor_dtypes() and not tensor.HasField("segment"):
-        _check_size(tensor, dims, payload)  # any other is never read, only passed on
+        _check_size(tensor, dims, payload)  # other tensors are copied, but never read
     return payload
 
 
@@ -98,7 +98,7 @@ def _check_size(tensor: TensorProto, dims: list[int], payload: Payload | None) -
 
 
 def _entries(payload: Payload) -> int:
-    """How long the payload's field would be once parsed."""
+    """Returns the length that the payload's field would have after parsing."""
     if payload.is_raw:
         return payload.size // {"raw_data": 1, "float_data": 4, "double_data": 8}[payload.field]
     ends = (np.frombuffer(piece, np.uint8) < 0x80 for piece in payload.pieces())

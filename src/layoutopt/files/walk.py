@@ -16,7 +16,7 @@ _NESTING = frozenset(
 
 
 def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
-    """Each graph and function, followed by its tensors: initializers, attributes, sparse parts."""
+    """Yields each graph and function, and then its initializers and the tensors in attributes."""
     pending: list[Scope] = [*model.functions, model.graph]
     for info in model.training_info:
         pending += [info.initialization, info.algorithm]

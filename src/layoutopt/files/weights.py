@@ -39,7 +39,7 @@ class StoredWeight:
 
     @property
     def readable(self) -> bool:
-        """False for a segment, an unknown type, or external data that has no folder."""
+        """The tensor is unreadable if it is a segment, has an unknown type, or lacks its folder."""
         return (
             self.dtype in helper.get_all_tensor_dtypes()
             and not self.tensor.HasField("segment")
@@ -47,7 +47,7 @@ class StoredWeight:
         )
 
     def read(self) -> Array:
-        """The contents, which may be read-only. Raises ModelError if they cannot be had."""
+        """Returns the contents, perhaps read-only. Raises ModelError if they cannot be read."""
         tensor, payload = self.tensor, locate(self.tensor, self.folder)
         try:
             if payload is None and (numpy_type := plain_type(self.dtype)) is not None:
@@ -139,7 +139,7 @@ class PermutedWeight:
         return self.view().reshape(self.shape)
 
     def view(self) -> Array:
-        """The elements in their new order, but not yet copied into it or given `shape`."""
+        """Returns a transposed view of the source, which is not yet copied or given `shape`."""
         return self.source.read().reshape(self.split).transpose(self.perm)
 
 
@@ -147,14 +147,14 @@ Weight = StoredWeight | SparseWeight | ArrayWeight | PermutedWeight
 
 
 def stored_source(weight: Weight) -> StoredWeight | None:
-    """The dense tensor of the input model that `weight` is, or is a view of."""
+    """Finds the dense tensor of the input model that `weight` is, or is a view of."""
     while isinstance(weight, PermutedWeight):
         weight = weight.source
     return weight if isinstance(weight, StoredWeight) else None
 
 
 def payload_of(weight: Weight) -> Payload | None:
-    """The raw bytes of `weight`, worked out as they are written. None for strings."""
+    """Returns the raw bytes of `weight`, computed as they are written. Strings give None."""
     size = raw_size(weight.dtype, weight.shape)
     if size is None:
         return None

@@ -1,4 +1,4 @@
-"""Bodies that do not fit their data, with which a model does not load, whether they run or not.
+"""Removes dead branches that do not fit their data, since they keep a model from loading.
 
 For `squeeze` on a dynamic axis, PyTorch writes an If that squeezes only a size of 1. Once a pinned
 dim or a folded shape shows another size, onnxruntime refuses the model for that branch.
@@ -23,8 +23,11 @@ from layoutopt.shapes.infer import infer_shapes
 
 
 def mend_bodies(model: Model, options: Options, narrowed: bool) -> tuple[bool, Node | None]:
-    """Drops the dead branches if one may keep the model from loading. Returns whether it did, and
-    a node that still does not fit. If the inputs were `narrowed`, such a node is an OptionError."""
+    """Drops the dead branches if one of them may keep the model from loading.
+
+    Returns whether it did so, and a node that still does not fit its data, if there is one. If the
+    inputs were `narrowed`, such a node raises OptionError instead.
+    """
     if not narrowed and not (model.has_bodies and _misfit(model, options)):
         return False, None
     inlined = (narrowed or not options.holds_nodes) and _inline_branches(model, options)
@@ -35,7 +38,7 @@ def mend_bodies(model: Model, options: Options, narrowed: bool) -> tuple[bool, N
 
 
 def _misfit(model: Model, options: Options) -> Node | None:
-    """A node that onnx would refuse, if a runtime's optimizer showed it all that is known here."""
+    """Finds a node that onnx would refuse, once a runtime's optimizer has folded the shapes."""
     found: list[Node] = []
     infer_shapes(model, options, visit=lambda graph: found.extend(filterfalse(_fits, graph.nodes)))
     return next(iter(found), None)
@@ -72,7 +75,7 @@ def _inline_branches(model: Model, options: Options) -> bool:
                 value.producer = node
         sweep(graph, old, (value for value in graph.values() if value.name in kept))
     infer_shapes(model, options)
-    _inline_branches(model, options)  # what a branch proved can settle another condition
+    _inline_branches(model, options)  # the shapes of an inlined branch can decide another If
     return True
 
 

@@ -18,10 +18,10 @@ _Axis = tuple[Value, int]
 
 
 class _Role(NamedTuple):
-    """What an axis is to a convolution or pool."""
+    """The part that an axis plays in a convolution or pool."""
 
     place: int
-    """0 for N, 1 for C and so on."""
+    """The axis of the op's own tensor: 0 for N, 1 for C and so on."""
     spread: int
     """How many spatial axes of that op are longer than 1."""
 
@@ -56,7 +56,7 @@ class ImageLayout:
 
 
 class ChannelFinder:
-    """Answers for the tensors of one graph, whose shapes have been inferred."""
+    """Finds the layouts of the tensors of one graph, whose shapes must have been inferred."""
 
     def __init__(self, graph: Graph) -> None:
         self.readers = readers_of(graph.nodes)
@@ -65,7 +65,7 @@ class ChannelFinder:
         self._roles: dict[_Axis, set[_Role]] = {}
 
     def layout(self, value: Value) -> ImageLayout | None:
-        """None if the tensor reaches no convolution or pool, or if they disagree."""
+        """Finds the layout. It is None if no convolution or pool is reached, or they disagree."""
         shape = (value.shape or ()) if self._has_image_ops else ()
         roles = [{r.place for r in self._roles_of((value, axis))} for axis in range(len(shape))]
         channels = [axis for axis, found in enumerate(roles) if 1 in found]
@@ -79,12 +79,12 @@ class ChannelFinder:
         return ImageLayout(len(shape), channels[0], frozenset(spatial - {*channels}))
 
     def image_layout(self, value: Value) -> ImageLayout | None:
-        """Like `layout`, but None for what only has channels, as tokens and detections do."""
+        """Works like `layout`, but gives None for tokens and detections, which are not images."""
         rank = len(value.shape or ())
         found = self.layout(value) if rank in IMAGE_RANKS else None
         if found is None or (rank > 3 and found.channel in (1, rank - 1)):
             return found
-        # Detections are a row of pixels from several images, so they have an axis too few.
+        # Detections flatten an image's pixels, so they have fewer spatial axes than the op has.
         roles = (role for axis in found.spatial for role in self._roles_of((value, axis)))
         return found if any(role.spread <= len(found.spatial) for role in roles) else None
 
@@ -107,7 +107,7 @@ class ChannelFinder:
         return roles
 
     def linked(self, node: Node, here: _Axis) -> Iterator[_Axis]:
-        """The axes on the other side of `node` that are the same axis as `here`."""
+        """Yields the axes on the other side of `node` that correspond to the axis `here`."""
         if node not in self._labels:
             self._labels[node] = [each for each in axis_letters(node) if not each[0].weight]
         value, axis = here

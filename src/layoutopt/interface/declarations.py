@@ -18,7 +18,7 @@ _PLACEHOLDERS = frozenset(
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> DeclaredShape | None:
-    """The shape that `info` declares; None if it gives no rank, or is no tensor."""
+    """Returns the shape that `info` declares, or None if it has no rank or is not a tensor."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     return tuple(map(_declared_dim, info.type.tensor_type.shape.dim))

@@ -24,7 +24,7 @@ from layoutopt.util.text import shape_text
 _LARGEST_DIM = 2**63 - 1
 
 InputShapes = Mapping[str, Sequence[int | None]]
-"""For an input's name or a glob, a size for each axis. None leaves that axis as it is."""
+"""Maps an input's name, or a glob, to a size for each axis. None leaves that axis as it is."""
 Dims = Mapping[str, int]
 
 
@@ -80,7 +80,7 @@ def _is_size(size: object) -> bool:
 def pinned(
     inputs: Sequence[onnx.ValueInfoProto], shapes: InputShapes | None, dims: Dims | None = None
 ) -> list[onnx.ValueInfoProto]:
-    """`inputs`, declared with the `requested_shapes`."""
+    """Returns the declarations of `inputs` with the sizes of `requested_shapes` filled in."""
     wanted = requested_shapes(inputs, shapes, dims)
     return [with_shape(info, wanted[info.name]) if info.name in wanted else info for info in inputs]
 

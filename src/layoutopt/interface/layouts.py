@@ -26,7 +26,7 @@ from layoutopt.serde.exporter import contradicts, dim_name
 from layoutopt.util.text import some_of
 
 Wanted = bool | tuple[str, ...]
-"""True for every image-like input and output, or their names."""
+"""The names of some inputs and outputs, or True for every image-like one."""
 Perms = Mapping[str, Sequence[int]]
 
 
@@ -115,7 +115,7 @@ def _choose_perms(
 
 
 def _obstacle(graph: Graph, value: Value) -> str | None:
-    """Why the model could not hold a Transpose of an input or output."""
+    """Says why an input or output cannot be transposed, or returns None if it can."""
     if not graph.opset:
         return "the model does not import the standard domain"
     if any(node.sealed and value in (*node.reads(), *node.outputs) for node in graph.nodes):
@@ -155,7 +155,7 @@ def _checked(name: str, axes: Sequence[int], rank: int | None) -> Perm:
 
 
 def _why_unknown(name: str, rank: int | None, channels_first: bool) -> str:
-    """Why a tensor's layout is not known, and the flag that needs no such knowledge."""
+    """Says why a tensor's layout is not known, and which ``--permute`` would do instead."""
     if rank is not None and rank not in IMAGE_RANKS:
         return f"{name!r} has rank {rank}, and an image has 3 to 5; use --permute {name}:PERM"
     last = (rank or 4) - 1

@@ -34,7 +34,7 @@ _ACTIVATIONS |= {"Softplus", "Softsign", "ThresholdedRelu"}
 
 
 def with_opset(loaded: Loaded, opset: int) -> Loaded:
-    """`loaded` itself if it has that opset. Raises OptionError if it cannot be converted."""
+    """Converts a copy of the model to `opset`, if needed. Raises OptionError if it cannot."""
     own = standard_opset(loaded.proto)
     top = max(own, min(onnx.defs.onnx_opset_version(), NEWEST_LOADED))
     if type(opset) is not int or not own <= opset <= top:
@@ -72,7 +72,7 @@ def with_opset(loaded: Loaded, opset: int) -> Loaded:
 
 
 def _limits(node: Node, users: dict[Value, set[str]], opset: int) -> Iterator[tuple[int, str]]:
-    """Each opset that breaks `node` though the converter does not object, and why."""
+    """Yields each opset that would break `node` without an error from the converter, and why."""
     op, data = node.op, node.input(0) or Value("")
     if op in WITHOUT_KERNEL_FROM:
         yield WITHOUT_KERNEL_FROM[op], "onnxruntime has no kernel for it from there on"
@@ -103,7 +103,7 @@ def _limits(node: Node, users: dict[Value, set[str]], opset: int) -> Iterator[tu
 
 
 def _converted(node: Node, opset: int, namer: Namer) -> list[onnx.NodeProto]:
-    """The nodes that stand for `node` at `opset`. Its own proto is edited, and is among them."""
+    """Returns the nodes that replace `node` at `opset`. One of them is its own proto, edited."""
     own = node.proto
     assert own is not None
     if node.bodies or "." in node.op or node.op.startswith("Constant") or node.opset >= opset:
@@ -135,7 +135,7 @@ def _converted(node: Node, opset: int, namer: Namer) -> list[onnx.NodeProto]:
 
 
 def _alone(node: Node) -> onnx.ModelProto:
-    """A model of that one node. It has no names or sizes of its own, so equal layers share it."""
+    """Wraps `node` in a model without its names or sizes, so that equal layers share a result."""
     inputs = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
     outputs = [f"out{index}" if value else "" for index, value in enumerate(node.outputs)]
     while inputs and not inputs[-1]:  # the converter would take these for given

@@ -3,7 +3,7 @@
 It is a JSON object. For each changed input or output it gives the perm that leads from the
 tensor of the first, unchanged model to the tensor of this one.
 
-`FLAGS_KEY` lists the flags that made the model, as they would mean something else if given again.
+A second entry, `FLAGS_KEY`, lists the flags that made the model, so that none is applied twice.
 Each line has the format's version, a checksum of the inputs as the run left them, and a flag.
 """
 
@@ -60,7 +60,7 @@ def _line(model: Model, flag: str, setting: object) -> str:
 
 
 def perms_between(old: onnx.ModelProto, new: onnx.ModelProto) -> dict[str, Perm]:
-    """For each tensor that the two lay out differently, the perm from `old` to `new`."""
+    """Returns the perm from `old` to `new` for each input or output whose layout differs."""
     undone = {name: inverse(perm) for name, perm in recorded(old).items()}
     return _chained(undone, recorded(new))
 

@@ -1,7 +1,7 @@
-"""Shapes that onnx has wrong: those that an output declares, and those that it infers itself.
+"""Guards models in which a declared shape, or one that onnx infers, is wrong.
 
-``onnx.checker`` and onnxruntime accept such a model only for as long as the mistake stays hidden.
-The interface may not change, so neither may the shape arithmetic that hides a wrong declaration.
+``onnx.checker`` and onnxruntime accept such a model only while shape arithmetic hides the mistake
+from them. The declarations may not change, so that arithmetic must not be folded.
 """
 
 import onnx
@@ -18,7 +18,7 @@ from layoutopt.serde.exporter import contradicts, draft_unchanged
 
 
 def seal_for_stale_outputs(model: Model) -> str | None:
-    """Says which output is declared wrongly, if any. Then all shape arithmetic is left alone."""
+    """If an output is declared with a wrong shape, seals all shape arithmetic and says why."""
     graph = model.graph
     stale = [v.name for info, v in zip(graph.output_types, graph.outputs) if contradicts(info, v)]
     for node in model.nodes() if stale else ():
@@ -38,7 +38,7 @@ def inference_doubt(model: Model) -> str | None:
 
 
 def new_complaint(draft: Draft, original: Loaded) -> str | None:
-    """Why onnx's strict shape inference rejects `draft`, if it does and yet accepts `original`."""
+    """Returns the error of onnx's strict shape inference on `draft`, if `original` has none."""
 
     def complaint(each: Draft) -> str | None:
         model, detached = each.outline()

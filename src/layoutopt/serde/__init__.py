@@ -1,1 +1,1 @@
-"""Between ONNX protos and the IR: one importer and one exporter."""
+"""Converts ONNX protos to the IR, and back."""

@@ -1,4 +1,4 @@
-"""The layer graph back to ONNX, with everything that the pass did not touch as it was."""
+"""Converts the IR back to ONNX, and keeps all that the pass did not touch as it was."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -21,7 +21,7 @@ _REBUILT = ("node", "initializer", "sparse_initializer", "input", "output", "val
 
 
 def draft_unchanged(loaded: Loaded) -> Draft:
-    """The model exactly as it came in."""
+    """Returns a draft of the model exactly as it was read."""
     proto = loaded.proto
     shell = _copy(proto, without=("graph",))
     shell.graph.CopyFrom(_copy(proto.graph, without=("node", "initializer")))
@@ -29,7 +29,7 @@ def draft_unchanged(loaded: Loaded) -> Draft:
 
 
 def export_model(model: Model) -> Draft:
-    """The model as it now stands. Shapes must have been inferred, to keep `value_info` true."""
+    """Returns a draft of the model. Shapes must have been inferred, to keep `value_info` true."""
     exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
     shell = _copy(model.proto, without=("graph", "functions"))
     initializers = exporter.declare(model.graph, shell.graph)
@@ -49,7 +49,7 @@ def export_model(model: Model) -> Draft:
 
 
 def export_node(node: Node) -> onnx.NodeProto:
-    """One node as it now stands. The result may be the input's own proto, so do not edit it."""
+    """Converts one node. The result may be the input's own proto, so do not edit it."""
     return _Exporter(lists_initializers=False).node(node)
 
 
@@ -64,10 +64,10 @@ class _Exporter:
     def __init__(self, lists_initializers: bool) -> None:
         self.lists_initializers = lists_initializers
         self.made = onnx.GraphProto().node
-        """A message of its own would take a kilobyte for each node."""
+        """New nodes live in this one message. A message for each would take a kilobyte more."""
 
     def declare(self, graph: Graph, out: onnx.GraphProto) -> _Initializers:
-        """Fills in all but the nodes and dense initializers, and returns the latter."""
+        """Fills in `out` except for its nodes and dense initializers, and returns the latter."""
         assert isinstance(graph.proto, onnx.GraphProto)
         out.CopyFrom(_copy(graph.proto, without=_REBUILT))
         out.input.extend(map(_named, graph.input_types, graph.inputs))
@@ -134,12 +134,12 @@ class _Exporter:
             out.initializer.extend(t.build() if isinstance(t, PendingTensor) else t for t in stored)
             out.node.extend(map(_Exporter(self.lists_initializers).node, body.nodes))
         made: onnx.NodeProto = self.made.add()
-        made.CopyFrom(proto)  # which leaves the memory of the old bodies behind
+        made.CopyFrom(proto)  # the copy does not keep the memory of the replaced bodies
         return made
 
 
 def _copy(message: _Message, without: Collection[str]) -> _Message:
-    """A copy of a protobuf message, less some fields, which are not even read."""
+    """Copies a protobuf message, except for the fields that are named in `without`."""
     out = type(message)()
     for field, content in message.ListFields():
         if field.name in without:
@@ -180,7 +180,7 @@ def _set_attribute(proto: onnx.NodeProto, name: str, setting: Any) -> None:
 
 
 def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
-    """IR 3 wants every initializer among the inputs. Those that were listed keep their place."""
+    """Lists each initializer as an input, as IR version 3 requires. Old ones keep their place."""
     assert isinstance(graph.proto, onnx.GraphProto)
     listed = {info.name: info for info in graph.proto.input}
     place = {name: index for index, name in enumerate(listed)}
@@ -195,7 +195,7 @@ def _list_initializers(graph: Graph, out: onnx.GraphProto) -> None:
 
 
 def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
-    """The old entries that are still true, and new ones for the tensors that replace others."""
+    """Keeps the old entries that are still true, and adds some for tensors that replace others."""
     inputs = (node.input(index) for node in graph.nodes for index in OPS[node.op].declares(node))
     needed = {value.name for value in inputs if value and value.producer}
     if not graph.proto.value_info and not needed:
@@ -219,7 +219,7 @@ def _value_info(graph: Graph) -> list[onnx.ValueInfoProto]:
 
 
 def _call_results(model: Model, out: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """onnx infers no type through a custom op in a function, and its checker then wants one."""
+    """Declares the results of calls, whose types onnx cannot infer if a function has custom ops."""
     inside = (node for function in model.functions.values() for node in function.nodes)
     if not any("." in node.op and not node.callee for node in inside):
         return []
@@ -236,10 +236,10 @@ def _call_results(model: Model, out: onnx.GraphProto) -> list[onnx.ValueInfoProt
 def contradicts(
     info: onnx.ValueInfoProto, value: Value, named: Collection[str | None] | None = None
 ) -> bool:
-    """Whether a declaration is stale.
+    """Tells whether the declaration `info` disagrees with what was inferred for `value`.
 
-    `named` holds the names of the inputs' dims. Any other name in `info` claims nothing. Without
-    `named`, nor does a size of 0 or less, which exporters write for an output's unknown dims.
+    `named` holds the names of the inputs' dims, and any other name in `info` is ignored. Without
+    `named`, sizes of 0 or less are ignored too, since exporters write them for unknown dims.
     """
     declared = info.type.tensor_type
     if value.dtype and declared.elem_type not in (0, value.dtype):

@@ -1,4 +1,4 @@
-"""ONNX to the layer graph. Weights are referenced, never read or copied."""
+"""Converts ONNX protos to the IR. Weights are referenced, and never read or copied."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _PLAIN_CONSTANTS = {
 
 
 def import_model(loaded: Loaded) -> Model:
-    """The layer graph of a model. Raises ModelError if its graph is malformed or past a limit."""
+    """Builds the IR of a model. Raises ModelError if its graph is malformed or past a limit."""
     return _Importer(loaded).run()
 
 
@@ -47,7 +47,7 @@ def standard_opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> list[int]:
 
 
 def standard_opset(owner: onnx.ModelProto | onnx.FunctionProto) -> int:
-    """The highest of them, as the standard says; 0 if there is none."""
+    """Returns the highest imported version of the standard domain, or 0 if there is none."""
     return max(standard_opsets(owner), default=0)
 
 
@@ -242,7 +242,7 @@ def _check_transpose(node: Node) -> None:
 
 
 def _running_order(graph: Graph) -> list[Node]:
-    """The nodes sorted so that producers come first, and otherwise as they were listed."""
+    """Sorts the nodes so that producers come first, and otherwise keeps their order."""
     layers = graph.layers()
     position = {node: index for index, node in enumerate(graph.nodes)}
     try:

@@ -12,7 +12,7 @@ from layoutopt.serde.exporter import draft_unchanged
 
 
 class ModelOutput:
-    """`source` is the argument that `draft` was made from."""
+    """The base of the results that hold a model. `source` is the model that the caller passed."""
 
     def __init__(self, draft: Draft, source: object) -> None:
         self._draft = draft

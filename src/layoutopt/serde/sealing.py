@@ -1,4 +1,4 @@
-"""Marks the parts of an imported model whose meaning depends on something that is not seen here."""
+"""Marks the nodes and graphs that must stay as they are, because of how others use them."""
 
 import onnx
 from onnx import AttributeProto

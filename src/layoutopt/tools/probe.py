@@ -91,14 +91,14 @@ class _Prober:
         self.constants: dict[str, str] = {}
 
     def probe(self, tensor: Value) -> Probe:
-        """The tensor is summed in float32, unless that would round its elements."""
+        """Names a probe, which sums in float32 unless that would round the tensor's elements."""
         dtype = TensorProto.DOUBLE if tensor.dtype in _WIDER_THAN_FLOAT else TensorProto.FLOAT
         prefix = self.prefixes.fresh("probe_" + re.sub(r"\W", "_", tensor.name, flags=re.ASCII))
         summary = self.namer.fresh(f"{tensor.name}_summary")
         return Probe(tensor.name, summary, prefix, dtype, tensor.dtype != dtype)
 
     def nodes(self, probes: list[Probe]) -> Payload:
-        """A probe has thirty nodes, so they are not kept, but made again when they are written."""
+        """Returns the probes' nodes. There are thirty for each, so they are made when written."""
         size = sum(len(each.serialized(self._constant)) for each in probes)
         known = self.constants.__getitem__  # not `self`, which would keep the graph in memory
         return Payload(size, lambda: (each.serialized(known) for each in probes), "node")

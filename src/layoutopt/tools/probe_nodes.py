@@ -11,7 +11,7 @@ from layoutopt.files.weights import Array
 from layoutopt.ir.names import Namer
 
 NAME = re.compile(r"(?P<prefix>probe_.*)_[A-Za-z]+(_[0-9]+)?")
-"""What the nodes of a probe and their outputs are called."""
+"""Matches the names of a probe's nodes and of their outputs."""
 
 _SAFE_SIZE = 2.0**44  # float32 can sum 2**36 squares of differences between numbers up to this
 CONSTANTS: dict[str, Array] = {
@@ -34,13 +34,13 @@ class Probe(NamedTuple):
     needs_cast: bool
 
     def serialized(self, constant: Callable[[str], str]) -> bytes:
-        """The nodes, as fields of a graph. `constant` names the tensor of one of `CONSTANTS`."""
+        """Serializes the nodes as a graph. `constant` gives the tensor for a key of `CONSTANTS`."""
         data: bytes = _Builder(self, constant).summarize().SerializeToString()
         return data
 
 
 class _Builder:
-    """Every figure has the shape [1]."""
+    """Writes the nodes of one probe. Each figure is a tensor of the shape [1] until the Concat."""
 
     def __init__(self, probe: Probe, constant: Callable[[str], str]) -> None:
         self.probe, self.constant = probe, constant
@@ -60,7 +60,7 @@ class _Builder:
         return self.graph
 
     def _moments(self, flat: str, dtype: int) -> tuple[str, str]:
-        """The std of fewer than two numbers comes out as NaN: 0 / 0, or the root of -1."""
+        """Adds the nodes for the mean and std. The std of fewer than two numbers is NaN."""
         add = self._add
         mean = add("ReduceMean", flat)
         deviations = add("Sub", flat, mean)
@@ -70,7 +70,7 @@ class _Builder:
         return mean, add("Div", add("Sqrt", squares), add("Sqrt", freedom))
 
     def _careful_moments(self, flat: str, low: str, high: str) -> tuple[str, str]:
-        """Many runtimes have no float64, so float32 is made to do.
+        """Works like `_moments`, but stays accurate in float32, since many runtimes lack float64.
 
         Huge values, as in an attention mask, are scaled down so that no sum overflows; otherwise
         the scale is exactly 1. Then a first estimate of the mean is taken off, since a long sum

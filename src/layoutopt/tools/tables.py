@@ -1,4 +1,4 @@
-"""Results as text to read, as CSV, and as a data frame."""
+"""Presents results as tables of text, as CSV, and as data frames."""
 
 import csv
 import io

@@ -13,11 +13,11 @@ _NOT_REAL = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 def choose_tensors(
     graph: Graph, selection: Selection, weights: bool = False
 ) -> tuple[list[Value], list[str]]:
-    """The selected activations or weights of an inferred main graph in order, and warnings.
+    """Returns the selected activations or weights of an inferred main graph, and warnings.
 
-    A tensor goes by its own name, and by that of the layer that makes or applies it. A pattern
-    that matches none of that kind reaches the other tensors, so naming one is always enough.
-    Raises OptionError if nothing is chosen.
+    A pattern may match a tensor's name, or that of the layer that makes or applies it. An include
+    pattern that matches no tensor of the wanted kind is tried on all the others, so that naming a
+    tensor always selects it. Raises OptionError if nothing is chosen.
     """
     everything = {
         value: [value.name, *([value.producer.label] if value.producer else [])]

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Nearly all that the pass allocates stays alive, so the collector would only walk it again
-    and again, which on a large graph takes as long as the pass itself."""
+    """Pauses the collector, which would only walk the graph again and again.
+
+    Nearly all that the pass allocates stays alive. On a large graph, those walks take as long as
+    the pass itself.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -21,13 +21,13 @@ def matches(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Selection:
-    """Everything that `include` matches (all, if it is empty), less what `exclude` matches."""
+    """Selects what `include` matches (everything, if it is empty) and `exclude` does not."""
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 
     def selects(self, *names: str) -> bool:
-        """Whether the thing that goes by any of `names` is selected."""
+        """Tells whether a node or tensor that has these `names` is selected."""
 
         def hit(patterns: tuple[str, ...]) -> bool:
             return any(matches(pattern, name) for pattern in patterns for name in names)

@@ -8,7 +8,7 @@ FORMAT_VERSION = 1
 
 
 def versioned(fields: dict[str, Any]) -> dict[str, Any]:
-    """`fields` as the lists and dicts that JSON holds, after the format version.
+    """Converts `fields` to the lists and dicts of JSON, and puts the format version first.
 
     >>> versioned({"shape": (2, 3), "mean": float("nan")})
     {'format_version': 1, 'shape': [2, 3], 'mean': None}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
-    r"""`text` with control characters spelled out, so that a name cannot steer a terminal.
+    r"""Escapes the control characters in `text`, so that a name cannot steer a terminal.
 
     >>> printable("a\x1b[2Jb")
     'a\\x1b[2Jb'
@@ -37,7 +37,7 @@ def shape_text(shape: Iterable[int | str | None]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:
-    """The rows as lines with their cells padded into columns.
+    """Returns a line for each row, with the cells padded into columns.
 
     >>> aligned([("op", "count"), ("Conv", "7")], [False, True])
     ['op    count', 'Conv      7']
@@ -51,7 +51,7 @@ def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:
 
 
 def some_of(names: Iterable[str], most: int = 3) -> str:
-    """The first few names, and how many more there are.
+    """Lists the first few names, and says how many more there are.
 
     >>> some_of("abcde")
     "'a', 'b', 'c' and 2 more"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.inputs import InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
-from layoutopt.tools.check.compare import overall, worst
-from layoutopt.tools.check.judging import judge
+from layoutopt.tools.check.compare import compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
 from layoutopt.tools.check.result import CheckResult, Comparison
 from layoutopt.tools.check.shaking import Shaken
@@ -20,10 +20,12 @@ from layoutopt.tools.runtime.feeds import required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
 from layoutopt.tools.runtime.remote import Mode
 from layoutopt.tools.runtime.runner import ONNXRUNTIME, runtime_name
-from layoutopt.tools.runtime.subject import Subject
+from layoutopt.tools.runtime.subject import Subject, Tensors
 from layoutopt.util.text import some_of
 
 _OPTIMIZED = "with onnxruntime's optimizer on, as in a default session"
+_BATCHES = (0, 8, 8, 16, 16)
+"""How many more runs are measured each time that an output still differs."""
 
 
 def check(
@@ -123,7 +125,7 @@ def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
 def _as_written(
     first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance
 ) -> list[list[Comparison]]:
-    """The comparison of each output, for each trial up to the first that differs."""
+    """Compares the outputs with the runtime's optimizer off, until a trial differs."""
     runner, shaken = second.start(), Shaken(first)
     judged: list[list[Comparison]] = []
     for trial in trials:
@@ -134,7 +136,7 @@ def _as_written(
                 raise RunError(f"{trial.disagreement}: {error}") from error
             raise
         runs = shaken.runs(trial.feeds) if tolerance.atol is None else iter(())
-        judged.append(judge(trial, actual, tolerance, runs))
+        judged.append(_judge(trial, actual, tolerance, runs))
         if overall(judged[-1]) == "differs":
             break
     return judged
@@ -143,7 +145,7 @@ def _as_written(
 def _optimized(
     first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance, mode: Mode
 ) -> dict[str, Comparison]:
-    """The outputs that a default session gets wrong. Raises RunError if it fails on `first`."""
+    """Finds the outputs that differ with the optimizer on. Raises RunError if `first` fails."""
     runner, other, shaken = first.start(mode=mode), None, Shaken(first)
     for trial in trials:
         if trial.unequal_dims:
@@ -152,9 +154,40 @@ def _optimized(
         try:
             other = other or second.start(mode=mode)
             actual = second.run(other, trial.feeds)
-            found = judge(trial, actual, tolerance, shaken.runs(trial.feeds), [own])
+            found = _judge(trial, actual, tolerance, shaken.runs(trial.feeds), [own])
         except RunError as error:
             found = [Comparison(name, "differs", reason=str(error)) for name in own]
         if wrong := [one for one in found if one.status == "differs"]:
             return {one.name: replace(one, reason=f"{_OPTIMIZED}, {one.reason}") for one in wrong}
     return {}
+
+
+def _judge(
+    trial: Trial,
+    actual: Tensors,
+    tolerance: Tolerance,
+    runs: Iterator[Tensors],
+    known: Sequence[Tensors] = (),
+) -> list[Comparison]:
+    """Compares each output, and measures the first model's rounding only as far as needed.
+
+    `runs` and `known` hold results of the first model from runs that rounded differently.
+    """
+    lost = "the second model has no output of that name"
+    found = {name: Comparison(name, "differs", reason=lost) for name in trial.expected}
+    pending = [name for name in trial.expected if name in actual]
+    samples: list[Tensors] = []
+    for batch in _BATCHES:
+        samples += islice(runs, batch)
+        if batch and not samples:
+            break
+        for name in pending:
+            expected, contrast = trial.expected[name], trial.contrast.get(name)
+            own = [run[name] for run in (*known, *samples)]
+            found[name] = compare(name, expected, actual[name], contrast, tolerance, own)
+        pending = [name for name in pending if found[name].status == "differs"]
+        # Only a near miss is worth the longer batches: it may be a step that is seldom crossed.
+        near = any((found[name].max_abs_error or 0) < (found[name].atol or 0) for name in pending)
+        if not pending or (len(samples) > 8 and not near):
+            break
+    return [*found.values()]

@@ -11,7 +11,7 @@ from layoutopt.tools.check.tolerance import Tolerance, allowance, drifts
 from layoutopt.tools.runtime.subject import type_text
 
 _MARGIN = 4
-"""A tensor must change by this many tolerances with its inputs, or a fault could hide in it."""
+"""A tensor must change with its inputs by this many tolerances, or an error could hide in it."""
 
 _CHAOS = 8
 """On average, the inputs must move a tensor this many times as far as rounding does."""
@@ -30,9 +30,10 @@ def compare(
     tolerance: Tolerance,
     samples: Sequence[Array] = (),
 ) -> Comparison:
-    """`contrast` is what `expected` was for other inputs, if that is known.
+    """Compares `actual` with `expected`, which is the first model's result.
 
-    `samples` are what it was for the same inputs, in runs that rounded otherwise.
+    `contrast` is the first model's result for other inputs, if that is known. `samples` are its
+    results for the same inputs, from runs that rounded differently.
     """
     alike = [sample for sample in samples if not _mismatch(expected, sample)]
     if mismatch := _mismatch(expected, actual):
@@ -65,12 +66,16 @@ def compare(
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
-    """Of the comparisons of one tensor, the one to report. One conclusive run is enough."""
+    """Picks which of a tensor's comparisons to report. One conclusive run is enough."""
     return max(comparisons, key=lambda one: (_PRECEDENCE[one.status], one.max_abs_error or 0))
 
 
 def overall(comparisons: Sequence[Comparison]) -> Status:
-    """Any tensor that differs decides; failing that, any that is off, or else could have been."""
+    """Gives the status of a whole run from the comparisons of its outputs.
+
+    The run differs if any output does. Otherwise it is equal if some output is, unless another is
+    too sensitive to rounding to be judged.
+    """
     statuses: list[Status] = ["inconclusive", *(one.status for one in comparisons)]
     if "differs" not in statuses and any(one.reason == _CHAOTIC for one in comparisons):
         return "inconclusive"
@@ -78,7 +83,7 @@ def overall(comparisons: Sequence[Comparison]) -> Status:
 
 
 def _mismatch(expected: Array, actual: Array) -> str | None:
-    """Why the two cannot be compared element by element."""
+    """Says why the two cannot be compared element by element, or returns None if they can."""
     if (wanted := type_text(expected)) != (found := type_text(actual)):
         return f"it is {found:.200}, not {wanted:.200}"
     want, got = _numbers(expected), _numbers(actual)
@@ -96,7 +101,7 @@ def _numbers(array: Array) -> Array:
 
 
 def _errors(expected: Array, actual: Array) -> Array:
-    """Positive where `actual` lies further from zero."""
+    """Returns signed errors, which are positive where `actual` lies further from zero."""
     want = _numbers(expected)
     errors = np.nan_to_num((_numbers(actual) - want) * np.copysign(1, want))
     if expected.dtype.kind in "iu":  # a float64 cannot tell large integers apart
@@ -105,17 +110,17 @@ def _errors(expected: Array, actual: Array) -> Array:
 
 
 def _change(values: Array, contrast: Array | None) -> Array:
-    """How far each element moves with the inputs. Failing a contrast, how far from the median."""
+    """Measures each element's distance from `contrast`, or without one from the median."""
     finite = np.isfinite(values)
     if contrast is not None and contrast.size == values.size:
         other = _numbers(contrast).reshape(values.shape)
-    else:  # a lone value that changes its shape, or has no contrast, can only be held against zero
+    else:  # a single value has no useful median, so it is measured from zero
         other = np.median(values[finite]) if np.count_nonzero(finite) > 1 else np.zeros(())
     return np.nan_to_num(np.where(finite & np.isfinite(other), np.abs(values - other), 0))
 
 
 def _why_inconclusive(change: Array, least: Array, deviations: list[Array]) -> str | None:
-    """Why a wrong model might have passed too."""
+    """Says why a wrong model might have passed too, or returns None if it would have failed."""
     if any(_CHAOS * np.abs(each).mean() > change.mean() for each in deviations):
         return _CHAOTIC
     if np.any(change > _MARGIN * least):

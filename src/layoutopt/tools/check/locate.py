@@ -29,9 +29,9 @@ _SHAKEN_RUNS = 8
 
 @dataclass(frozen=True)
 class _Pair:
-    """`value`, which `node` writes, should hold the first model's `original`.
+    """A tensor `value` of the second model, which `node` writes, and its `original` in the first.
 
-    That is transposed by `perm`: empty for no change, and None for an unknown order.
+    `perm` leads from `original` to `value`. It is empty for no change, and None if it is unknown.
     """
 
     node: Node
@@ -71,7 +71,7 @@ def first_difference(
 
 
 def _pairs(first: Subject, second: Subject, outputs: Collection[str]) -> list[_Pair]:
-    """In the running order of the second model."""
+    """Pairs the tensors that lead to `outputs`, in the running order of the second model."""
     names = [value.name for node in first.graph.nodes for value in node.outputs if value]
     known = {*names, *(value.name for value in first.graph.inputs)}
     relatives = {origin(name)[0]: name for name in names} | {name: name for name in known}
@@ -91,7 +91,7 @@ def _pairs(first: Subject, second: Subject, outputs: Collection[str]) -> list[_P
 
 
 def _between(old: str, new: str) -> Perm | None:
-    """The perm from one tensor to another that derives from the same, or is that one itself."""
+    """Derives the perm from `old` to `new` from their names, which have the same origin."""
     base, there = origin(old)
     back = there and inverse(there)
     return back if new == base else compose_perms(back, origin(new)[1])
@@ -105,7 +105,7 @@ def _leading_to(graph: Graph, outputs: Collection[str]) -> list[Node]:
 
 
 def _batches(pairs: list[_Pair]) -> list[list[_Pair]]:
-    """Runs of pairs that fit in memory together."""
+    """Splits the pairs into batches whose tensors fit in memory together."""
     batches: list[list[_Pair]] = []
     size = _BATCH_BYTES
     for pair in pairs:
@@ -118,7 +118,7 @@ def _batches(pairs: list[_Pair]) -> list[list[_Pair]]:
 
 
 def _aligned(pair: _Pair, expected: Tensors, actual: Tensors) -> tuple[Array, Array]:
-    """The two tensors with their elements in one order, which is sorted if none is known."""
+    """Puts the elements of both tensors in one order. If no perm is known, it sorts them."""
     want, got = expected[pair.original], actual[pair.value.name]
     if pair.perm == ():
         return want, got

@@ -20,12 +20,12 @@ class Comparison:
     name: str
     status: Status
     max_abs_error: float | None = None
-    """None, like the three below, if the two could not be compared element by element."""
+    """This and the next three are None if the tensors could not be compared element by element."""
     max_rel_error: float | None = None
     atol: float | None = None
     rtol: float | None = None
     reason: str | None = None
-    """Why it differs, or why it could not have."""
+    """Why the tensor differs, or why the comparison proves nothing."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Measures how far rounding alone moves a model's results, by running a copy that rounds otherwise.
+"""Measures how far rounding alone moves a model's results, by running a copy with added noise.
 
 Changing the inputs would not do: they may be integers, and a quantizer swallows a small change.
 So the copy moves every float tensor that depends on the inputs, by about a rounding error.
@@ -38,7 +38,7 @@ _PITCH = "layoutopt_pitch"
 
 
 class Shaken:
-    """The shaken copy of `original`. It is made when the first run is asked for."""
+    """A copy of `original` with noise in its float tensors, made when it is first run."""
 
     def __init__(self, original: Subject, expose: Iterable[str] = ()) -> None:
         self.original, self.expose = original, expose
@@ -48,7 +48,7 @@ class Shaken:
         return Runner(_shaken(self.original.loaded), self.expose)
 
     def runs(self, feeds: Feeds) -> Iterator[Tensors]:
-        """Results for `feeds`, each rounded in another way, for as long as the copy runs."""
+        """Yields results for `feeds`, each with different noise, until the copy fails to run."""
         rng = np.random.default_rng(0)
         with suppress(RunError):  # without a measure, only the least tolerance is allowed
             while True:
@@ -87,7 +87,7 @@ def _shaken(loaded: Loaded) -> Loaded:
 
 
 def _shake(value: Value, name: str) -> list[onnx.NodeProto]:
-    """``x + x * share * sin(pitch * (x - floor(x)))``, which keeps masks and indices exact."""
+    """Adds ``x * share * sin(pitch * (x - floor(x)))`` to x, so whole numbers stay exact."""
     text = f"""shake () => () {{
         _x = Cast <to = 1> (source)  _finite = Clip(_x)  _whole = Floor(_finite)
         _part = Sub(_finite, _whole)  _angle = Mul(_part, {_PITCH})  _noise = Sin(_angle)

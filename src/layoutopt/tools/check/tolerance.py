@@ -1,7 +1,7 @@
 """How far two tensors may lie apart: ``|actual - expected| <= atol + rtol * |expected|``.
 
-The least tolerance follows from a tensor's type. Anything more must be shown by deviations: the
-errors of other runs of the original, in which it only rounded otherwise.
+The least tolerance follows from a tensor's type. It is widened only by measured deviations, which
+are the errors of runs of the first model that differ in nothing but their rounding.
 """
 
 import math
@@ -21,7 +21,7 @@ _MARGIN = 2
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The caller's bounds. Where they are None, the tensor decides."""
+    """The caller's bounds. A bound that is None is derived from the tensor."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -32,15 +32,15 @@ class Tolerance:
                 raise OptionError(f"{name} must be a finite number that is not negative: {bound!r}")
 
     def least(self, dtype: np.dtype[Any], sizes: Array, change: Array) -> tuple[Any, float]:
-        """The atol, perhaps for each element, and the rtol that need no measuring.
+        """Returns the atol, perhaps one for each element, and the rtol before any measuring.
 
         `sizes` holds the magnitude of each element, and `change` how far it moves with the inputs.
         """
         atol, rtol = 0.0, 0.0
         if dtype.kind not in "biuOSU":
             rtol = 1e-4 if dtype.itemsize > 2 else 5e-3
-            # An element near zero carries the rounding errors of its neighbours. The quietest of
-            # them count, so that neither masked logits nor boxes set the tolerance for scores.
+            # An element near zero carries the rounding errors of its neighbours. The slice with the
+            # smallest values counts, so that masked logits or boxes do not loosen it for scores.
             moving = sizes[(sizes > 0) & (change > 0)]
             usual = np.quantile(moving, 0.25) if moving.size else 0.0
             for axes in _slices(sizes.ndim):
@@ -51,7 +51,7 @@ class Tolerance:
 
 
 def allowance(deviations: Iterable[Array], least: Array) -> Array:
-    """What the deviations add to `least`: for each element, twice its own largest one.
+    """Returns what to add to `least`: for each element, twice its largest deviation.
 
     A jump that only one run shows, such as a rare rounding step, could have struck anywhere, so
     every element is allowed twice that.
@@ -67,8 +67,8 @@ def allowance(deviations: Iterable[Array], least: Array) -> Array:
 def drifts(errors: Array, deviations: Sequence[Array], least: Array) -> bool:
     """Whether the mean error of a slice, such as a channel, or of the whole exceeds its allowance.
 
-    A mean shows what hides among the jumps of single elements. With signs, noise cancels in it,
-    and a wrong gain does not.
+    A mean reveals a steady error that is smaller than the jumps of single elements. In the mean of
+    signed errors, noise cancels out but a wrong gain does not.
     """
     for axes, measure in product(_slices(errors.ndim), (np.abs, np.positive)):
         found, *usual = (measure(each).mean(axes) for each in (errors, *deviations))

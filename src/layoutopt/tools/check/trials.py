@@ -48,7 +48,7 @@ class Trial:
 
     @property
     def disagreement(self) -> str:
-        """What to say if only this trial fails, whose inputs disagree in some dims."""
+        """The message for the case that only this trial, with its unequal dims, fails."""
         return (
             f"the first model takes inputs that disagree in the dims named "
             f"{some_of(self.unequal_dims)} ({inputs_text(self.shapes)}), and the second does not; "
@@ -57,7 +57,7 @@ class Trial:
 
 
 def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
-    """The trial on a caller's own inputs."""
+    """Makes a trial of the caller's own inputs."""
     runner = first.start()
     expected = first.run(runner, feeds)
     contrast: Tensors = {}
@@ -112,7 +112,7 @@ class RandomTrials:
         return trials + self._overriding(trials[0], second)
 
     def _overriding(self, trial: Trial, second: Subject) -> list[Trial]:
-        """Trials that also feed the inputs which have a default: the floats, then the others."""
+        """Makes trials that override the inputs with a default: first floats, then the others."""
         graph, shared = self.first.graph, {value.name for value in second.graph.inputs}
         defaults = {
             value.name: weight.read()
@@ -135,7 +135,7 @@ class RandomTrials:
 
     def _pair(self, shapes: Shapes, integers: range) -> list[Trial]:
         """Makes two trials that contrast, from the first span of values that moves the outputs."""
-        # Outputs that move, if too little for the tolerance, are for the check to report.
+        # Any change will do here. The check itself reports one that is too small.
         unbounded = Tolerance(atol=0)
         pairs = []
         for span in _SPANS:
@@ -152,7 +152,7 @@ class RandomTrials:
 def _narrowed(
     inputs: list[onnx.ValueInfoProto], others: Mapping[str, onnx.ValueInfoProto]
 ) -> list[onnx.ValueInfoProto]:
-    """`inputs`, with the dynamic dims that the second model pins pinned too."""
+    """Pins those dynamic dims of `inputs` that the second model's `others` declare as fixed."""
     narrowed = []
     for info in inputs:
         own, other = declared_shape(info), declared_shape(others.get(info.name, info))
@@ -169,7 +169,7 @@ def _narrowed(
 
 
 def _nudged(default: Array, rng: np.random.Generator) -> Array:
-    """Other contents, of the same sign and about the same size."""
+    """Changes each element a little, and keeps its sign."""
     if default.dtype.kind != "f":
         return np.asarray(default ^ default.dtype.type(1))
     factors = rng.uniform(1.05, 1.25, default.shape)
@@ -177,7 +177,7 @@ def _nudged(default: Array, rng: np.random.Generator) -> Array:
 
 
 def _disturbed(feeds: Feeds, seed: int) -> Feeds:
-    """Other inputs of the same kind: floats drawn from the same range, and the rest shuffled."""
+    """Makes similar inputs: floats are drawn from the same range, and others are shuffled."""
     rng = np.random.default_rng(seed)
     disturbed = {}
     for name, array in feeds.items():

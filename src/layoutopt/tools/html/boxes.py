@@ -16,7 +16,7 @@ from layoutopt.tools.html.colours import layouts_of
 @dataclass(eq=False)
 class Box:
     key: Hashable
-    """Is the same for one layer in both models."""
+    """The key is the same for one layer in both models."""
     op: str
     """An op type, or ``"input"`` or ``"output"``."""
     name: str
@@ -48,12 +48,12 @@ def boxes_of(graph: Graph, survey: Survey) -> list[Box]:
 
 
 def is_fixed(value: Value) -> bool:
-    """Whether it is a weight, or is worked out from weights and shapes alone."""
+    """Tells whether `value` is a weight, or is computed from weights and shapes alone."""
     return is_known(value) or (value.data is None and is_constant(value))
 
 
 def _parts(graph: Graph, survey: Survey) -> Iterator[tuple[Box | None, list[Value], list[Value]]]:
-    """Each input, node and output: its box if it has one, and the tensors it reads and writes."""
+    """Yields each input, node and output as its box or None, its operands and its results."""
     captured = (inner for outer, inner in graph.captures if not is_fixed(outer))
     for value in (*graph.inputs, *captured):
         if value not in graph.initializers:
@@ -70,5 +70,5 @@ def _parts(graph: Graph, survey: Survey) -> Iterator[tuple[Box | None, list[Valu
 
 
 def node_key(node: Node, survey: Survey) -> Hashable:
-    """What a node is known by in both models: its name, or else its op and where it writes."""
+    """Identifies a node in both models: by its name, or else by its op and its outputs."""
     return node.name or (node.op, *(survey.places[value] for value in node.outputs if value))

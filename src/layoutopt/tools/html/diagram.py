@@ -36,7 +36,7 @@ class Diagram:
     """`rows` holds a title for each scope, and then its pairs of boxes."""
 
     def __init__(self, inquiry: Inquiry) -> None:
-        """The shapes of both of the inquiry's models must have been inferred."""
+        """Pairs the boxes of both models, whose shapes must have been inferred."""
         given, optimized = inquiry.given, inquiry.optimized
         old, new = inquiry.places.survey(given), inquiry.survey
         self.remaining = inquiry.remaining
@@ -137,7 +137,7 @@ class Diagram:
         return _marked("removed", self.sizes[node], facts, rows)
 
     def _layer(self, box: Box, forward: bool) -> Box | None:
-        """The nearest box on one side that does more than rearrange."""
+        """Finds the nearest box before or after `box` that is not a Reshape or another view."""
         for _ in range(_MAX_VIEWS):
             near = self.readers[box] if forward else box.sources
             if not near:
@@ -172,7 +172,7 @@ def _differ(before: Box, after: Box) -> bool:
 
 
 def _scopes(model: Model, survey: Survey) -> Iterator[tuple[Hashable, Graph]]:
-    """Each scope, after the one that holds it, with what it is known by in both models."""
+    """Yields each scope after its parent, with a key that identifies it in both models."""
     pending: list[tuple[Hashable, Graph]] = [*reversed(model.functions.items()), ((), model.graph)]
     while pending:
         key, graph = pending.pop()

@@ -24,7 +24,7 @@ from layoutopt.util.text import printable
 
 
 def render_html(original: Loaded, result: Result, keywords: Keywords) -> str:
-    """One self-contained page on `result`, which is what `keywords` made of `original`."""
+    """Makes a self-contained page about `result`, which `keywords` made from `original`."""
     inquiry = Inquiry(original, result, keywords)
     pin_input_shapes(inquiry.given, keywords.get("input_shape"), keywords.get("dim"))
     infer_shapes(inquiry.given, inquiry.options)
@@ -69,7 +69,7 @@ def _figures(report: Report) -> Iterator[str]:
 
 
 def _op_counts(given: Model, optimized: Model) -> Iterator[tuple[str, ...]]:
-    """Each op type with its counts and their difference. After Transpose, the most changed lead."""
+    """Yields each op type's counts. Transpose comes first, and then the ops that changed most."""
     old, new = (Counter(node.op for node in model.nodes()) for model in (given, optimized))
     ops = sorted({*old, *new}, key=lambda op: (-abs(new[op] - old[op]), -old[op], op))
     for op in dict.fromkeys(["Transpose", *ops]):

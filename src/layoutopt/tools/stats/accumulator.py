@@ -30,7 +30,7 @@ class TensorStats:
     max: float | None
     mean: float | None
     std: float | None
-    """The population's, as ``numpy.std`` gives it."""
+    """The standard deviation of the population, as ``numpy.std`` gives it."""
     nans: int
     infs: int
     active: float | None
@@ -74,7 +74,7 @@ class _Moments:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """Immutable, so that an interrupt can never leave a batch half counted.
+    """The running figures. They are immutable, so an interrupt never leaves a batch half counted.
 
     >>> Accumulator().added(np.array([1.0, np.nan])).added(np.array([3.0])).result().mean
     2.0
@@ -91,7 +91,7 @@ class Accumulator:
     more_shapes: bool = False
 
     def added(self, array: Array) -> Accumulator:
-        """These statistics with one more batch, for which `is_numeric` holds."""
+        """Returns the figures with one more batch, for which `is_numeric` must hold."""
         moments, nans, active = self.moments, self.nans, self.active
         flat = array.ravel(order="K")
         with np.errstate(all="ignore"):
@@ -137,12 +137,12 @@ class Accumulator:
 
 
 def is_numeric(array: Array) -> bool:
-    """Whether it holds real numbers or booleans; bfloat16, float8 and int4 do."""
+    """Tells whether `array` holds real numbers or booleans, as bfloat16, float8 and int4 do."""
     return array.dtype.kind in "biuf" or np.can_cast(array.dtype, np.float64)
 
 
 def _plain(block: Array) -> Array:
-    """`block` in a type of numpy's own, whose elements convert to Python numbers."""
+    """Converts `block` to one of numpy's own types, whose elements convert to Python numbers."""
     if block.dtype.kind == "b":
         return block.astype(np.uint8)
     if block.dtype.kind in "iu" or block.dtype.type in (np.float16, np.float32):
@@ -151,7 +151,7 @@ def _plain(block: Array) -> Array:
 
 
 def _origin(block: Array) -> float:
-    """A number near the values. It is whole for integers, so that they shift exactly."""
+    """Picks a number near the values. For integers it is whole, so that they shift exactly."""
     mean = float(block.mean(dtype=np.float64))
     if not math.isfinite(mean):
         return float(block[0])

@@ -27,7 +27,7 @@ def named(arrays: Iterable[tuple[str, Array]]) -> Batch:
 
 
 def as_batch(item: Any) -> Batch:
-    """What a caller's iterable yields: a mapping of arrays, a list or tuple of them, or one."""
+    """Converts an item of a caller's iterable: an array, or a mapping, list or tuple of them."""
     try:
         if isinstance(item, Mapping):
             return {str(name): np.asarray(part) for name, part in item.items()}

@@ -1,4 +1,4 @@
-"""The defaults of `stats`, apart from it so that ``--help`` can show them without numpy."""
+"""The defaults of `stats`. They have a module of their own so that ``--help`` needs no numpy."""
 
 DEFAULT_URL = "zsub://127.0.0.1:7880"
 DEFAULT_COUNT = 20

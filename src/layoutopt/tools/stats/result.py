@@ -19,9 +19,9 @@ class Stats(Serializable):
     samples: int
     bytes: int
     seconds: float
-    """From the first batch to the last."""
+    """The time from the first batch to the last."""
     batches_per_second: float | None
-    """Like the other rates, it leaves out the first batch, and is None without a second."""
+    """Each rate leaves out the first batch, so it is None until there are two."""
     samples_per_second: float | None
     bytes_per_second: float | None
     tensors: dict[str, TensorStats]

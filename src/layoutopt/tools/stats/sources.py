@@ -50,14 +50,14 @@ def read_batches(source: Source, timeout: float) -> Generator[Batch, None, None]
 
 
 def _places(source: Source) -> Sequence[str | os.PathLike[str]]:
-    """The paths and URLs that `source` consists of; none if it holds the data itself."""
+    """Lists the paths and URLs in `source`. There are none if it holds the data itself."""
     listed = source if isinstance(source, list | tuple) else [source]
     places = [place for place in listed if isinstance(place, str | os.PathLike)]
     return places if len(places) == len(listed) else []
 
 
 def _batch_paths(path: Path) -> list[Path]:
-    """A file or a test data set is one batch. Another folder holds some, in numeric order."""
+    """Lists the batches at `path`: itself if it is a file or test data set, or else its entries."""
     try:
         if not path.is_dir():
             path.stat()
@@ -79,7 +79,7 @@ def _is_batch(path: Path) -> bool:
 
 
 def _test_tensors(folder: Path) -> list[Path]:
-    """Its input files, then its output files."""
+    """Lists the input files of a test data set, and then its output files."""
     found = (path for path in folder.iterdir() if _TEST_TENSOR.fullmatch(path.name))
     return sorted(found, key=_numeric_order)
 

@@ -35,7 +35,7 @@ def is_url(source: object) -> bool:
 
 
 def endpoints(url: str) -> list[Endpoint]:
-    """Where and how to listen, with braces expanded.
+    """Returns the addresses that `url` stands for, and how to listen on each.
 
     >>> [endpoint.address for endpoint in endpoints("zpull://localhost:900{0..1}")]
     ['tcp://localhost:9000', 'tcp://localhost:9001']
@@ -51,7 +51,7 @@ def endpoints(url: str) -> list[Endpoint]:
 
 
 def receive(urls: Sequence[str], timeout: float) -> Generator[Batch, None, None]:
-    """The batches that arrive, without end. All URLs share one socket, typed by the first.
+    """Yields the batches as they arrive. All URLs share one socket, of the first one's type.
 
     Raises SourceError at a malformed message, and after `timeout` seconds of silence.
     """

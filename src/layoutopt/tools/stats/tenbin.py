@@ -70,7 +70,7 @@ def _array(header: bytes, data: memoryview) -> tuple[str, Array]:
 
 
 def _shape(words: bytes) -> tuple[str, tuple[int, ...]]:
-    """The byte order, which the rank gives away, and the dims that follow the rank."""
+    """Reads the rank and the dims. The byte order is the one in which the rank is plausible."""
     ranks = {order: struct.unpack_from(f"{order}q", words)[0] for order in "<>"}
     order = next((order for order, rank in ranks.items() if 0 <= rank <= _MAX_RANK), None)
     if order is None:

@@ -8,7 +8,7 @@ _LONGEST = 80  # a longer formula tells a reader no more than "unknown" does
 
 
 class DimFormatter:
-    """Its formulas are Python expressions, such as ``64*batch*((height+1)//2)``."""
+    """Writes dims as Python expressions, such as ``64*batch*((height+1)//2)``."""
 
     def __init__(self, graph: Graph) -> None:
         self._whole: dict[Dim, str] = {}
@@ -26,7 +26,7 @@ class DimFormatter:
         return None if shape is None else tuple(map(self.dim, shape))
 
     def dim(self, dim: Dim | None) -> int | str | None:
-        """A number, a formula, or None if it rests on something that has no name."""
+        """Returns a number or a formula, or None if `dim` depends on a dim that has no name."""
         if not isinstance(dim, SymbolicDim):
             return dim
         text = self._whole.get(dim) or self._product(dim)
@@ -40,7 +40,7 @@ class DimFormatter:
         return _joined("*", factors if dim.coefficient == 1 else [str(dim.coefficient), *factors])
 
     def _atom(self, atom: Atom) -> str | None:
-        # An atom is younger than those in it, so spelling the oldest first needs no recursion.
+        # An atom sorts after the atoms inside it, so writing them in order needs no recursion.
         pending, found = [atom], set()
         while pending:
             if (inner := pending.pop()) not in self._atoms and inner not in found:

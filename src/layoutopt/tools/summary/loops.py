@@ -27,7 +27,7 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
 
 
 def body_runs(node: Node, body: Graph) -> Dim | None:
-    """None if it depends on the data."""
+    """Returns how often `body` runs in one run of `node`, or None if the data decides that."""
     if node.op == "Loop" and body.outputs:
         return _trips(node, body)
     if node.op == "Scan" and node.opset >= 9 and (scanned := node.input(len(node.inputs) - 1)):
@@ -65,7 +65,7 @@ def _trips(loop: Node, body: Graph) -> Dim | None:
 
 
 def _counted(loop: Node, body: Graph, limit: int | None) -> int | None:
-    """Follows a condition that only counts, as that of a loop over time steps does."""
+    """Simulates a Loop whose condition only compares counters, and returns its trips."""
     constants = {
         value: number
         for value in (*body.values(), *(capture.inner for capture in loop.captures))

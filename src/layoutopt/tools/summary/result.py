@@ -36,7 +36,7 @@ class LayerWeight:
 
 @dataclass(frozen=True)
 class Layer:
-    """One row. A count is None unless it is a number; `formulas` may then spell it by its key."""
+    """One layer. A count that is not a plain number is None, and `formulas` may have it as text."""
 
     name: str
     op: str
@@ -72,7 +72,7 @@ class Summary(Serializable):
     ops: dict[str, Totals]
     transposes: int
     bytes_transposed: int | None
-    """None if not even the rank of some Transpose is known."""
+    """The bytes that all Transposes write, or None if the rank of one of them is unknown."""
     nominal_sizes: bool
     """The bytes rest on a nominal size for some dim that is not known."""
     warnings: tuple[str, ...]
@@ -166,7 +166,7 @@ def _shape_cells(layer: Layer) -> list[str]:
 
 
 def _layer_rows(layer: Layer) -> list[list[str]]:
-    """Its row, and below that of a recurrent layer one for each weight."""
+    """Returns the layer's row. A recurrent layer also gets a row for each of its weights."""
     indent = "" if layer.parent is None else "  "
     parameters = ("(shared) " if layer.shared else "") + _text(layer, "parameters")
     figures = [_text(layer, "neurons"), parameters, _text(layer, "mult_adds")]

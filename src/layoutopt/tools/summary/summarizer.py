@@ -20,7 +20,7 @@ from layoutopt.interface.inputs import (
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.dims import Dim, Shape, divide, numel, static
-from layoutopt.ir.model import Graph, Model, Node, Value
+from layoutopt.ir.model import Graph, Model, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ops.norms import RUNNING_STATISTICS
 from layoutopt.ops.registry import OPS, UNKNOWN
@@ -145,7 +145,7 @@ class _LayerCounter:
         self.counted: set[Value] = set()
 
     def row(self, item: Traced) -> tuple[Layer, Dim | None]:
-        """The layer, and its mult-adds as a dim that can be added up."""
+        """Returns the row of a layer, and its mult-adds as a dim that can be added up."""
         weights, parameters, statistics = [], 0, 0
         for use in item.uses:
             size, shared = math.prod(use.shape), self.users[use.weight] > 1
@@ -156,7 +156,7 @@ class _LayerCounter:
                     statistics += size
                 else:
                     parameters += size
-        node, work = item.node, _total_mult_adds(item)
+        node, work = item.node, _mult_adds(item)
         output = next(filter(None, node.outputs), Value(""))
         neurons = self._neurons(item, output.shape)
         layer = Layer(
@@ -187,7 +187,7 @@ class _LayerCounter:
         )
 
     def _neurons(self, item: Traced, shape: Shape | None) -> Dim | None:
-        """Where the batch is not the first axis, or is folded into it, it is divided out."""
+        """Counts the output's elements for one batch element, wherever the batch axis lies."""
         if shape is None:
             return None
         node = item.node
@@ -203,26 +203,24 @@ class _LayerCounter:
         return {key: text for key, text in formulas.items() if isinstance(text, str)}
 
 
-def _mult_adds(node: Node) -> Dim | None:
-    """For one run on the whole batch. None if a shape is unknown, or what the op does."""
-    family = OPS[node.op]
+def _mult_adds(item: Traced) -> Dim | None:
+    """Counts the mult-adds over all runs. The count is None if the op or a shape is unknown."""
+    node, family = item.node, OPS[item.node.op]
+    if item.runs == 0:
+        return 0
     if node.opaque or (family is UNKNOWN and "." in node.op):
         return None
     try:
-        return family.mult_adds(node) if family.mult_adds else 0
+        once = family.mult_adds(node) if family.mult_adds else 0
     except Unknown:
         return None
-
-
-def _total_mult_adds(item: Traced) -> Dim | None:
-    once = _mult_adds(item.node)
-    if once == 0 or item.runs == 0:
+    if once == 0:
         return 0
     return None if once is None or item.runs is None else once * item.runs
 
 
 def _kernel_shape(item: Traced) -> Shape | None:
-    """The main weight as the layer sees it, or else the window of a pool."""
+    """Returns the shape of the layer's main weight, or else the window of a pool."""
     kernels = [value for value, role in data_inputs(item.node) if role == "W"]
     if weights := kernels or [use.operand for use in item.uses]:
         return weights[0].shape

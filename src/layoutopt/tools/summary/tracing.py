@@ -44,7 +44,7 @@ class Traced:
     runs: Dim | None
     """How often it runs in one run of the model; None if that depends on the data."""
     active: bool
-    """Its outputs are activations."""
+    """Whether the node's outputs are activations."""
     uses: tuple[Use, ...]
 
 
@@ -117,7 +117,7 @@ class _Tracer:
 
 
 def _is_bias(node: Node, operand: Value) -> bool:
-    """Whether it is the bias of a dense layer with one output: one number, added to a product."""
+    """Tells whether `operand` is one number added to a product, as the bias of one neuron is."""
     if node.op != "Add" or operand.shape != (1,):
         return False
     return any(
@@ -127,7 +127,7 @@ def _is_bias(node: Node, operand: Value) -> bool:
 
 
 def _is_filler(node: Node, operand: Value) -> bool:
-    """Whether it is the ones or zeros that an exporter makes up to spell a group norm."""
+    """Tells whether `operand` is the ones or zeros that exporters use to write a group norm."""
     made_up = operand.producer is not None and operand.producer.op == "Constant"
     if node.op != "InstanceNormalization" or not made_up or operand.data is None:
         return False
@@ -135,7 +135,7 @@ def _is_filler(node: Node, operand: Value) -> bool:
 
 
 def _looks_learned(weight: Value, shape: tuple[int, ...], operand: Value) -> bool:
-    """One number (an epsilon, a factor), a filled tensor (a mask) or a list of indices does not."""
+    """Guesses if a constant was trained. A scalar, a filled tensor or a list of indices was not."""
     if math.prod(shape) == 1 or (weight.producer and weight.producer.op == "ConstantOfShape"):
         return False
     dequantized = operand.producer is not None and operand.producer.op == "DequantizeLinear"
