@@ -1,36 +1,20 @@
 """Patterns in which the weights of a dense layer take over a reordering of its input or output."""
 
+from functools import cache, partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import Shape, divide, numel, static
+from layoutopt.ir.dims import Shape, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
-from layoutopt.ir.orders import (
-    Factor,
-    Layout,
-    Move,
-    Order,
-    between,
-    dims_of,
-    finest_move,
-    loops_by_axis,
-)
+from layoutopt.ir.orders import Layout, Move, between, dims_of, finest_move, loops_by_axis
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.ops.slicing import clamped_range, slice_ranges
-from layoutopt.patterns.matching import (
-    SAME_OPS,
-    Site,
-    contents,
-    has_contents,
-    is_quantized,
-    pattern,
-    scalar,
-)
+from layoutopt.patterns.constants import contents, has_contents, is_quantized, scalar
+from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require, require_own
 from layoutopt.rules.choices import Argument, Out, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.shapes import replaced
@@ -41,32 +25,36 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Transpose")
 
 
 @pattern("Gemm MatMul", SAME_OPS, after="Concat")
-def _joined_features(node: Node, site: Site) -> Recipe | None:
+def _joined_features(node: Node, site: Site) -> Replacement | None:
     """Flatten, Concat, dense: each part stays as it was written, and the weight's rows move."""
     data, weight = operand(node, 0), operand(node, 1)
     source, after = _behind(data, site)
     join = site.writer(source, "Concat")
-    if not join or len(shape_of(data)) != 2 or axis_of(join, 0, 2) != 1 or node.attribute("transA"):
+    if not join or len(shape_of(data)) != 2 or len(shape_of(weight)) != 2:
         return None
-    if len(shape_of(weight)) != 2 or not has_contents(weight) or not site.is_private(weight):
+    origins = [_behind(part, site, *_VIEWS) for part in join.reads()]
+    orders = [_positions(part, stage, site) for part, (stage, _) in zip(join.reads(), origins)]
+    widths = static(shape_of(part, 2)[1] for part in join.reads())
+    if not widths or all(each is None for each in orders) or axis_of(join, 0, 2) != 1:
         return None
-    writer, parts, rows, offset = StepWriter(node), list[Argument](), [], 0
-    for part in join.reads():
-        batch, width = shape_of(part)
-        if not isinstance(width, int):
-            return None
-        stage, steps = _behind(part, site, *_VIEWS)
-        if (positions := _positions(part, stage, site)) is None:
-            stage, steps, positions = part, [], np.arange(width)
-        active = _activated(writer, stage, stage.shape, steps)
-        parts.append(writer.reshaped(active, stage.shape, (batch, width)))
-        rows.append(offset + np.argsort(positions))
-        offset += width
-    if not writer.steps and all(a is b for a, b in zip(parts, join.inputs)):
-        return None
-    moved = np.take(contents(weight), np.concatenate(rows), 1 if node.attribute("transB") else 0)
-    joined = _activated(writer, writer.add("Concat", *parts, axis=1), data.shape, after)
-    return [*writer.steps, itself(node, {0: joined, 1: moved})]
+
+    require(not node.attribute("transA"), "it reads its joined features transposed")
+    require_own(weight, site)
+
+    def recipe() -> Recipe:
+        writer, parts, rows, offset = StepWriter(node), list[Argument](), [], 0
+        for part, (stage, steps), positions, width in zip(join.reads(), origins, orders, widths):
+            if positions is None:
+                stage, steps, positions = part, [], np.arange(width)
+            active = _activated(writer, stage, stage.shape, steps)
+            parts.append(writer.reshaped(active, stage.shape, shape_of(part)))
+            rows.append(offset + np.argsort(positions))
+            offset += width
+        moved = contents(weight).take(np.concatenate(rows), 1 if node.attribute("transB") else 0)
+        joined = _activated(writer, writer.add("Concat", *parts, axis=1), data.shape, after)
+        return [*writer.steps, itself(node, {0: joined, 1: moved})]
+
+    return {node: recipe}
 
 
 def _behind(value: Value, site: Site, *views: str) -> tuple[Value, list[Node]]:
@@ -74,7 +62,8 @@ def _behind(value: Value, site: Site, *views: str) -> tuple[Value, list[Node]]:
     activations: list[Node] = []
     while node := site.writer(value, *views, *_ACTIVATIONS):
         value = operand(node, 0)
-        activations[:0] = [node] * (node.op not in views)
+        if node.op not in views:
+            activations.insert(0, node)
     return value, activations
 
 
@@ -91,7 +80,7 @@ def _positions(part: Value, value: Value, site: Site) -> Array | None:
     near, far = (site.stripped.aliases.get(each) for each in (part, value))
     if not near or not far or near.source is not far.source:
         return None
-    order, width = between(far.order, near.order), shape_of(part)[1]
+    order, width = between(far.order, near.order), shape_of(part, 2)[1]
     if not order or not isinstance(width, int) or not width:
         return None
     axes = loops_by_axis(Layout(order, dims_of(part)))
@@ -103,86 +92,80 @@ def _positions(part: Value, value: Value, site: Site) -> Array | None:
 
 
 @pattern("Gather Slice Split", "split-projection")
-def _fused_projection(node: Node, site: Site) -> Recipe | None:
+def _fused_projection(node: Node, site: Site) -> Replacement | None:
     """Each part that is cut from a projection gets one of its own, and so its own layout."""
-    data = operand(node, 0)
+    projected = data = operand(node, 0)
     alias, cutters = site.stripped.aliases.get(data), list(dict.fromkeys(site.readers[data]))
     if node is not cutters[0] or not alias or not site.is_private(data, len(cutters)):
         return None
-    projected = data
     while view := site.writer(
         projected, "Identity", "Reshape", "Transpose", shared=projected is data
     ):
         projected = operand(view, 0)
-    if (
-        projected is not alias.source.value
-        or (projection := _projection(projected, site, projected is data)) is None
-    ):
+    product, bias = _projection(projected, site, shared=projected is data)
+    if not product or projected is not alias.source.value:
         return None
-    cuts = [
-        _ranges(each) if site.may_change(each) and each.input(0) is data else None
-        for each in cutters
-    ]
+    cuts = [cut for each in cutters if (cut := _ranges(each, data, site))]
     loops = loops_by_axis(Layout(alias.order, dims_of(data)))
-    if not all(cuts) or loops is None or len({cut[0] for cut in cuts if cut}) != 1 or not cuts[0]:
+    if len(cuts) != len(cutters) or loops is None or len({axis for axis, _ in cuts}) != 1:
         return None
-    axis, columns = cuts[0][0], shape_of(projected)[-1]
-    spans = sorted((span for cut in cuts if cut for span in cut[1]), key=lambda span: span.start)
-    whole_once = [index for span in spans for index in span] == list(range(spans[-1].stop))
-    if len(loops[axis]) != 1 or not whole_once or len(spans) < 2 or not all(spans):
+    spans = sorted((span for _, spans in cuts for span in spans), key=lambda span: span.start)
+    axis, weight = cuts[0][0], operand(product, 1)
+    numbers = static((*loops[axis][0], shape_of(projected)[-1])) if len(loops[axis]) == 1 else None
+    if not numbers or len(spans) < 2 or not all(spans) or len(shape_of(weight)) != 2:
         return None
-    size, stride = loops[axis][0]
-    if size != spans[-1].stop or not isinstance(stride, int) or not isinstance(columns, int):
-        return None
-    if columns % (spans[-1].stop * stride):
-        return None
-    factors = tuple(loop for each in loops for loop in each)
-    places = np.arange(columns) // stride % spans[-1].stop  # of each column, along the cut axis
-    for cutter, cut in zip(cutters, cuts):
-        site.others[cutter] = recipe = Recipe()
-        for index, span in enumerate(cut[1] if cut else ()):
-            part = np.flatnonzero(np.isin(places, span))
-            recipe += _part(projection, part, factors, (size, stride), cutter, index)
-    return site.others.pop(node)
+    size, stride, columns = numbers
+    if 0 in numbers or columns % (size * stride) or not is_constant(weight):
+        return None  # it cuts the rows, or is no projection
+
+    require(not is_quantized(product), "it is quantized")
+    require_own(weight, site)
+    indexes = [index for span in spans for index in span]
+    require(indexes == list(range(size)), "its parts overlap or leave a gap")
+    scales = product.attribute("alpha", 1.0), product.attribute("beta", 1.0)
+    require(scales == (1, 1) and not product.attribute("transA"), "its Gemm scales or transposes")
+    is_plain = not bias or (has_contents(bias) and bias.shape == shape_of(product.output(0))[-1:])
+    require(is_plain, "its bias is not a stored number for each feature")
+
+    rows, factors = input_shape(product)[:-1], tuple(loop for each in loops for loop in each)
+    stored = cache(partial(contents, weight))  # it is read once for all parts
+
+    def recipe(cutter: Node, spans: list[range]) -> Recipe:
+        matrix, steps = stored().T if product.attribute("transB") else stored(), Recipe()
+        places = np.arange(columns) // stride % size  # of each column, along the cut axis
+        for index, span in enumerate(spans):
+            writer, part = StepWriter(cutter), np.flatnonzero(np.isin(places, span))
+            shape = (*rows, len(part))
+            result = writer.add("MatMul", operand(product, 0), matrix[:, part], shape=shape)
+            if bias:
+                result = writer.add("Add", result, contents(bias)[part], shape=shape)
+            split, perm = finest_move(factors)
+            split = replaced(split, perm[factors.index((size, stride))], len(span))
+            if perm != tuple(sorted(perm)):
+                parted, shape = writer.reshaped(result, shape, split), Move(split, perm).result
+                result = writer.add("Transpose", parted, perm=list(perm), shape=shape)
+            steps += [*writer.steps, Step("Reshape", [result], [Out(index)])]
+        return steps
+
+    return {cutter: partial(recipe, cutter, spans) for cutter, (_, spans) in zip(cutters, cuts)}
 
 
-class _Projection(NamedTuple):
-    product: Node
-    weight: Array
-    """With the output features on its last axis."""
-    bias: Array | None
-
-
-def _projection(result: Value, site: Site, shared: bool) -> _Projection | None:
-    bias, node = None, result.producer
-    if node and node.op == "Add" and site.writer(result, "Add", shared=shared):
-        result, bias = sorted(node.reads(), key=has_contents)
-        shared = False
+def _projection(result: Value, site: Site, shared: bool) -> tuple[Node | None, Value | None]:
+    """The Gemm or MatMul that leads to `result`, and its one bias."""
+    bias = None
+    if addition := site.writer(result, "Add", shared=shared):
+        (result, bias), shared = sorted(addition.reads(), key=is_constant), False
     product = site.writer(result, "Gemm", "MatMul", shared=shared)
-    if not product or is_quantized(product) or (bias and product.input(2)):
-        return None
-    weight, bias = operand(product, 1), bias or product.input(2)
-    plain = all(
-        product.attribute(name, 1.0) == 1 for name in ("alpha", "beta")
-    ) and not product.attribute("transA")
-    if (
-        not plain
-        or len(shape_of(weight)) != 2
-        or not has_contents(weight)
-        or not site.is_private(weight)
-    ):
-        return None
-    if bias and not (has_contents(bias) and bias.shape == shape_of(result)[-1:]):
-        return None
-    array = contents(weight)
-    return _Projection(
-        product, array.T if product.attribute("transB") else array, contents(bias) if bias else None
-    )
+    if not product or (bias and product.input(2)):
+        return None, None
+    return product, bias or product.input(2)
 
 
-def _ranges(cutter: Node) -> tuple[int, list[range]] | None:
-    """The axis along which a node cuts its input, and the indexes that each output takes."""
-    shape = input_shape(cutter)
+def _ranges(cutter: Node, data: Value, site: Site) -> tuple[int, list[range]] | None:
+    """The axis along which a node cuts `data`, and the indexes that each output takes."""
+    if cutter.input(0) is not data or not site.may_change(cutter):
+        return None
+    shape = shape_of(data)
     if cutter.op == "Slice" and len(bounds := slice_ranges(cutter, len(shape))) == 1:
         axis, *numbers = bounds[0]
         plain = static((shape[axis], *numbers))
@@ -201,54 +184,31 @@ def _ranges(cutter: Node) -> tuple[int, list[range]] | None:
     return (axis, [range(a, b) for a, b in pairwise((0, *ends))]) if sizes else None
 
 
-def _part(
-    projection: _Projection, columns: Array, factors: Order, cut: Factor, cutter: Node, index: int
-) -> Recipe:
-    """The steps that write one output of `cutter` from these columns of the projection."""
-    data = operand(projection.product, 0)
-    writer, shape = StepWriter(cutter), (*shape_of(data)[:-1], len(columns))
-    result: Argument = writer.add("MatMul", data, projection.weight[:, columns], shape=shape)
-    if projection.bias is not None:
-        result = writer.add("Add", result, projection.bias[columns], shape=shape)
-    split, perm = finest_move(factors)
-    place = perm[factors.index(cut)]
-    taken = divide(cut[0] * len(columns), projection.weight.shape[1])
-    split = replaced(split, place, taken or 1)
-    if perm != tuple(sorted(perm)):
-        result, shape = writer.reshaped(result, shape, split), Move(split, perm).result
-        result = writer.add("Transpose", result, perm=list(perm), shape=shape)
-    return [*writer.steps, Step("Reshape", [result], [Out(index)])]
-
-
 @pattern("Add", "fuse-bias", after="MatMul")
-def _bias(node: Node, site: Site) -> Recipe | None:
+def _bias(node: Node, site: Site) -> Replacement | None:
     """A MatMul of few rows and the Add of its bias become one Gemm.
 
     On Qualcomm's NPU that saves traffic at 14 rows, ties at 48, and costs 2% at 128.
     """
-    result = node.outputs[0]
-    if (
-        not result
-        or not static(result.shape)
-        or result.dtype != Types.FLOAT
-        or len(node.inputs) != 2
-    ):
-        return None
-    projected, bias = sorted(node.reads(), key=is_constant)
-    dense = site.writer(projected, "MatMul")
-    if (
-        not dense
-        or is_quantized(dense)
-        or not is_constant(bias)
-        or bias.shape != shape_of(result)[-1:]
-    ):
+    projected, bias = sorted((operand(node, 0), operand(node, 1)), key=is_constant)
+    result, dense = node.outputs[0], site.writer(projected, "MatMul")
+    if not result or not dense or not is_constant(bias) or bias.shape != shape_of(result)[-1:]:
         return None
     data, weight = dense.reads()
     if not is_constant(weight) or len(shape_of(weight)) != 2 or projected.shape != result.shape:
         return None
-    writer, rows = StepWriter(node), numel(shape_of(data)[:-1])
-    if not isinstance(rows, int) or rows > _FEW_ROWS:
-        return None
-    flat = writer.reshaped(data, data.shape, (rows, shape_of(data)[-1]))
-    writer.add("Reshape", writer.add("Gemm", flat, weight, bias, shape=(rows, *bias.shape)))
-    return writer.recipe()
+
+    rows = numel(shape_of(data)[:-1])
+    require(not is_quantized(dense), "it is quantized")
+    require(result.dtype == Types.FLOAT, "its type is not float32")
+    require(static(result.shape), "its input has dynamic dims")
+    require(isinstance(rows, int) and rows <= _FEW_ROWS, f"it has more than {_FEW_ROWS} rows")
+
+    def recipe() -> Recipe:
+        writer = StepWriter(node)
+        flat = writer.reshaped(data, data.shape, (rows, shape_of(data)[-1]))
+        product = writer.add("Gemm", flat, weight, bias, shape=(rows, *shape_of(bias)))
+        writer.add("Reshape", product)
+        return writer.recipe()
+
+    return {node: recipe}

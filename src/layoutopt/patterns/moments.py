@@ -4,19 +4,19 @@ Exporters write a norm in many ways. All come to the same polynomial in ``x``, i
 variance ``v``, and the root ``s`` of the variance plus an epsilon.
 """
 
-import math
 from itertools import product
 
 import numpy as np
 from onnx import numpy_helper
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import static
+from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, input_shape
 from layoutopt.ops.reductions import reduced_axes
 from layoutopt.ops.registry import OPS
-from layoutopt.patterns.matching import Site, contents, has_contents
+from layoutopt.patterns.constants import contents, has_contents
+from layoutopt.patterns.matching import Site
 
 Monomial = tuple[int, int, int, int]
 """The powers of x, m, v and s."""
@@ -28,13 +28,15 @@ _MOST_NODES = 96
 
 
 class Moments:
-    """`x` has a static shape. Each method raises `Unknown` where it cannot tell."""
+    """Each method raises `Unknown` where it cannot tell."""
 
     def __init__(self, x: Value, site: Site) -> None:
-        self.site, self.shape = site, static(x.shape) or ()
+        self.x, self.site, self.shape = x, site, x.shape or ()
         self.axes: tuple[int, ...] | None = None
         """Those over which the moments are taken, once a reduction has shown them."""
         self.epsilon: float | None = None
+        self.is_rms = False
+        """Whether a root was taken of the mean square plus a number."""
         self.nodes: list[Node] = []
         self._known: dict[Value, Polynomial] = {x: {X: np.ones(())}}
 
@@ -58,10 +60,8 @@ class Moments:
         op, reads = node.op, node.reads()
         if op == "ConstantOfShape":
             fill = node.attribute("value")
-            return {
-                ONE: np.float64(0 if fill is None else numpy_helper.to_array(fill).item())
-                * np.ones(())
-            }
+            number = 0 if fill is None else numpy_helper.to_array(fill).item()
+            return {ONE: np.array(number, np.float64)}
         if op == "Where":  # as in TensorFlow's division that avoids a NaN
             return self.of(reads[1 if self._number(reads[0]) else 2])
         if op in ("Equal", "Greater"):
@@ -72,7 +72,7 @@ class Moments:
         if op not in _OPS:
             raise Unknown("it is no part of a norm")
         first = self.of(reads[0])
-        if op in ("GlobalAveragePool", "ReduceMean", "ReduceSum"):
+        if op in _REDUCTIONS:
             return self._reduced(node, first)
         if op in ("Add", "Sub"):
             return _sum(
@@ -110,45 +110,31 @@ class Moments:
             or self.axes not in (None, axes)
         ):
             raise Unknown("it is another reduction")
-        self.axes, count = axes, math.prod(self.shape[axis] for axis in axes)
+        self.axes, count = (
+            axes,
+            numel(shape[axis] for axis in axes) if node.op == "ReduceSum" else 1,
+        )
         total: Polynomial = {}
         for (power, *rest), factor in terms.items():
-            if power > 2 or factor.size > 1:
+            if power > 2 or factor.size > 1 or not isinstance(count, int):
                 raise Unknown("it is no moment")
             moment = [(ONE,), (MEAN,), (VARIANCE, (0, 2, 0, 0))][power]
-            others = {
-                (0, rest[0], rest[1], rest[2]): factor * (count if node.op == "ReduceSum" else 1)
-            }
+            others = {(0, rest[0], rest[1], rest[2]): factor * count}
             total = _sum(total, _product(others, {each: np.ones(()) for each in moment}))
         return total
 
     def _root(self, terms: Polynomial) -> Polynomial:
+        self.is_rms = self.is_rms or terms.keys() == {VARIANCE, (0, 2, 0, 0), ONE}
         plain = terms.keys() == {VARIANCE, ONE} and all(each.size == 1 for each in terms.values())
-        if (
-            not plain
-            or self.epsilon is not None
-            or not is_same(terms[VARIANCE], 1)
-            or terms[ONE] <= 0
-        ):
+        if not plain or self.epsilon or not is_same(terms[VARIANCE], 1) or terms[ONE] <= 0:
             raise Unknown("it is not the root of the variance")
         self.epsilon = float(terms[ONE].item())
         return {ROOT: np.ones(())}
 
 
 _POWERS = {"Expand": 1, "Identity": 1, "Reciprocal": -1, "Sqrt": 0.5}
-_OPS = {
-    *_POWERS,
-    "Add",
-    "Div",
-    "GlobalAveragePool",
-    "Max",
-    "Mul",
-    "Pow",
-    "ReduceMean",
-    "ReduceSum",
-    "Relu",
-    "Sub",
-}
+_REDUCTIONS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+_OPS = {*_POWERS, *_REDUCTIONS, "Add", "Div", "Max", "Mul", "Pow", "Relu", "Sub"}
 
 
 def is_same(left: Array, right: Array | float) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto as Types
@@ -13,7 +14,8 @@ from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
 from layoutopt.ir.orders import Order, between, compose, finest_move
 from layoutopt.ops.blocks import space_to_depth_order
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.patterns.matching import Site, contents, has_contents, is_quantized, pattern
+from layoutopt.patterns.constants import contents, is_quantized
+from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
 from layoutopt.rules.choices import Argument, In, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.windows import Window
@@ -26,19 +28,15 @@ _MOST_TRACED = 1 << 24
 
 def _ends_a_chain(node: Node, site: Site, ops: Collection[str]) -> bool:
     result = node.outputs[0]
-    if (
-        result is None
-        or result.dtype != Types.FLOAT
-        or not all(static(result.shape) or [0])
-        or is_constant(result)
-    ):
+    if not result or result.dtype != Types.FLOAT or is_constant(result):
         return False
     readers = [each for each in site.readers[result] if each.op != "Shape"]
-    return not readers or any(each.op not in ops for each in readers)
+    ends = not readers or any(each.op not in ops for each in readers)
+    return ends and all(static(result.shape) or [0])
 
 
 @pattern(" ".join(_MOVES), "rolls-as-gather")
-def _rolls(node: Node, site: Site) -> Recipe | None:
+def _rolls(node: Node, site: Site) -> Replacement | None:
     """A roll, with the window moves around it, becomes one Gather of whole rows."""
     if not _ends_a_chain(node, site, (*_MOVES, "Pad")):
         return None
@@ -67,20 +65,23 @@ def _rolls(node: Node, site: Site) -> Recipe | None:
     result = trace(next(filter(None, node.outputs)))
     (origin, *others), width = origins, result.shape[-1]
     rolls = any(each.op == "Concat" for each in site.taken)
-    if (
-        others
-        or not rolls
-        or shape_of(origin, 2)[-1] != width
-        or result.size != positions[origin].size
-    ):
+    if others or not rolls or result.size != positions[origin].size:
+        return None
+
+    # Moves that break up the last axis are hardly ever a roll, so they are no near miss.
+    if shape_of(origin, 2)[-1] != width:
         return None
     rows = result.reshape(-1, width)
     if (rows != rows[:, :1] + np.arange(width)).any() or (rows[:, 0] % width).any():
         return None
-    writer = StepWriter(node)
-    flat = (1, len(rows), width)
+
+    return {node: partial(_as_gather, node, origin, rows[:, 0] // width)}
+
+
+def _as_gather(node: Node, origin: Value, rows: Array) -> Recipe:
+    writer, flat = StepWriter(node), (1, len(rows), shape_of(origin)[-1])
     data = writer.reshaped(origin, origin.shape, flat)
-    writer.add("Reshape", writer.add("Gather", data, rows[:, 0] // width, axis=1, shape=flat))
+    writer.add("Reshape", writer.add("Gather", data, rows, axis=1, shape=flat))
     return writer.recipe()
 
 
@@ -90,41 +91,35 @@ def _idle_pad(value: Value, site: Site) -> Node | None:
 
 
 @pattern(" ".join(_VIEWS), "patches-as-conv")
-def _patches(node: Node, site: Site) -> Recipe | None:
+def _patches(node: Node, site: Site) -> Replacement | None:
     """Unfolding an image into 2x2 patches becomes a strided Conv, and folding a ConvTranspose."""
-    result = node.outputs[0]
-    alias = (
-        site.stripped.aliases.get(result) if _ends_a_chain(node, site, _VIEWS) and result else None
-    )
+    result = node.outputs[0] if _ends_a_chain(node, site, _VIEWS) else None
+    alias = site.stripped.aliases.get(result) if result else None
     if not result or not alias or alias.stage is not alias.source.value or len(alias.order) < 4:
         return None
-    source, writer = alias.source.value, StepWriter(node)
-    for image, unfolds in ((source, True), (result, False)):
+    for image, unfolds in ((alias.stage, True), (result, False)):
         shape = static(image.shape) or ()
-        blocks = space_to_depth_order(shape, _BLOCK) if len(shape) == 4 else None
-        rest = blocks and (
-            between(blocks, alias.order) if unfolds else compose(alias.order, blocks)
-        )
-        if not blocks or rest is None or len(rest) > 3 + (shape[0] > 1):
-            continue
-        n, c, h, w = shape
-        deep = (n, c * _BLOCK**2, h // _BLOCK, w // _BLOCK)
-        kernel = np.tile(np.eye(_BLOCK**2, dtype=np.float32), (c, 1)).reshape(-1, 1, _BLOCK, _BLOCK)
-        window = {"group": c, "kernel_shape": [_BLOCK] * 2, "strides": [_BLOCK] * 2}
-        if unfolds:
-            data = writer.add("Conv", source, kernel, shape=deep, **window)
-            writer.add("Reshape", _reordered(writer, data, deep, rest))
-        else:
-            moved = _reordered(writer, source, shape_of(source), rest)
-            writer.add(
-                "ConvTranspose",
-                writer.add("Reshape", moved, shape=deep),
-                kernel,
-                shape=None,
-                **window,
-            )
-        return writer.recipe()
+        if len(shape) == 4 and (blocks := space_to_depth_order(shape, _BLOCK)):
+            rest = between(blocks, alias.order) if unfolds else compose(alias.order, blocks)
+            if rest is not None and len(rest) <= 3 + (shape[0] > 1):
+                return {node: partial(_as_conv, node, alias.stage, shape, rest, unfolds)}
     return None
+
+
+def _as_conv(
+    node: Node, source: Value, image: tuple[int, ...], rest: Order, unfolds: bool
+) -> Recipe:
+    writer, (n, c, h, w) = StepWriter(node), image
+    deep = (n, c * _BLOCK**2, h // _BLOCK, w // _BLOCK)
+    kernel = np.tile(np.eye(_BLOCK**2, dtype=np.float32), (c, 1)).reshape(-1, 1, _BLOCK, _BLOCK)
+    window = {"group": c, "kernel_shape": [_BLOCK] * 2, "strides": [_BLOCK] * 2}
+    if unfolds:
+        data = writer.add("Conv", source, kernel, shape=deep, **window)
+        writer.add("Reshape", _reordered(writer, data, deep, rest))
+    else:
+        data = writer.add("Reshape", _reordered(writer, source, shape_of(source), rest), shape=deep)
+        writer.add("ConvTranspose", data, kernel, shape=None, **window)
+    return writer.recipe()
 
 
 def _reordered(writer: StepWriter, data: Argument, shape: Shape, order: Order) -> Argument:
@@ -136,34 +131,32 @@ def _reordered(writer: StepWriter, data: Argument, shape: Shape, order: Order) -
 
 
 @pattern("Conv", "split-patch-conv")
-def _large_patches(node: Node, site: Site) -> Recipe | None:
+def _large_patches(node: Node, site: Site) -> Replacement | None:
     """A Conv over large patches becomes one that stacks 4x4 pixels, and a smaller one."""
     weight = operand(node, 1)
     shape = static(weight.shape) or ()
-    if (
-        len(shape) != 4
-        or weight.dtype != Types.FLOAT
-        or not has_contents(weight)
-        or is_quantized(node)
-        or not site.is_private(weight)
-    ):
+    if len(shape) != 4 or shape[1] > 4 or min(sizes := list(shape[2:])) < 4 * _PATCH:
         return None
-    (filters, channels, *sizes), window = shape, Window(node, shape[2:])
-    plain = (
-        window.auto_pad in ("NOTSET", "VALID") and not any(window.pads) and window.reach == sizes
-    )
-    large = all(size >= 4 * _PATCH and not size % _PATCH for size in sizes) and channels <= 4
-    if not plain or not large or window.strides != sizes or node.attribute("group", 1) != 1:
+    if (window := Window(node, shape[2:])).strides != sizes or window.reach != sizes:
         return None
-    rows, columns, depth = sizes[0] // _PATCH, sizes[1] // _PATCH, channels * _PATCH**2
+
+    require(not is_quantized(node), "it is quantized")
+    require_own(weight, site)
+    require(weight.dtype == Types.FLOAT, "its type is not float32")
+    require(window.auto_pad in ("NOTSET", "VALID") and not any(window.pads), "it pads its input")
+    require(node.attribute("group", 1) == 1, "it has several groups")
+    require(not any(size % _PATCH for size in sizes), f"its kernel is no multiple of {_PATCH}")
+
+    return {node: partial(_as_two_convs, node, weight)}
+
+
+def _as_two_convs(node: Node, weight: Value) -> Recipe:
+    filters, channels, height, width = (kernel := contents(weight)).shape
+    rows, columns, depth = height // _PATCH, width // _PATCH, channels * _PATCH**2
     stacking = np.eye(depth, dtype=np.float32).reshape(depth, channels, _PATCH, _PATCH)
-    rest = contents(weight).reshape(filters, channels, rows, _PATCH, columns, _PATCH)
+    rest = kernel.reshape(filters, channels, rows, _PATCH, columns, _PATCH)
     rest = rest.transpose(0, 1, 3, 5, 2, 4).reshape(filters, depth, rows, columns)
-    first = Step(
-        "Conv",
-        [In(0), stacking],
-        ["stacked"],
-        dict.fromkeys(("kernel_shape", "strides"), (_PATCH, _PATCH)),
-    )
-    attributes = dict.fromkeys(("kernel_shape", "strides"), (rows, columns))
-    return [first, itself(node, {0: "stacked", 1: rest}, attributes)]
+    inner = dict.fromkeys(("kernel_shape", "strides"), (_PATCH, _PATCH))
+    outer = dict.fromkeys(("kernel_shape", "strides"), (rows, columns))
+    first = Step("Conv", [In(0), stacking], ["stacked"], inner)
+    return [first, itself(node, {0: "stacked", 1: rest}, outer)]

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,10 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import numel, static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.names import inverse
+from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ops.registry import is_constant
-from layoutopt.patterns.matching import Site, pattern
+from layoutopt.patterns.matching import Replacement, Site, pattern, require
 from layoutopt.patterns.moments import ONE, Moments, is_same
 from layoutopt.rules.choices import Argument, Recipe, itself
 from layoutopt.rules.decompose import StepWriter
@@ -36,17 +37,33 @@ class _Norm(NamedTuple):
 
 
 @pattern("Sqrt", "fuse-norm")
-def _fused(node: Node, site: Site) -> Recipe | None:
-    for x in _inputs_to_try(node):
-        with suppress(Unknown):
-            norm = _norm_of(x, node, site)
-            if norm and (recipe := _as_one_op(norm, site)):
-                site.others[norm.last] = recipe
-                return [itself(node)]  # which nothing reads any more
-    return None
+def _fused(node: Node, site: Site) -> Replacement | None:
+    """It becomes a LayerNormalization if only the normalized axis has weights, or else, as for a
+    group norm, an InstanceNormalization."""
+    tried = [Moments(x, site) for x in _inputs_to_try(node, site)]
+    if not (norm := next(filter(None, (_norm_of(each, node, site) for each in tried)), None)):
+        is_rms = any(each.is_rms for each in tried)
+        require(not is_rms, "it is an RMS norm, or otherwise unlike a layer or group norm")
+        return None
+
+    kept = [axis for axis in range(len(shape_of(norm.x))) if axis not in norm.axes]
+    varies = any(each.shape[axis] != 1 for each in (norm.scale, norm.bias) for axis in kept)
+    is_layer_norm = len(norm.axes) == 1 and not varies
+    require(norm.x.dtype == Types.FLOAT, "its type is not float32")
+    require(static(norm.x.shape), "its input has dynamic dims")
+    require(kept and (is_layer_norm or len(kept) == 2), "no op normalizes over its axes")
+    perm = (*kept, *sorted(norm.axes, key=lambda axis: axis < kept[-1]))
+    if ("layer-norm" if is_layer_norm else "instance-norm") in site.stripped.options.rewrites:
+        # The planner would decompose it again, to be rid of the Transposes.
+        require(list(perm) == sorted(perm), "the fused op would need a Transpose on each side")
+    if is_layer_norm:
+        require(node.opset >= 17, f"the opset is {node.opset}, and LayerNormalization needs 17")
+
+    fused = partial(_as_one_op, norm, perm, is_layer_norm)
+    return {node: lambda: [itself(node)], norm.last: fused}  # nothing reads the Sqrt any more
 
 
-def _inputs_to_try(root: Node) -> list[Value]:
+def _inputs_to_try(root: Node, site: Site) -> list[Value]:
     """The inputs of the reductions before a Sqrt, and what those are made of, nearest first."""
     found, pending = dict[Value, None](), deque(root.reads())
     size = max(map(nominal_bytes, root.reads()))
@@ -55,17 +72,16 @@ def _inputs_to_try(root: Node) -> list[Value]:
             break
         value = pending.popleft()
         if not is_constant(value):
-            if nominal_bytes(value) > size and static(value.shape) and value.dtype == Types.FLOAT:
+            may_pass = site.is_lenient or (static(value.shape) and value.dtype == Types.FLOAT)
+            if may_pass and nominal_bytes(value) > size:
                 found[value] = None
             pending += value.producer.reads() if value.producer else []
     return list(found)
 
 
-def _norm_of(x: Value, root: Node, site: Site) -> _Norm | None:
+def _norm_of(moments: Moments, root: Node, site: Site) -> _Norm | None:
     """The longest run of nodes after `root` that is ``scale * (x - m) / s + bias``."""
-    moments, found = Moments(x, site), None
-    pending = deque(filter(None, root.outputs))
-    moments.of(pending[0])
+    x, found, pending = moments.x, None, deque(filter(None, root.outputs))
     for _ in range(_MOST_AFTER):
         if not pending:
             break
@@ -73,15 +89,11 @@ def _norm_of(x: Value, root: Node, site: Site) -> _Norm | None:
         with suppress(Unknown):
             terms, node = moments.of(value), value.producer
             is_norm = terms.keys() - {ONE} == {_SCALED, _CENTRED} and value.shape == x.shape
-            if (
-                is_norm
-                and is_same(terms[_SCALED], -terms[_CENTRED])
-                and node
-                and moments.axes
-                and moments.epsilon
-            ):
-                scale, bias = terms[_SCALED], terms.get(ONE, np.zeros(()))
-                if max(scale.size, bias.size) * 4 <= MAX_STORED_BYTES:
+            is_centred = is_norm and is_same(terms[_SCALED], -terms[_CENTRED])
+            if is_centred and node and moments.axes and moments.epsilon:
+                factors = terms[_SCALED], terms.get(ONE, np.zeros(()))
+                if max(each.size for each in factors) * 4 <= MAX_STORED_BYTES:
+                    scale, bias = (np.array(each, ndmin=len(moments.shape)) for each in factors)
                     found = _Norm(node, x, moments.axes, moments.epsilon, scale, bias)
                     site.taken.update(moments.nodes)
             if not is_norm or site.is_private(value):
@@ -89,24 +101,10 @@ def _norm_of(x: Value, root: Node, site: Site) -> _Norm | None:
     return found
 
 
-def _as_one_op(norm: _Norm, site: Site) -> Recipe | None:
-    """A LayerNormalization if only the normalized axes have weights, or else, as for a group norm,
-    an InstanceNormalization."""
-    shape, writer = shape_of(norm.x), StepWriter(norm.last)
-    kept = [axis for axis in range(len(shape)) if axis not in norm.axes]
-    scale, bias = (
-        each.reshape((1,) * (len(shape) - each.ndim) + each.shape).astype(np.float32)
-        for each in (norm.scale, norm.bias)
-    )
-    is_layer_norm = len(norm.axes) == 1 and all(
-        each.shape[axis] == 1 for each in (scale, bias) for axis in kept
-    )
-    if not kept or (norm.last.opset < 17 if is_layer_norm else len(kept) != 2):
-        return None
-    perm = (*kept, *sorted(norm.axes, key=lambda axis: axis < kept[-1]))
-    moved, stays = tuple(shape[axis] for axis in perm), list(perm) == sorted(perm)
-    if not stays and ("layer-norm" if is_layer_norm else "instance-norm") in site.kinds:
-        return None  # the planner would decompose it again, to be rid of the Transposes
+def _as_one_op(norm: _Norm, perm: Perm, is_layer_norm: bool) -> Recipe:
+    writer = StepWriter(norm.last)
+    scale, bias = norm.scale.astype(np.float32), norm.bias.astype(np.float32)
+    moved, stays = tuple(shape_of(norm.x)[axis] for axis in perm), list(perm) == sorted(perm)
     data: Argument = (
         norm.x if stays else writer.add("Transpose", norm.x, perm=list(perm), shape=moved)
     )
