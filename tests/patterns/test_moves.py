@@ -2,6 +2,7 @@
 
 import pytest
 
+import layoutopt
 from layoutopt.rules.traits import TARGET_REWRITES
 from models import integers, ops, optimized, parse, signed, target_file
 
@@ -48,6 +49,12 @@ def test_a_form_is_used_only_for_a_target_that_lists_it(tmp_path, kind, model, e
     assert {op: n for op, n in ops(result.model).items() if op != "Reshape"} == expected
     assert [each.kind for each in result.report.rewritten] == [kind]
     assert kind not in {each.kind for each in optimized(model, rewrite_ops=True).report.rewritten}
+
+
+def test_a_reshape_that_cannot_run_is_no_roll(tmp_path):
+    model = parse("(float[0,3] x) => (float[2,3] y) { y = Reshape(x, s) }", s=integers(2, 3))
+    target = target_file(tmp_path, "rewrites = ['rolls-as-gather']")
+    assert layoutopt.optimize(model, target=target).model == model
 
 
 def test_each_such_rewrite_is_tested():

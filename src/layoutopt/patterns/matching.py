@@ -161,7 +161,7 @@ def find_matches(stripped: LayerGraph, kinds: Collection[str]) -> list[Match]:
 def near_misses(stripped: LayerGraph, kinds: Collection[str]) -> list[NearMiss]:
     """The places that look like a pattern of these kinds and are no match, each with a reason.
 
-    The opset is the reason only where raising it would be enough.
+    The opset is the reason only where nothing else stands in the way.
     """
     misses = []
     for each, node, graph, readers in _places(stripped, kinds):

@@ -56,7 +56,10 @@ def _rolls(node: Node, site: Site) -> Replacement | None:
                 positions[value] = trace(operand(idle, 0))
             elif writer and (evaluate := OPS[writer.op].evaluate):
                 moved = writer.reads() if writer.op == "Concat" else writer.reads()[:1]
-                positions[value] = np.reshape(evaluate(writer, shape, *map(trace, moved)), shape)
+                traced = evaluate(writer, shape, *map(trace, moved))
+                if np.size(traced) != math.prod(shape):
+                    raise Unknown("it cannot run on these sizes")
+                positions[value] = np.reshape(traced, shape)
             else:
                 origins.append(value)
                 positions[value] = np.arange(math.prod(shape)).reshape(shape)
