@@ -188,7 +188,7 @@ def test_the_worked_examples_for_contributors(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert "2 passed" in done.stdout, done.stdout
+    assert "4 passed" in done.stdout, done.stdout
 
 
 def test_the_generated_pages_are_current():
