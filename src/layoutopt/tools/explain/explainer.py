@@ -1,6 +1,5 @@
 """`explain`: optimizes a model, and accounts for each Transpose that is left."""
 
-from inspect import signature
 from typing import Any
 
 from layoutopt.driver import Progress
@@ -9,15 +8,15 @@ from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.optimizer import Result, optimize, reason_to_leave
-from layoutopt.options import settle
 from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.explain.blockers import BlockerFinder
-from layoutopt.tools.explain.option_changes import Keywords, changes_for, turns
+from layoutopt.tools.explain.near_misses import grouped_near_misses
+from layoutopt.tools.explain.option_changes import Keywords, changes_for, options_of, turns
 from layoutopt.tools.explain.places import Places
-from layoutopt.tools.explain.result import Explanation, Remaining
+from layoutopt.tools.explain.result import Explanation, NearMisses, Remaining
 from layoutopt.tools.explain.trials import Trials
 from layoutopt.tools.graphs import import_draft, shown_shape
 
@@ -41,8 +40,7 @@ class Inquiry:
     def __init__(
         self, original: Loaded, result: Result, keywords: Keywords, say: Progress | None = None
     ) -> None:
-        accepted = signature(settle).parameters
-        self.options = settle(**{key: v for key, v in keywords.items() if key in accepted})
+        self.options = options_of(keywords)
         self.given, self.optimized = import_model(original), import_draft(result._draft)
         infer_shapes(self.optimized, self.options)
         self.cancelled = cancelled_transposes(self.optimized, self.options.target)
@@ -52,7 +50,10 @@ class Inquiry:
         self.survey = self.places.survey(self.optimized)
         trials = Trials(original, keywords, self.places, self.survey, say or (lambda line: None))
         self.remaining = self._account(result, trials) if self.survey.transposes else {}
-        report = result.report
+        report, kinds = result.report, self.options.rewrites | trials.rewrites
+        misses: tuple[NearMisses, ...] = ()
+        if not reason_to_leave(self.given):
+            misses = grouped_near_misses(original, keywords, self.options, kinds, report)
         self.answer = Explanation(
             given=report.before.transposes,
             transposes=tuple(self.remaining.values()),
@@ -63,6 +64,7 @@ class Inquiry:
             cancelled=tuple(node.label for node in self.optimized.nodes() if node.cancelled),
             target=report.target,
             hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),
+            near_misses=misses,
         )
 
     def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:

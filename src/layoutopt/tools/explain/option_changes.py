@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import onnx
@@ -15,7 +16,7 @@ from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
-from layoutopt.options import Options, listed
+from layoutopt.options import Options, listed, settle
 from layoutopt.shapes.declared import shared_names
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
@@ -77,6 +78,11 @@ class OptionChange:
         if isinstance(setting, dict) and len(setting) > 1 and self.keyword == "permute":
             return [OptionChange(self.keyword, {name: perm}) for name, perm in setting.items()]
         return []
+
+
+def options_of(keywords: Keywords) -> Options:
+    accepted = signature(settle).parameters
+    return settle(**{key: value for key, value in keywords.items() if key in accepted})
 
 
 def flags_of(changes: Sequence[OptionChange]) -> str:

@@ -80,6 +80,22 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class NearMisses:
+    """The places that look like one pattern, and that were not replaced for one reason."""
+
+    kind: str | None
+    """The kind of rewrite; None for a pattern that needs no flag."""
+    op: str
+    reason: str
+    nodes: tuple[str, ...]
+    """One node of the type `op` for each place, by its name in the model as it was given."""
+
+    def __str__(self) -> str:
+        what = f"{self.kind} at {self.op}" if self.kind else self.op
+        return f"not rewritten: {what} {some_of(self.nodes, 1)}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Explanation(Serializable):
     """Why each Transpose is left after optimizing, and what would remove it. Made by `explain`."""
 
@@ -96,6 +112,8 @@ class Explanation(Serializable):
     target: TargetReport | None = None
     hints: tuple[str, ...] = ()
     """What would spare the target the Transposes that it adds by itself."""
+    near_misses: tuple[NearMisses, ...] = ()
+    """Why patterns were not replaced, for the rewrites that the run or a trial could use."""
 
     @property
     def groups(self) -> list[list[Remaining]]:
@@ -158,6 +176,8 @@ class Explanation(Serializable):
             width = max(len(f"{trial.transposes:,}") for trial in self.trials)
             lines += ["", "Tried, with the Transposes that each run left:"]
             lines += [f"  {trial.transposes:{width},}  {trial.flags}" for trial in self.trials]
+        if self.near_misses:
+            lines += ["", *map(str, self.near_misses)]
         for each in self.target.off_accelerator if self.target else ():
             lines.append(f"off the accelerator: {each.op} {each.node!r}: {each.reason}")
         lines += [f"hint: {hint}" for hint in self.hints]

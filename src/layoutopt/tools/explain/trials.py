@@ -11,7 +11,7 @@ from layoutopt.optimizer import optimize
 from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.loader import load_target
-from layoutopt.tools.explain.option_changes import Keywords, OptionChange, flags_of
+from layoutopt.tools.explain.option_changes import Keywords, OptionChange, flags_of, options_of
 from layoutopt.tools.explain.places import Places, Survey
 from layoutopt.tools.explain.result import Trial
 from layoutopt.tools.graphs import import_draft
@@ -35,6 +35,8 @@ class Trials:
         self.fixes: dict[Node, list[str]] = defaultdict(list)
         self.made: list[Trial] = []
         self.warnings: list[str] = []
+        self.rewrites: set[str] = set()
+        """The kinds of rewrite that any trial was allowed to use."""
         self._removed: dict[Changes, set[Node]] = {}
         self._left: dict[Changes, int] = {}
         self._warned: dict[str, tuple[str, ...]] = {}
@@ -117,6 +119,7 @@ class Trials:
         target, count = result.report.target, len(self.base.transposes)
         left = result.report.after.transposes - (target.after.cancelled if target else 0)
         self.made.append(Trial(flags, result.report.transposes_run))
+        self.rewrites |= options_of(keywords).rewrites
         self._left[changes], self._warned[flags] = left, result.report.warnings
         if left < count:
             model = import_draft(result._draft)

@@ -31,6 +31,7 @@ def render_html(original: Loaded, result: Result, keywords: Keywords) -> str:
     answer, script = inquiry.answer, _asset("page.js")
     notes = [
         *result.report.notes(),
+        *map(str, answer.near_misses),
         *(f"warning: {each}" for each in answer.warnings if each not in result.report.warnings),
     ]
     tried = [(trial.flags, f"{trial.transposes:,}") for trial in answer.trials]
