@@ -1,6 +1,6 @@
 """Makes docs/traits.md from the lists of traits and rewrites, and from the built-in targets."""
 
-from layoutopt.rules.traits import ABSORBED, REWRITES, TARGET_REWRITES, TRAITS
+from layoutopt.rules.traits import ABSORBED, REWRITES, TARGET_REWRITES, TRAITS, WORKAROUNDS
 from layoutopt.target.loader import builtin_names, load_target
 
 INTRO = """\
@@ -28,7 +28,11 @@ def page():
             yield f"`{name}`", f"{text[0].upper()}{text[1:]}.", *columns
 
     def uses(target, name):
-        return name in (*target.rewrites, *target.absorbs) and not target.forbids(name)
+        return name in (
+            *target.rewrites,
+            *target.absorbs,
+            *target.workarounds,
+        ) and not target.forbids(name)
 
     def forbids(target, name):
         return target.forbids(name)
@@ -45,6 +49,7 @@ def page():
             section("Rewrites under `--rewrite-ops`", kinds, rows(REWRITES, uses, forbids)),
             section("Rewrites for targets only", kinds, rows(TARGET_REWRITES, uses, forbids)),
             section("Traits", ["Trait", "Meaning", "Forbidden by"], rows(TRAITS, forbids)),
+            section("Workarounds", ["Name", "Meaning", "Used by"], rows(WORKAROUNDS, uses)),
             section("Absorbed Transposes", ["Name", "Meaning", "Used by"], rows(ABSORBED, uses)),
         ]
     )

@@ -20,10 +20,12 @@ class Hazard(NamedTuple):
 
 
 def tempted(trait):
-    """What the default target makes of the trait's model once the trait costs nothing."""
+    """What the default target makes of a hazard's model, with that trait free or workaround off."""
     hazard, default = HAZARDS[trait], load_target("portable")
     free = dict.fromkeys((trait, *hazard.brings), 0)
-    target = replace(default, traits={**default.traits, **free}, rewrites=hazard.rewrites)
+    workarounds = tuple(each for each in default.workarounds if each != trait)
+    traits = {**default.traits, **free}
+    target = replace(default, traits=traits, rewrites=hazard.rewrites, workarounds=workarounds)
     return layoutopt.optimize(hazard.model, target=target).model
 
 
@@ -85,8 +87,8 @@ HAZARDS = {
     "gemm-transposes-first": Hazard(
         graph((7, 5), "a = Transpose[1,0](x); y = Gemm(a, w, b)", w=(7, 3), b=(3,))
     ),
-    "bare-quantized-gemm": Hazard(_quantized_dense()),
-    "bare-integer-reshape": Hazard(_quantized_moves()),
+    "shield-quantized-gemm": Hazard(_quantized_dense()),
+    "group-integer-reshapes": Hazard(_quantized_moves()),
     "batch-axis-moved": Hazard(
         graph(
             (3, 5, 8),
@@ -121,7 +123,7 @@ HAZARDS = {
             same=[1, 4, 6, 35],
         )
     ),
-    "recurrent-transpose-merged": Hazard(
+    "keep-recurrent-transpose": Hazard(
         graph(
             (7, 1, 5),
             """a = LSTM <direction = "bidirectional", hidden_size = 3> (x, w, r)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from layoutopt.optimizer import Result as Result
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.report import Report as Report
-    from layoutopt.rules.choices import AxisRule as AxisRule
+    from layoutopt.rules.rule import AxisRule as AxisRule
     from layoutopt.tools.check.checker import check as check
     from layoutopt.tools.check.result import CheckResult as CheckResult
     from layoutopt.tools.count import count_transposes as count_transposes
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from layoutopt.tools.tune.tuner import tune as tune
 
 _HOMES = {
-    "AxisRule": "rules.choices",
+    "AxisRule": "rules.rule",
     "CheckResult": "tools.check.result",
     "Explanation": "tools.explain.result",
     "InternalError": "errors",

@@ -1,20 +1,26 @@
-"""Runs strip, plan and rewrite until no region improves."""
+"""Runs the stages on a model: replace patterns, strip, plan and rewrite.
+
+One plan is the rule. The driver plans again only for a reason that it can name, and logs each round
+with that reason.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from layoutopt.ir.copying import release
+from layoutopt.ir.copying import copy_of
+from layoutopt.ir.counting import transposes
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Namer, compose_perms
 from layoutopt.options import Options
-from layoutopt.patterns.matching import find_matches, may_match
-from layoutopt.plan.cost_model import CostModel, Price
-from layoutopt.plan.limits import faults_of
+from layoutopt.patterns.matching import SAME_OPS, may_match
+from layoutopt.patterns.pricing import PatternPricer, always_pays
 from layoutopt.plan.planner import Plan, make_plan
+from layoutopt.plan.price import CostModel, Price, total
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.report import Renamed, Rewritten
 from layoutopt.rewrite.cleanup import separate_names
@@ -22,139 +28,161 @@ from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
 from layoutopt.serde.sealing import annotated_names
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.shapes.values import MAX_COMPUTED_BYTES
 
 Progress = Callable[[str], None]
 
+_LOG = logging.getLogger("layoutopt")
+_MOST_ROUNDS = 8
 _FRUGAL_BYTES = 256
-"""If a round would store too much, it is planned again with only so small constants folded."""
+"""If a plan would store too much, it is made again with only so small constants folded."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A version of the model, and how it came about."""
+
     model: Model
-    rounds: int = 0
-    """Those that were kept."""
+    price: Price
+    changed: bool = False
     proven: bool = True
     renamed: dict[str, Renamed] = field(default_factory=dict)
     rewritten: list[Rewritten] = field(default_factory=list)
     traits: Counter[str] = field(default_factory=Counter)
-    executed: Price | None = None
-    """What the target is expected to run for `model`, if that has been worked out."""
-
-    def after(self, step: Rewrite, shared: set[str]) -> Outcome:
-        """What there is to tell once `step` is kept."""
-        return replace(
-            self,
-            model=step.model,
-            rounds=self.rounds + 1,
-            renamed=_followed(self.renamed, _unambiguous(step, shared)),
-            rewritten=self.rewritten + step.rewritten,
-            traits=self.traits + step.traits,
-            executed=None,
-        )
+    unfinished: str | None = None
+    """Why planning this version may gain more."""
 
 
-class Driver:
-    """Runs rounds on the versions of one model, and keeps their new names apart."""
+def improve(model: Model, options: Options, progress: Progress) -> Outcome:
+    """Optimizes a model whose shapes are inferred, and leaves it as it is."""
+    driver = _Driver(model, options, progress)
+    outcome = Outcome(model, driver.costs.price_of(model), unfinished="it is the first")
+    for number in range(1, _MOST_ROUNDS + 1):
+        if outcome.unfinished:
+            _LOG.debug("round %d, because %s: from %s", number, outcome.unfinished, outcome.price)
+            outcome = driver.round(replace(outcome, unfinished=None))
+    _LOG.debug("done at %s", outcome.price)
+    return driver.finish(outcome)
+
+
+class _Driver:
+    """Makes the versions of one model, and keeps their new names apart."""
 
     def __init__(self, model: Model, options: Options, progress: Progress) -> None:
-        self.options, self.progress, self.costs = options, progress, CostModel(options)
+        self.given, self.options, self.progress = model, options, progress
+        self.costs = CostModel(options)
+        self.patterns = PatternPricer(self.costs)
         self.names = Counter(name for graph in model.scopes() for name in _names(graph))
         self.shared = {name for name, scopes in self.names.items() if scopes > 1}
         self.namer = Namer([*self.names, *(node.name for node in model.nodes())])
         self.keep = options.keep | annotated_names(model)
 
-    def price_of(self, model: Model) -> Price:
-        return self.costs.price_of(model)._replace(faults=faults_of(model, self.options))
+    def round(self, start: Outcome) -> Outcome:
+        """Patterns come first, since planning would change them past recognition."""
+        kinds = {SAME_OPS, *self.options.rewrites}
+        start = self.replace_patterns(
+            start, {kind for kind in kinds if always_pays(kind, self.costs)}
+        )
+        if not (start.price.cost or start.price.violations or any(transposes(start.model))):
+            return start
+        fused = self.replace_patterns(start, kinds)
+        planned = self.plan(fused)
+        if fused is not start and not self._is_gain(planned, start):
+            _LOG.debug("planning again, because the patterns did not pay together")
+            planned = self.plan(start)
+        is_final = planned.model is not fused.model and not planned.unfinished
+        if is_final and self.replace_patterns(planned, kinds) is not planned:
+            return replace(planned, unfinished="the new layouts have uncovered a pattern")
+        return planned
 
-    def replace_patterns(self, start: Outcome, kinds: Collection[str]) -> Outcome:
-        """With every pattern of these kinds replaced; `start` itself, unedited, if none matches."""
-        outcome, frozen = start, set[Node]()
+    def replace_patterns(self, outcome: Outcome, kinds: Collection[str]) -> Outcome:
+        """With each match replaced that pays. A replacement may uncover another match."""
+        frozen: set[Node] = set()
         while may_match(outcome.model, kinds):
             stripped = LayerGraph(outcome.model, self.options, frozen)
-            plan = Plan()
-            for match in find_matches(stripped, kinds):
-                if plan.recipes.keys().isdisjoint(match.nodes):
-                    plan.recipes |= match.recipes()
-                    if match.kind:
-                        plan.rewritten.append(
-                            Rewritten(match.node.label, match.node.op, match.kind)
-                        )
+            plan = self.patterns.plan(stripped, kinds)
             step = rewrite(stripped, plan, self.namer) if plan.recipes else None
             stripped.release()
             if step is None or (step.stuck and step.stuck <= frozen) or step.grows_too_much:
                 break
-            frozen = frozen | step.stuck
+            frozen |= step.stuck
             if not step.stuck:
-                infer_shapes(step.model, self.options, again=True)
-                check_invariants(step.model, "patterns", outcome.model)
-                outcome, frozen = outcome.after(step, self.shared), set()
+                outcome, frozen = self._after(outcome, step, "patterns"), set()
         return outcome
 
-    def remove_transposes(self, outcome: Outcome) -> Outcome:
-        """Plans and rewrites until nothing improves. The model of `outcome` is used up.
-
-        A rewrite can open new candidates, so rounds repeat. Each that is kept lowers the price,
-        and each that is not narrows the next. So they end, and a second run changes nothing.
-        """
-        model, options, costs = outcome.model, self.options, self.costs
-        outcome = replace(outcome, executed=None)
-        price, has_limits = self.price_of(model), bool(options.max_rank or options.target.axes)
-        frozen, copied, spare_bytes = set[Node](), set[int](), 0
-        while price.transposes or has_limits:
-            self.progress(f"choosing layouts: {price.transposes:,} Transposes left")
-            copied |= unshare(model, self.keep)  # the last round may have added readers
-            check_invariants(model, "unshare")
-            stripped = LayerGraph(model, options, frozen)
-            plan = make_plan(stripped, spare_bytes)
+    def plan(self, start: Outcome) -> Outcome:
+        """With the best plan carried out, if that lowers the price."""
+        self.progress(f"choosing layouts: {start.price.transposes:,} Transposes left")
+        model, copied = unshare(start.model, self.keep)
+        frozen, is_frugal = set[Node](), False
+        while True:
+            stripped = LayerGraph(model, self.options, frozen)
+            plan = make_plan(stripped, self.costs)
             plan.regions.clear()  # the candidates take more memory than the rewrite will
             step = rewrite(stripped, plan, self.namer) if plan.changes else None
             stripped.release()
-            outcome = replace(outcome, proven=plan.proven and not frozen and not step)
-            if step and not step.stuck:
-                if step.grows_too_much and model.largest_folded > _FRUGAL_BYTES:
-                    model.largest_folded = _FRUGAL_BYTES
-                    infer_shapes(model, options)
-                    continue
-                step.model.largest_folded = MAX_COMPUTED_BYTES
-                infer_shapes(step.model, options, again=True)
-                check_invariants(step.model, "rewrite", model)
-                after = self.price_of(step.model)
-                if costs.is_better(after, price, spare_bytes) and not step.grows_too_much:
-                    release(model)
-                    model, price, frozen, spare_bytes = step.model, after, set(), plan.spare_bytes
-                    outcome = outcome.after(step, self.shared)
-                    continue
-            # Without a node that constrained a dim, that dim counts at its nominal size, which can
-            # spoil a round. Leaving such nodes alone saves the gains of all other regions.
-            if not step or (culprits := step.stuck or _constraining(model)) <= frozen:
-                break
-            frozen = frozen | culprits
-        reshare(model, copied, self.namer, self.keep)
-        check_invariants(model, "reshare")
-        return replace(outcome, proven=outcome.proven or not price.transposes)
+            if step is None:
+                return replace(start, proven=plan.proven and not frozen)
+            if step.stuck:
+                culprits, reason = step.stuck, "some nodes cannot be written in their new layout"
+            elif step.grows_too_much and not is_frugal:
+                _LOG.debug("planning again, because the folded constants would be too large")
+                model, frozen, is_frugal = copy_of(model), set(), True
+                infer_shapes(model, self.options, largest_constant=_FRUGAL_BYTES)
+                continue
+            else:
+                reshare(step.model, copied, self.namer, self.keep)
+                result = self._after(start, step, "rewrite")
+                if self._is_gain(result, start) and not step.grows_too_much:
+                    unfinished = self._unfinished(start, plan, result)
+                    return replace(result, proven=plan.proven and not frozen, unfinished=unfinished)
+                culprits = {node for node in model.nodes() if node.constrains_dims}
+                reason = "a dim counts at another nominal size without the node that proved it"
+            if culprits <= frozen:
+                return replace(start, proven=False)
+            _LOG.debug("planning again with %d nodes held, because %s", len(culprits), reason)
+            frozen |= culprits
 
-    def raise_kernels(self, outcome: Outcome) -> Outcome:
-        """Undoes `lowered` wherever all the Transposes of a tensor cancel each other."""
-        for node in outcome.model.nodes():
-            node.cancelled = False
-        stripped = LayerGraph(outcome.model, self.options)
-        idle = {
-            each
-            for each in stripped.unsettled
-            if not any(use.alias.order or use.alias.reshapes for use in each.uses)
-        }
-        step = rewrite(stripped, Plan(rebuilt=idle), self.namer)
-        if step.stuck:
-            return outcome
+    def _is_gain(self, new: Outcome, old: Outcome) -> bool:
+        """At the same price, a file with fewer Transposes leaves less to the consumer."""
+        if new.price.rank != old.price.rank:
+            return self.costs.is_better(new.price, old.price)
+        return len([*transposes(new.model)]) < len([*transposes(old.model)])
+
+    def _unfinished(self, start: Outcome, plan: Plan, result: Outcome) -> str | None:
+        """Why the result may have candidates that the plan could not know."""
+        if start.price.violations:
+            return "the nodes past a limit have changed, or have new neighbours"
+        if not result.price.cost:
+            return None
+        if not plan.proven:
+            return "the plan was not proven to be the best"
+        if any(step.op for recipe in plan.recipes.values() for step in recipe):
+            return "the plan wrote new ops"
+        if total([start.price, plan.change]).cost != result.price.cost:
+            return "the consumer will not run the result as the plan foresaw"
+        if any(graph.captures for graph in result.model.scopes()):
+            return "a body may read other tensors now"
+        if any(map(_is_new_view, result.model.nodes())):
+            return "a new Reshape shows a new Transpose other axes"
+        return None
+
+    def _after(self, outcome: Outcome, step: Rewrite, stage: str) -> Outcome:
+        """What there is to tell once `step` is kept."""
         infer_shapes(step.model, self.options, again=True)
-        check_invariants(step.model, "raise", outcome.model)
-        return outcome.after(step, self.shared)
+        check_invariants(step.model, stage, outcome.model)
+        return Outcome(
+            step.model,
+            self.costs.price_of(step.model),
+            changed=True,
+            renamed=_followed(outcome.renamed, _unambiguous(step, self.shared)),
+            rewritten=outcome.rewritten + step.rewritten,
+            traits=outcome.traits + step.traits,
+        )
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Makes the names of the result unique, and drops the renamings that lead nowhere."""
-        if not outcome.rounds:
+        outcome = replace(outcome, proven=outcome.proven or not outcome.price.transposes)
+        if not outcome.changed:
             return outcome
         separate_names(outcome.model, self.namer)
         left = {name for graph in outcome.model.scopes() for name in _names(graph)} - self.shared
@@ -164,8 +192,10 @@ class Driver:
         return replace(outcome, renamed=valid)
 
 
-def _constraining(model: Model) -> set[Node]:
-    return {node for node in model.nodes() if node.constrains_dims}
+def _is_new_view(node: Node) -> bool:
+    """Whether the node and its writer are a Reshape and a Transpose that no file has held."""
+    writer = read.producer if not node.proto and (read := node.input(0)) else None
+    return bool(writer and not writer.proto and {node.op, writer.op} == {"Reshape", "Transpose"})
 
 
 def _names(graph: Graph) -> set[str]:

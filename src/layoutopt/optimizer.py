@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx
 
-from layoutopt.driver import Outcome, Progress
+from layoutopt.driver import Progress, improve
 from layoutopt.errors import InternalError, LayoutoptError, OptionError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
@@ -20,15 +20,14 @@ from layoutopt.interface.stale import inference_doubt, new_complaint, seal_for_s
 from layoutopt.ir.copying import release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
-from layoutopt.options import Names, listed, settle, unmatched
+from layoutopt.options import Names, listed, resolve_options, unmatched
 from layoutopt.report import Report
-from layoutopt.reporting import Start, measure, report_on, unchanged_report
-from layoutopt.rules.choices import AxisRule
+from layoutopt.report_builder import Start, measure, report_on, unchanged_report
+from layoutopt.rules.rule import AxisRule
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.strategy import improve
 from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
@@ -100,7 +99,7 @@ def optimize(
         OptionError: A keyword is malformed, or does not fit the model.
         InternalError: A bug in layoutopt.
     """
-    options = settle(
+    options = resolve_options(
         target=target,
         rewrite_ops=rewrite_ops,
         skip_rewrite=skip_rewrite,
@@ -153,14 +152,14 @@ def optimize(
         if unfit:
             return unplanned(f"{unfit} does not fit its data")
         stale = seal_for_stale_outputs(graph)
-        price = None if changes or stale or inlined else start.price
-        outcome = improve(Outcome(graph, executed=price), options, say)
-        changed = edited or bool(outcome.rounds)
+        outcome = improve(graph, options, say)
+        changed = edited or outcome.changed
         report = report_on(outcome, start, options, changes, warnings, emptied=inlined and changed)
-        draft = export_model(outcome.model) if outcome.rounds else plain
+        draft = export_model(outcome.model) if outcome.changed else plain
         doubt = stale or inference_doubt(outcome.model)
+        release(graph)
         release(outcome.model)
-        if outcome.rounds and doubt and new_complaint(draft, given):
+        if outcome.changed and doubt and new_complaint(draft, given):
             return unplanned(doubt)
         return Result(draft, replace(report, changed=changed), model)
     except (LayoutoptError, MemoryError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from layoutopt.errors import OptionError
-from layoutopt.rules.choices import AxisRule
+from layoutopt.rules.rule import AxisRule
 from layoutopt.rules.traits import ALL_REWRITES, REWRITES
 from layoutopt.target.loader import TargetSource, load_target
 from layoutopt.target.model import Target
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    """The settled options that planning reads. `optimize` documents them."""
+    """The resolved options that planning reads. `optimize` documents them."""
 
     target: Target = field(default_factory=lambda: load_target("portable"))
     rewrites: frozenset[str] = frozenset()
@@ -47,7 +47,7 @@ def listed(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def settle(
+def resolve_options(
     *,
     target: TargetSource | Target | None = None,
     rewrite_ops: bool = False,

@@ -7,8 +7,7 @@ from typing import Any
 import layoutopt
 from layoutopt.files.load import ModelSource, load
 from layoutopt.interface.inputs import InputShapes
-from layoutopt.options import Options
-from layoutopt.reporting import off_accelerator
+from layoutopt.report_builder import off_accelerator
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.model import Target
@@ -34,7 +33,7 @@ def assert_max_rank(model: ModelSource, limit: int) -> None:
     """Raises AssertionError, naming the nodes, if one works on a tensor of a higher rank."""
     imported = import_model(load(model, lazy=True))
     infer_shapes(imported)
-    if found := list(off_accelerator(imported, Options(Target(), max_rank=limit))):
+    if found := list(off_accelerator(imported, Target(max_rank=limit))):
         raise AssertionError("\n".join(f"{each.op} {each.node!r}: {each.reason}" for each in found))
 
 

@@ -20,7 +20,8 @@ def test_portable_forbids_whatever_a_consumer_mishandles():
 
 def test_each_prohibition_has_a_model():
     portable = load_target("portable")
-    assert MISHANDLED | set(filter(portable.forbids, portable.traits)) == set(HAZARDS)
+    workarounds = set(portable.workarounds) - {"keep-high-rank-idioms"}  # it only spares the CPU
+    assert {*MISHANDLED, *filter(portable.forbids, portable.traits), *workarounds} == set(HAZARDS)
 
 
 @pytest.mark.parametrize("trait", HAZARDS)

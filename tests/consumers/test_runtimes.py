@@ -17,18 +17,18 @@ FIXTURES = {path.stem: path for path in sorted(EXPORTS.glob("*.onnx"))}
 MODULES = {"opencv": ["cv2"], "mnn": ["_mnncengine"], "ncnn": ["ncnn", "pnnx"], "tract": ["tract"]}
 
 # What each runtime fails on before layoutopt has touched it.
-QUANTIZED = ["tflite_int8", "bare-integer-reshape", "bare-quantized-gemm"]
+QUANTIZED = ["tflite_int8", "group-integer-reshapes", "shield-quantized-gemm"]
 UNSUPPORTED = {
     "opencv": ["keras_convlstm", "tflite_int8"],
-    "mnn": [*QUANTIZED, "recurrent-transpose-merged"],
+    "mnn": [*QUANTIZED, "keep-recurrent-transpose"],
     "ncnn": [*QUANTIZED, "keras_convlstm", "tf2onnx_raw"],
-    "tract": ["keras_convlstm", "bare-integer-reshape"],
+    "tract": ["keras_convlstm", "group-integer-reshapes"],
 }
 
 # Forms for each way to go wrong: other numbers, a crash and an error.
 FAULTS = [
     ("opencv", "nearest-resize-channels-last", "wrong numbers"),
-    ("opencv", "bare-quantized-gemm", "cv2.error"),
+    ("opencv", "shield-quantized-gemm", "cv2.error"),
     ("mnn", "gemm-transposes-first", "wrong numbers"),
     ("mnn", "linear-enlarge-channels-last", "crashed"),
     ("ncnn", "prelu-channels-last", "wrong numbers"),

@@ -15,7 +15,7 @@ from layoutopt import LayoutoptError, OptionError, optimize
 from layoutopt.files.load import load
 from layoutopt.interface.opset import with_opset
 from layoutopt.ir.dims import never_negative
-from layoutopt.options import settle
+from layoutopt.options import resolve_options
 from layoutopt.rules.traits import TARGET_REWRITES
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
@@ -154,7 +154,9 @@ def _with_opset(case, runs):
 
 
 def _options(case):
-    return settle(**{k: v for k, v in case.arguments().items() if k not in ("dim", "opset")})
+    return resolve_options(
+        **{k: v for k, v in case.arguments().items() if k not in ("dim", "opset")}
+    )
 
 
 def _may_pay_more(case):

@@ -9,7 +9,7 @@ import numpy as np
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
 from layoutopt.plan import candidates
-from layoutopt.rules.choices import In, Step, itself
+from layoutopt.rules.rule import In, Step, itself
 
 from .campaign import verdict_on
 from .generate import opsets_of

@@ -19,5 +19,5 @@ def test_a_value_that_two_models_share_is_found(monkeypatch):
 
 def test_a_node_out_of_order_is_named(monkeypatch):
     monkeypatch.setattr(driver, "reshare", lambda model, *_: model.graph.nodes.reverse())
-    with pytest.raises(layoutopt.InternalError, match="Abs node 'y', after the stage 'reshare'"):
+    with pytest.raises(layoutopt.InternalError, match="Abs node 'y', after the stage 'rewrite'"):
         layoutopt.optimize(parse(TEXT))

@@ -5,7 +5,7 @@ import pytest
 
 from fuzz.generate import generate
 from layoutopt.files.load import load
-from layoutopt.options import settle
+from layoutopt.options import resolve_options
 from layoutopt.patterns import dense
 from layoutopt.patterns.matching import SAME_OPS, find_matches, near_misses
 from layoutopt.plan.strip import LayerGraph
@@ -25,7 +25,7 @@ SUBJECTS = [
 
 
 def stripped(proto, **keywords):
-    model, options = import_model(load(proto)), settle(**keywords)
+    model, options = import_model(load(proto)), resolve_options(**keywords)
     infer_shapes(model, options)
     return LayerGraph(model, options)
 

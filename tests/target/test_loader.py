@@ -13,6 +13,7 @@ from layoutopt.target.model import FORBIDDEN, Rates, Target
 from models import target_file
 
 VERSION_1 = Path(__file__).with_name("version_1.toml")
+PUSHED = "elementwise Concat Pad ReduceMax ReduceMean ReduceSum Slice Softmax Split"
 
 
 def test_a_file_of_the_first_format_keeps_its_meaning():
@@ -25,6 +26,7 @@ def test_a_file_of_the_first_format_keeps_its_meaning():
         objective="cost",
         kernel_layout="channels-last",
         kernel_ops=("Conv", "MaxPool"),
+        pushes_through=tuple(PUSHED.split()),
         max_rank=4,
         rewrites=("fuse-norm", "swap-matmul"),
         absorbs=("matmul-operand",),
@@ -35,6 +37,17 @@ def test_a_file_of_the_first_format_keeps_its_meaning():
         traits={"layer-moved": 0.5, "batch-axis-moved": FORBIDDEN, "separate-bias": 0},
         axes={"Softmax": (-1,), "Concat": (1,), "com.acme.Odd": (0, 2)},
     )
+
+
+def test_the_first_formats_tiny_prices_and_switches_keep_their_meaning(tmp_path):
+    text = """[traits]\nweight-on-left = 0.0007\nscattering-transpose = 2.0003\nswap-matmul = 'free'
+        bare-quantized-gemm = 'free'\nrecurrent-transpose-merged = 'forbidden'"""
+    found = load_target(target_file(tmp_path, text))
+    names = "weight-on-left", "scattering-transpose", "swap-matmul"
+    assert [(found.price(n), found.drawbacks[n]) for n in names] == [(0, 7), (2, 3), (0, 0)]
+    assert set(load_target("portable").workarounds) - set(found.workarounds) == {
+        "shield-quantized-gemm"
+    }
 
 
 @pytest.mark.parametrize("source", [*builtin_names(), VERSION_1], ids=lambda each: Path(each).stem)
@@ -92,7 +105,7 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding, newline):
         ("base = 'qnm'", "no target 'qnm'; the nearest is 'qnn'"),
         ("base = 'npu.toml'", "go round in a circle"),
         ("base = 'gone.toml'", "cannot read .*gone.toml"),
-        ("format_version = 2", "format_version is 2"),
+        ("format_version = 3", "format_version is 3"),
         ("format_version = true", "format_version"),
         ("max_rank = '4'", "max_rank must be a whole number"),
         ("max_rank = -1", "max_rank must be a rank"),

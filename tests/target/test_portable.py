@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import layoutopt
+from layoutopt.rules.traits import WORKAROUNDS
 from layoutopt.target.loader import load_target
 from models import codes, integers, left, ops, optimized, parse, target_file, tensors
 
@@ -51,7 +52,7 @@ HAZARDS = {
         y = {transpose(0, 3, 1, 5, 2, 4)} (b) }}""",
         k=(4, 6, 1, 1, 1),
     ),
-    "recurrent-transpose-merged": parse(
+    "keep-recurrent-transpose": parse(
         f"""(float[t,3,4] x) => (float[3,t,10] y) {{
         a = GRU <hidden_size = 5, direction = "bidirectional"> (x, k, r)
         b = {transpose(0, 2, 1, 3)} (a) c = Reshape(b, s) y = {transpose(1, 0, 2)} (c) }}""",
@@ -65,6 +66,8 @@ HAZARDS = {
 @pytest.mark.parametrize("trait", HAZARDS)
 def test_a_forbidden_trait_costs_a_transpose_that_fewest_removes(trait, tmp_path):
     model, alone = HAZARDS[trait], f"base = 'fewest'\ntraits.{trait} = 'forbidden'"
+    if trait in WORKAROUNDS:
+        alone = f"base = 'fewest'\nworkarounds = ['{trait}']"
     fewest = left(model, target="fewest")
     assert left(model) > fewest
     assert left(model, target=target_file(tmp_path, alone)) > fewest
@@ -72,8 +75,9 @@ def test_a_forbidden_trait_costs_a_transpose_that_fewest_removes(trait, tmp_path
 
 def test_each_trait_that_the_default_forbids_is_tested():
     portable = load_target("portable")
-    below = {"bare-integer-reshape", "bare-quantized-gemm", "mean-over-image-channels"}
-    assert set(filter(portable.forbids, portable.traits)) == {*HAZARDS, *below}
+    below = {"group-integer-reshapes", "shield-quantized-gemm", "mean-over-image-channels"}
+    avoided = {*filter(portable.forbids, portable.traits), *portable.workarounds}
+    assert avoided == {*HAZARDS, *below, "keep-high-rank-idioms"}
 
 
 @pytest.mark.parametrize(("target", "rank"), [("portable", 3), ("fewest", 4)])

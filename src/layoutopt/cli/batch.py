@@ -18,7 +18,7 @@ from layoutopt.cli.one_file import FileResult, optimize_file
 from layoutopt.errors import OptionError
 from layoutopt.files.atomic import writing
 from layoutopt.files.load import files_of
-from layoutopt.options import settle
+from layoutopt.options import resolve_options
 from layoutopt.report import Report
 from layoutopt.tools.tables import Table
 from layoutopt.util.serializing import versioned
@@ -46,7 +46,9 @@ _Results = dict[_Job, FileResult | _Failure]
 def run(args: argparse.Namespace, paths: list[str], keywords: dict[str, Any]) -> int:
     """Optimizes every model under `paths`, and returns the highest of their exit codes."""
     jobs = _jobs(args, paths)
-    settle(target=keywords["target"])  # a bad target is one error, and not one for each file
+    resolve_options(
+        target=keywords["target"]
+    )  # a bad target is one error, and not one for each file
     if args.output and not args.dry_run:
         _claim(args.output, paths)
     results = _in_workers(args, jobs, keywords)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import os
 import re
 import signal
@@ -61,6 +62,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit code."""
     terminal.prepare_streams()
+    if os.environ.get("LAYOUTOPT_DEBUG"):
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("layoutopt").setLevel(logging.DEBUG)
     try:
         code = _run(list(sys.argv[1:] if argv is None else argv))
         terminal.flush()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from layoutopt.ir.model import Graph, Node, Value, readers_of
 from layoutopt.ir.names import Perm
-from layoutopt.ops.lookup import axis_letters
-from layoutopt.ops.registry import OPS, AxisLetters
+from layoutopt.ops.lookup import axis_labels
+from layoutopt.ops.registry import OPS, AxisLabels
 
 IMAGE_RANKS = range(3, 6)
 
@@ -61,7 +61,7 @@ class ChannelFinder:
     def __init__(self, graph: Graph) -> None:
         self.readers = readers_of(graph.nodes)
         self._has_image_ops = any(OPS[node.op].channels_first for node in graph.nodes)
-        self._labels: dict[Node, AxisLetters] = {}
+        self._labels: dict[Node, AxisLabels] = {}
         self._roles: dict[_Axis, set[_Role]] = {}
 
     def layout(self, value: Value) -> ImageLayout | None:
@@ -109,7 +109,7 @@ class ChannelFinder:
     def linked(self, node: Node, here: _Axis) -> Iterator[_Axis]:
         """Yields the axes on the other side of `node` that correspond to the axis `here`."""
         if node not in self._labels:
-            self._labels[node] = [each for each in axis_letters(node) if not each[0].weight]
+            self._labels[node] = [each for each in axis_labels(node) if not each[0].weight]
         value, axis = here
         own = next((labels for each, labels in self._labels[node] if each is value), None)
         if own is None or own[axis] is None:

@@ -13,17 +13,17 @@ from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ir.orders import Layout, dims_of, permuted
 from layoutopt.ops.lookup import plain_rule, ports_of
-from layoutopt.plan.cost_model import TRANSPOSE, CostModel
+from layoutopt.target.model import Target
 
 _NO_LAYOUT = frozenset({"Shape", "Size"})
 
 
-def layout_hints(model: Model, costs: CostModel) -> list[str]:
+def layout_hints(model: Model, target: Target) -> list[str]:
     """A line for each flag that would help, with the names to give it. Takes linear time.
 
     The model has been optimized and its shapes inferred.
     """
-    graph, target = model.graph, costs.target
+    graph = model.graph
     if target.kernel_layout == "channels-last":
         return _for_channels_last(graph)
     if not any(node.op == "Transpose" for node in graph.nodes):
@@ -31,7 +31,7 @@ def layout_hints(model: Model, costs: CostModel) -> list[str]:
     finder = ChannelFinder(graph)
     hints = []
     for flag, channels_first in (("--channels-first", True), ("--channels-last", False)):
-        names, removed = _gain(graph, finder, channels_first, costs)
+        names, removed = _gain(graph, finder, channels_first, target)
         if removed:
             hints.append(
                 f"{flag} {' '.join(map(shlex.quote, names))} would remove "
@@ -46,13 +46,12 @@ def _for_channels_last(graph: Graph) -> list[str]:
         v for v in dict.fromkeys((*graph.inputs, *graph.outputs)) if v not in graph.initializers
     )
     names = [v.name for v in images if (layout := finder.image_layout(v)) and layout.perm_to(False)]
-    return [
-        f"--channels-last {shlex.join(names)} would give the target the layout of its kernels"
-    ] * bool(names)
+    hint = f"--channels-last {shlex.join(names)} would give the target the layout of its kernels"
+    return [hint] if names else []
 
 
 def _gain(
-    graph: Graph, finder: ChannelFinder, channels_first: bool, costs: CostModel
+    graph: Graph, finder: ChannelFinder, channels_first: bool, target: Target
 ) -> tuple[list[str], int]:
     """The inputs and outputs that are worth turning, and how many Transposes then go."""
     interface = {value: place for place, value in enumerate((*graph.inputs, *graph.outputs))}
@@ -68,7 +67,7 @@ def _gain(
     for start, perm in perms.items():
         if perm is None or start in seen:
             continue
-        patch = _Patch(start, perm, finder.readers, costs)
+        patch = _Patch(start, perm, finder.readers, target)
         seen |= patch.values
         ends = [value for value in patch.values if value in interface]
         needed = len(patch.held | {value for value in ends if perms.get(value) != perm})
@@ -83,7 +82,7 @@ class _Patch:
     """The tensors that turn together with `start`, and what lies at their rim."""
 
     def __init__(
-        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], costs: CostModel
+        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], target: Target
     ) -> None:
         self.values = {start}
         self.cancelled: set[Node] = set()
@@ -97,7 +96,7 @@ class _Patch:
                 if node.op == "Transpose":
                     if transpose_perm(node) == (inverse(perm) if node is value.producer else perm):
                         self.cancelled.add(node)
-                elif node in joined or _turns(node, value, perm, costs):
+                elif node in joined or _turns(node, value, perm, target):
                     if node not in joined:
                         joined.add(node)
                         pending += self._join(node, len(perm))
@@ -120,7 +119,7 @@ def _moves_data(value: Value) -> bool:
     return sum(dim != 1 for dim in value.shape or ()) > 1
 
 
-def _turns(node: Node, value: Value, perm: Perm, costs: CostModel) -> bool:
+def _turns(node: Node, value: Value, perm: Perm, target: Target) -> bool:
     """Whether the pass would run `node` with `value`, and all else of its rank, permuted."""
     if node.op == "Identity":
         return True
@@ -134,7 +133,7 @@ def _turns(node: Node, value: Value, perm: Perm, costs: CostModel) -> bool:
     }
     first = max(wanted, key=lambda port: len(wanted[port].order))  # it sees the most axes
     return not wanted[first].order or any(
-        costs.penalty(choice.traits) < TRANSPOSE
+        sum(map(target.price, choice.traits)) < 1
         and all(choice.layouts[port].order == layout.order for port, layout in wanted.items())
         for propose in rule.proposers
         for choice in propose(first, wanted[first])

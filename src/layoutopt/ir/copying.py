@@ -1,9 +1,6 @@
-"""Copies a model, so that no two models share a node or a value; compares and frees copies."""
+"""Copies a model, so that no two models share a node or a value, and frees such copies."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, starmap, zip_longest
-from operator import eq
 from typing import Any
 
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
@@ -46,33 +43,6 @@ def copy_of(model: Model) -> Model:
         metadata=dict(model.metadata),
         symbols=dict(model.symbols),
     )
-
-
-def have_one_form(first: Model, second: Model) -> bool:
-    """Whether two versions of one model have the same nodes, joined alike, under any names."""
-    return all(starmap(eq, zip_longest(_form(first), _form(second))))
-
-
-def _form(model: Model) -> Iterator[object]:
-    """Each node and the outputs of each scope, with values numbered as they are first met."""
-    numbers: dict[Value, int] = {}
-
-    def described(value: Value | None) -> object:
-        if value is None:
-            return None
-        if value in numbers:
-            return numbers[value]
-        numbers[value] = len(numbers)
-        if (data := value.data) is None:
-            return value.dtype, value.shape, value.weight
-        return value.dtype, value.shape, data.tolist() if data.dtype.hasobject else data.tobytes()
-
-    for graph in model.scopes():
-        yield [described(value) for value in (*graph.inputs, *chain(*graph.captures))]
-        for node in graph.nodes:
-            operands = [*map(described, node.inputs)], [*map(described, node.outputs)]
-            yield node.op, node.stored.protos, node.edits or None, node.sealed, *operands
-        yield [*map(described, graph.outputs)]
 
 
 def release(model: Model) -> None:

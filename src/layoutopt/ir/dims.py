@@ -34,9 +34,6 @@ _depth_of = attrgetter("depth")
 class Atom:
     """An integer that is known only by identity."""
 
-    lessons = 0
-    """How often any atom has turned out not to be 0 or negative. That outdates what followed."""
-
     __slots__ = (
         "args",
         "depth",
@@ -217,7 +214,6 @@ def not_negative(dim: Dim) -> Dim:
     atoms = atoms_of(dim)
     if len(atoms) == 1 and atoms[0].signed and _coefficient(dim) > 0:
         atoms[0].signed = False
-        Atom.lessons += 1
     return dim
 
 

@@ -29,6 +29,8 @@ class Facts:
         self.bound: dict[Atom, Dim] = {}
         self.doubted: set[Atom] = set()
         """The atoms of which more would have followed, had they been known not to be 0."""
+        self.nonzero = 0
+        """How many atoms it has shown not to be 0."""
         self.contradicted = False
         """Some node is sure to fail."""
 
@@ -78,7 +80,7 @@ class Facts:
         for atom in atoms_of(dim) if self.always_runs else ():
             if not atom.never_zero:
                 atom.never_zero = True
-                Atom.lessons += 1
+                self.nonzero += 1
 
     def quotient(self, total: Dim, known: Dim) -> Dim:
         """The size that a -1 in a Reshape stands for."""

@@ -80,8 +80,6 @@ class Node:
     """Its meaning is not known here: a newer op version, or attributes that a caller sets."""
     sealed: bool = False
     """It must stay as it is, and read and write its tensors under their names."""
-    cancelled: bool = False
-    """It is a Transpose that the target cancels against its own, and so never runs."""
     constrains_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     leaves_dims_open: bool = False
@@ -112,7 +110,7 @@ class Node:
         """A copy with other operands. This is many times faster than ``dataclasses.replace``."""
         new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
         new.bodies, new.callee = self.bodies, self.callee
-        new.opaque, new.sealed, new.cancelled = self.opaque, self.sealed, self.cancelled
+        new.opaque, new.sealed = self.opaque, self.sealed
         new.leaves_dims_open, new._stored = self.leaves_dims_open, self._stored
         return new
 
@@ -195,8 +193,6 @@ class Model:
     """False saves looking at every node to find the scopes."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
-    largest_folded: int = 1 << 62
-    """No constant of more bytes than this has its contents worked out."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
     """The inputs' dynamic dims, by name or by input and axis. They outlast a shape inference, so
     that what was worked out for them in one round is found again in the next."""

@@ -12,13 +12,14 @@ sequence. A Reshape keeps the order. So does a Transpose that moves only axes of
 True
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import combinations, islice, pairwise
 from threading import Lock
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from layoutopt.ir.dims import Dim, Shape, divide, symbol
+from layoutopt.ir.dims import Dim, Shape, divide, numel, symbol
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import Perm
 
@@ -30,6 +31,7 @@ UNCHANGED: Order = ()
 EMPTY = symbol("0", nominal=0)
 """Stands for a dim of 0, which would wipe out every stride outside it."""
 
+_MOST_MERGES = 64
 _cached = lru_cache(maxsize=1 << 14)
 
 
@@ -77,6 +79,13 @@ class Move(NamedTuple):
     @property
     def result(self) -> Shape:
         return _reordered(self.shape, self.perm)
+
+
+class Regroup(NamedTuple):
+    """Reshape from `shape` to `result`."""
+
+    shape: Shape
+    result: Shape
 
 
 @_cached
@@ -226,6 +235,14 @@ def shape_after(shape: Shape, order: Order) -> Shape | None:
         sizes += [size for _, size, _ in pieces]
     moved = iter(sizes)
     return tuple(1 if size == 1 else next(moved) for size in shape) if order else shape
+
+
+def merged(layout: Layout, rank: int) -> Iterator[Layout]:
+    """The same order in shapes of at most `rank`, made by merging neighbouring axes."""
+    dims = layout.shape
+    cuts = combinations(range(1, len(dims)), max(min(rank, len(dims)) - 1, 0))
+    for each in islice(cuts, _MOST_MERGES):
+        yield Layout(layout.order, tuple(numel(dims[a:b]) for a, b in pairwise((0, *each, None))))
 
 
 @_cached

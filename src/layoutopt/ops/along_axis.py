@@ -20,19 +20,19 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Rule, RuleMaker, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule, RuleMaker, itself
 from layoutopt.rules.shapes import concrete, replaced, same
 
 
 def along_axis(default: int, kind: Kind = Kind.WHOLE) -> RuleMaker:
-    """``a b c -> a b c``, along the letter that the attribute `axis` names."""
+    """``a b c -> a b c``, along the label that the attribute `axis` names."""
 
     def make(node: Node, context: Context) -> Rule:
         data = whole(node.input(0))
-        axis = axis_of(node, default, len(data.letters))
+        axis = axis_of(node, default, len(data.labels))
         form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-        outputs = outputs_like(node, data.letters)
+        outputs = outputs_like(node, data.labels)
         return axiswise(context, {0: data}, outputs, form, kinds={axis: kind})
 
     return make
@@ -57,11 +57,11 @@ def _top_k_shapes(node: Node, facts: Facts) -> list[Shape]:
 
 
 def _cumulative(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, along the letter that input 1 names."""
+    """``a b c -> a b c``, along the label that input 1 names."""
     if is_runtime(node, 1):
         return runtime_axes(node, context, 1)
     data, shape = whole(node.input(0)), static(input_shape(node, 1)) or ()
-    axis = wrap_axis((integers(node, "axis", 1) or [0])[0], len(data.letters))
+    axis = wrap_axis((integers(node, "axis", 1) or [0])[0], len(data.labels))
     form = Form(lambda a: [itself(node, {1: like_input(node, 1, a.position(axis)).reshape(shape)})])
     return axiswise(context, {0: data}, outputs_like(node), form, kinds={axis: Kind.WHOLE})
 
@@ -69,9 +69,9 @@ def _cumulative(node: Node, context: Context) -> Rule:
 def _matrices(node: Node, context: Context) -> Rule:
     """``a b r c -> a b r c`` (Trilu) or ``a b`` (Det), with ``r c`` last."""
     data = whole(node.input(0))
-    if len(data.letters) < 2:
+    if len(data.labels) < 2:
         raise Unknown("its input is not a matrix")
-    row, column = data.letters[-2:]
+    row, column = data.labels[-2:]
 
     def fits(arrangement: Arrangement) -> bool:
         last = len(arrangement.axes) - 1

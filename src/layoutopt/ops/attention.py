@@ -9,7 +9,7 @@ from layoutopt.ir.operands import Unknown, input_shape, shape_of
 from layoutopt.ir.orders import EMPTY, Layout, permuted
 from layoutopt.ops.registry import Family, define, fixed_types, type_of
 from layoutopt.rules.axiswise import whole
-from layoutopt.rules.choices import Choice, Context, Rule, itself
+from layoutopt.rules.rule import Candidate, Context, Rule, itself
 from layoutopt.rules.shapes import same
 
 _HEADS_FIRST = "reads heads first at rank 4, or tokens first at rank 3"
@@ -63,10 +63,10 @@ def _tokens_first(node: Node, inputs: tuple[int, ...], counts: Mapping[str, int]
         raise Unknown("its number of heads or their size is not fixed")
     layouts = tuple(Layout(permuted(s, (0, 2, 1, 3)), (s[0], s[2], s[1] * s[3])) for s in shapes)
     attributes = {name: shapes[index][1] for name, index in counts.items()}
-    choice = Choice(layouts, lambda: [itself(node, attributes=attributes)])
+    candidate = Candidate(layouts, lambda: [itself(node, attributes=attributes)])
 
-    def propose(port: int, layout: Layout) -> list[Choice]:
-        return [choice] if layout.order == layouts[port].order else []
+    def propose(port: int, layout: Layout) -> list[Candidate]:
+        return [candidate] if layout.order == layouts[port].order else []
 
     return Rule(inputs, (0,), (propose,))
 

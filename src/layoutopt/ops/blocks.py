@@ -1,6 +1,6 @@
 """DepthToSpace and SpaceToDepth, seen as the Reshape, Transpose and Reshape that they stand for."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from layoutopt.ir.dims import Dim, Shape, divide
 from layoutopt.ir.facts import Facts
@@ -16,7 +16,7 @@ class BlockMove(NamedTuple):
     """Reshape to `shape`, then run `op`, which gives `result`."""
 
     op: str
-    attributes: dict[str, Any]
+    attributes: tuple[tuple[str, int | str], ...]
     shape: Shape
     result: Shape
 
@@ -68,7 +68,7 @@ def block_move(order: Order, before: Shape, after: Shape, opset: int) -> BlockMo
 
     def moves(mode: str, n: Dim, c: Dim, h: Dim) -> BlockMove:
         deep, wide = (n, c * area, h, columns), (n, c, h * block, columns * block)
-        attributes = {"blocksize": block} | ({"mode": mode} if mode != "DCR" else {})
+        attributes = (("blocksize", block), ("mode", mode))[: 1 if mode == "DCR" else 2]
         return BlockMove(op, attributes, *((deep, wide) if op == "DepthToSpace" else (wide, deep)))
 
     for shape in (before, after):  # prefer the axes that a neighbour already has

@@ -32,8 +32,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Recipe, Rule, Sizes, itself
-from layoutopt.rules.letters import Kind, holds
+from layoutopt.rules.labels import Kind, holds
+from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
 from layoutopt.rules.shapes import replaced, unknown_dims
 
 
@@ -74,9 +74,9 @@ def _concat_shape(node: Node, facts: Facts) -> Shape:
 def _concat(node: Node, context: Context) -> Rule:
     """``n h w c, n h w d -> n h w (c+d)``"""
     result = whole(node.output(0))
-    inputs = {index: whole(node.input(index), result.letters) for index in _joined(node)}
-    axis = axis_of(node, 0, len(result.letters))
-    was_last, is_image = axis == len(result.letters) - 1, len(result.letters) == 4
+    inputs = {index: whole(node.input(index), result.labels) for index in _joined(node)}
+    axis = axis_of(node, 0, len(result.labels))
+    was_last, is_image = axis == len(result.labels) - 1, len(result.labels) == 4
     traits = trait_if(
         "concat-axis-moved", lambda a: not is_image and was_last != holds(a.axes[-1], [axis])
     )
@@ -110,7 +110,7 @@ def _split_shapes(node: Node, facts: Facts) -> list[Shape]:
 def _split(node: Node, context: Context) -> Rule:
     """``n h w (c+d) -> n h w c, n h w d``"""
     data, outputs = whole(node.input(0)), outputs_like(node)
-    axis = axis_of(node, 0, len(data.letters))
+    axis = axis_of(node, 0, len(data.labels))
     complete = len(outputs) == len(node.outputs) and not is_runtime(node, 1)
 
     def recipe(arrangement: Arrangement) -> Recipe:
@@ -124,7 +124,7 @@ def _split(node: Node, context: Context) -> Rule:
 
     known = complete and static(output.shape[axis] for output in outputs.values())
     kinds = {axis: Kind.OUTER if known else Kind.WHOLE}
-    moved = axis != len(data.letters) - 1
+    moved = axis != len(data.labels) - 1
     traits = trait_if("slice-on-last-axis", lambda a: moved and holds(a.axes[-1], [axis]))
     return axiswise(context, {0: data}, outputs, Form(recipe, traits=traits), kinds=kinds)
 

@@ -24,8 +24,8 @@ from layoutopt.ops.registry import (
     weight_index,
 )
 from layoutopt.rules.axiswise import vector, whole
-from layoutopt.rules.choices import Choice, Context, Proposer, Rule, itself
-from layoutopt.rules.letters import Kind, Operand, Piece, signature
+from layoutopt.rules.labels import Kind, Operand, Piece, signature
+from layoutopt.rules.rule import Candidate, Context, Proposer, Rule, itself
 from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
@@ -113,10 +113,9 @@ def _rows_as_batch(node: Node, operands: list[Operand]) -> Proposer:
         *(Layout(UNCHANGED, each.shape) for each in others),
         Layout(UNCHANGED, (n * h, 1, 1, w)),
     )
-    choice = Choice(layouts, lambda: [itself(node)], ("conv-rows-as-batch",))
-    return lambda port, layout: (
-        [choice] * (not port and bool(layout.order) and layout.order == data.order)
-    )
+    candidate = Candidate(layouts, lambda: [itself(node)], ("conv-rows-as-batch",))
+    suits = 0, data.order
+    return lambda port, layout: [candidate] if data.order and (port, layout.order) == suits else []
 
 
 _MAX_PREPROCESSING = 64
@@ -137,32 +136,32 @@ def _comes_first(node: Node) -> bool:
 
 def _with_larger_kernel(
     node: Node, context: Context, operands: list[Operand], window: Window, port: int, layout: Layout
-) -> Iterator[Choice]:
+) -> Iterator[Candidate]:
     """``n c (h i) (w j), o c (h i) (w j) -> n o h w``, where the channels were ``c i j``.
 
     Channels that are stored inside a spatial axis stay there, and the kernel, stride and pads grow
     to step over them. That absorbs a space-to-depth, and with ``c i`` empty it reads channels last.
     """
     data, weights = operands[:2]
-    shared = signature((data, weights), tuple((letter, Kind.WHOLE) for letter in data.letters[2:]))
+    shared = signature((data, weights), tuple((label, Kind.WHOLE) for label in data.labels[2:]))
     pieces = [
         piece
         for axis in (not port and layout.order and shared.pieces(0, layout)) or ()
         for piece in axis
     ]
-    present = [letter for letter, size in zip(*data[:2]) if letter != CHANNELS and size != 1]
-    if [piece for piece in pieces if piece.letter != CHANNELS] != list(map(Piece, present)):
+    present = [label for label, size in zip(*data[:2]) if label != CHANNELS and size != 1]
+    if [piece for piece in pieces if piece.label != CHANNELS] != list(map(Piece, present)):
         return
-    inside: dict[int, list[Piece]] = {letter: [] for letter in (CHANNELS, *data.letters[2:])}
+    inside: dict[int, list[Piece]] = {label: [] for label in (CHANNELS, *data.labels[2:])}
     owner = CHANNELS if data.shape[0] == 1 else BATCH
     for piece in pieces:
-        if piece.letter != CHANNELS:
-            owner = CHANNELS if piece.letter == BATCH else piece.letter
+        if piece.label != CHANNELS:
+            owner = CHANNELS if piece.label == BATCH else piece.label
         elif owner == BATCH:
             return
         else:
             inside[owner].append(piece)
-    rest = [tuple(inside[CHANNELS]), *((Piece(k), *inside[k]) for k in data.letters[2:])]
+    rest = [tuple(inside[CHANNELS]), *((Piece(k), *inside[k]) for k in data.labels[2:])]
     moved, kernel = (
         shared.layout(0, [(Piece(BATCH),), *rest]),
         shared.layout(1, [(Piece(FILTERS),), *rest]),
@@ -191,7 +190,7 @@ def _with_larger_kernel(
         "pads": [pad * factor for pad, factor in zip(pads, growth * 2)],
     }
     layouts = (moved, kernel, *(Layout(UNCHANGED, each.shape) for each in operands[2:]))
-    yield Choice(layouts, lambda: [itself(node, attributes=attributes)], (kind,))
+    yield Candidate(layouts, lambda: [itself(node, attributes=attributes)], (kind,))
 
 
 def _explicit_pads(window: Window, sizes: tuple[Dim, ...]) -> list[int] | None:

@@ -11,27 +11,27 @@ from layoutopt.ir.operands import Unknown, input_shape, wrap_axis
 from layoutopt.ops.elementwise import BROADCASTING
 from layoutopt.ops.registry import AXES_REMAPPED, Family, type_of
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
-from layoutopt.rules.choices import AxisRule, Context, Recipe, Rule, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import AxisRule, Context, Recipe, Rule, itself
 from layoutopt.rules.shapes import unknown_dims
 
 
 def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
-    letters = whole(node.input(rule.inputs[0])).letters
-    inputs = {i: whole(node.input(i), letters) for i in rule.inputs if node.input(i)}
-    outputs = {i: whole(node.output(i), letters) for i in rule.outputs if node.output(i)}
+    labels = whole(node.input(rule.inputs[0])).labels
+    inputs = {i: whole(node.input(i), labels) for i in rule.inputs if node.input(i)}
+    outputs = {i: whole(node.output(i), labels) for i in rule.outputs if node.output(i)}
     named: dict[str, Any] = {}
     for name in rule.axis_attributes:
         given = node.attribute(name)
         if isinstance(given, int):
-            named[name] = wrap_axis(given, len(letters))
+            named[name] = wrap_axis(given, len(labels))
         elif isinstance(given, list) and all(isinstance(axis, int) for axis in given):
-            named[name] = [wrap_axis(axis, len(letters)) for axis in given]
+            named[name] = [wrap_axis(axis, len(labels)) for axis in given]
         else:
             raise Unknown(f"its attribute {name!r} does not name axes")
     listed = {name: node.attribute(name) for name in rule.per_axis_attributes}
     for name, entries in listed.items():
-        if not isinstance(entries, list) or len(entries) != len(letters):
+        if not isinstance(entries, list) or len(entries) != len(labels):
             raise Unknown(f"its attribute {name!r} does not have an entry for each axis")
 
     def recipe(arrangement: Arrangement) -> Recipe:
@@ -45,7 +45,7 @@ def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
             )
         return [itself(node, attributes=attributes)]
 
-    kinds = dict.fromkeys(letters, Kind.WHOLE)
+    kinds = dict.fromkeys(labels, Kind.WHOLE)
     return axiswise(context, inputs, outputs, Form(recipe), kinds=kinds, same_rank=True)
 
 

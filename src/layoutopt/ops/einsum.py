@@ -13,7 +13,7 @@ from layoutopt.ir.operands import Unknown, input_shape, shape_of
 from layoutopt.ir.orders import Layout, as_perm, permuted, shape_after
 from layoutopt.ops.registry import ANY_LAYOUT, Family, define
 from layoutopt.rules.axiswise import whole
-from layoutopt.rules.choices import Choice, Context, Recipe, Rule, itself
+from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, itself
 
 _MAX_OPERANDS = 6
 
@@ -75,7 +75,7 @@ def _rule(node: Node, context: Context) -> Rule:
         )
         return [itself(node, attributes={"equation": f"{','.join(left)}->{right}"})]
 
-    def propose(port: int, layout: Layout) -> Iterator[Choice]:
+    def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         perm = as_perm(shapes[port], layout)
         if perm is None and (moved := shape_after(shapes[port], layout.order)) is not None:
             perm = as_perm(shapes[port], Layout(layout.order, moved))
@@ -87,7 +87,7 @@ def _rule(node: Node, context: Context) -> Rule:
                 Layout(permuted(shape, each), tuple(shape[axis] for axis in each))
                 for shape, each in zip(shapes, perms)
             )
-            yield Choice(layouts, partial(recipe, perms), ("einsum-reordered",))
+            yield Candidate(layouts, partial(recipe, perms), ("einsum-reordered",))
 
     return Rule(tuple(range(len(inputs))), (0,), (propose,))
 

@@ -11,7 +11,7 @@ from layoutopt.ir.dims import Shape, minimum
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
-from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, like, type_of
+from layoutopt.ops.registry import ANY_LAYOUT, OPS, Family, define, fixed_types, like, type_of
 from layoutopt.rules.arithmetic import (
     cast,
     divide_arrays,
@@ -32,8 +32,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule
 from layoutopt.rules.shapes import broadcast_shapes, same
 
 
@@ -63,9 +63,9 @@ def _broadcasting(node: Node, context: Context) -> Rule:
 def _prelu(node: Node, context: Context) -> Rule:
     """``n c h w, c 1 1 -> n c h w``"""
     result = whole(node.output(0))
-    rank = len(result.letters)
+    rank = len(result.labels)
     inputs = {i: aligned(node.input(i), rank) for i in _with_layout(node, (0, 1), rank)}
-    sloped = [letter for letter, size in zip(*inputs[1][:2]) if size != 1] if 1 in inputs else []
+    sloped = [label for label, size in zip(*inputs[1][:2]) if size != 1] if 1 in inputs else []
     moved = trait_if("prelu-channels-last", lambda a: bool(sloped) and a.positions(sloped) != [1])
     return axiswise(context, inputs, {0: result}, Form(with_attributes(node), traits=moved))
 
@@ -91,6 +91,10 @@ def _dropout(node: Node, context: Context) -> Rule:
         raise Unknown("in training mode, it draws its mask in storage order")
     form = Form(with_attributes(node))
     return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), form)
+
+
+def is_elementwise(op: str) -> bool:
+    return OPS[op].rule in (unary, _broadcasting) or OPS[op].quantizes or OPS[op].dequantizes
 
 
 _QUANTIZED_OPERANDS = {
@@ -121,7 +125,7 @@ _CAST = replace(
 )
 define("Cast", _CAST, evaluate=cast, ignores_attributes=True, copies=True, wraps=True)
 define("BitCast", _CAST)
-define("CastLike", _CAST, tables=[1], types=like(1), data=(0,))
+define("CastLike", _CAST, tables=[1], reads_type=[1], types=like(1), data=(0,))
 _TEST = replace(
     UNARY, attributes="detect_negative detect_positive pattern", types=fixed_types(Types.BOOL)
 )

@@ -20,8 +20,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule
 from layoutopt.rules.shapes import concrete, same
 
 
@@ -40,7 +40,7 @@ def _blocks_shape(node: Node, facts: Facts) -> Shape:
 
 
 def _gather(node: Node, context: Context) -> Rule:
-    """``a g b, i j -> a i j b``. The data's ``g`` shares a letter with ``i``."""
+    """``a g b, i j -> a i j b``. The data's ``g`` shares a label with ``i``."""
     if operand(node, 0).dtype == TensorProto.STRING:
         raise Unknown("onnxruntime gathers strings rightly along the last axis only")
     rank, count = len(input_shape(node)), len(input_shape(node, 1))
@@ -72,11 +72,11 @@ def _take(node: Node, shape: tuple[int, ...], array: Array, indices: Array) -> A
 
 def _by_elements(node: Node, context: Context) -> Rule:
     """``a b c, a b c, ... -> a b c``: GatherElements and ScatterElements."""
-    letters = whole(node.input(0)).letters
-    inputs = {index: whole(value, letters) for index, value in enumerate(node.inputs)}
-    axis = axis_of(node, 0, len(letters))
+    labels = whole(node.input(0)).labels
+    inputs = {index: whole(value, labels) for index, value in enumerate(node.inputs)}
+    axis = axis_of(node, 0, len(labels))
     form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-    kinds = dict.fromkeys(letters, Kind.WHOLE)
+    kinds = dict.fromkeys(labels, Kind.WHOLE)
     return axiswise(context, inputs, outputs_like(node), form, kinds=kinds, same_rank=True)
 
 
@@ -91,7 +91,7 @@ def _one_hot(node: Node, context: Context) -> Rule:
     """``a b -> a d b``"""
     rank = len(shape_of(node.output(0)))
     axis = axis_of(node, -1, rank)
-    indices = whole(node.input(0), [letter for letter in range(rank) if letter != axis])
+    indices = whole(node.input(0), [label for label in range(rank) if label != axis])
     form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
     return axiswise(context, {0: indices}, outputs_like(node), form, kinds={axis: Kind.WHOLE})
 

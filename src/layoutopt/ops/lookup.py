@@ -6,9 +6,9 @@ from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ops.fixed import FIXED_DOMAINS
-from layoutopt.ops.registry import OPS, UNKNOWN, AxisLetters, Family
-from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind
+from layoutopt.ops.registry import OPS, UNKNOWN, AxisLabels, Family
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule
 from layoutopt.rules.shapes import same
 
 
@@ -56,7 +56,7 @@ def ports_of(node: Node, rule: Rule) -> list[Value]:
     return [value for value in values if value]
 
 
-def axis_letters(node: Node) -> AxisLetters:
+def axis_labels(node: Node) -> AxisLabels:
     """Which axes of a node's operands correspond. Shapes must have been inferred.
 
     An axis of size 1 that is broadcast matches nothing.
@@ -64,15 +64,15 @@ def axis_letters(node: Node) -> AxisLetters:
     family = OPS[node.op]
     if node.opaque:
         return []
-    if family.letters:
+    if family.labels:
         try:
-            return family.letters(node)
+            return family.labels(node)
         except Unknown:
             return []
     if (rule := plain_rule(node)) and (signature := rule.signature):
         spread = {
             k
-            for k in signature.letters
+            for k in signature.labels
             if signature.kinds[k] is Kind.FREE and any(signature.presence[k])
         }
         spread -= signature.marked

@@ -22,8 +22,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, In, Rule, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, In, Rule, itself
 from layoutopt.rules.shapes import broadcast_shapes, unknown_dims
 from layoutopt.rules.windows import reindexing
 
@@ -64,7 +64,7 @@ def _by_vector(node: Node, context: Context) -> Rule:
     ends_in_vector = len(input_shape(node, second)) == 1
     index, other = (first, second) if ends_in_vector else (second, first)
     data, from_end = whole(node.input(index)), 1 if ends_in_vector else 2
-    k = len(data.letters) - from_end
+    k = len(data.labels) - from_end
     if k < 0 or EMPTY in data.shape:
         raise Unknown("an operand is empty or a scalar")
 
@@ -76,7 +76,7 @@ def _by_vector(node: Node, context: Context) -> Rule:
         swapped = [itself(node, {0: In(1), 1: In(0)})]
         forms.append(Form(lambda _: swapped, lies(3 - from_end), rewrite="swap-matmul"))
     inputs = {index: data, other: vector(node.input(other), k)}
-    outputs = outputs_like(node, [letter for letter in data.letters if letter != k])
+    outputs = outputs_like(node, [label for label in data.labels if label != k])
     return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
 
 
@@ -132,7 +132,7 @@ def _gemm(node: Node, context: Context) -> Rule:
     ]
     if node.input(2):
         addend = aligned(node.input(2), 2)
-        operands.append(addend._replace(letters=(m, n)[2 - len(addend.letters) :]))
+        operands.append(addend._replace(labels=(m, n)[2 - len(addend.labels) :]))
     inputs = tuple(range(len(operands)))
     operands.append(whole(node.output(0), [m, n]))
     return Suggestions(node, context, operands, m, k, n).rule(inputs)

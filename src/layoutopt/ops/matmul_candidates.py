@@ -1,4 +1,4 @@
-"""Turns the layouts that a matrix product's neighbours have into choices for it."""
+"""Turns the layouts that a matrix product's neighbours have into candidates for it."""
 
 import itertools
 import math
@@ -26,14 +26,14 @@ from layoutopt.ops.matmul_forms import (
     product_forms,
 )
 from layoutopt.ops.registry import is_constant, weight_index
-from layoutopt.rules.choices import Argument, Choice, Context, In, Out, Recipe, Rule, Step, itself
-from layoutopt.rules.letters import Axes, Axis, Fit, Kind, Operand, Piece, signature
+from layoutopt.rules.labels import Axes, Axis, Fit, Kind, Operand, Piece, signature
+from layoutopt.rules.rule import Argument, Candidate, Context, In, Out, Recipe, Rule, Step, itself
 
 
 class Suggestions:
     """Gathers what the neighbours suggest for each part of a product, and pairs the parts up.
 
-    No one operand has all the letters, so none can propose a whole choice.
+    No one operand has all the labels, so none can propose a whole candidate.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Suggestions:
         """`operands` are the two factors, the addend if any, and the result."""
         if any(EMPTY in operand.shape for operand in operands):
             raise Unknown("an operand is empty")
-        fitted = tuple(Operand(letters, shape, Fit.BROADCAST) for letters, shape, _ in operands)
+        fitted = tuple(Operand(labels, shape, Fit.BROADCAST) for labels, shape, _ in operands)
         gains = ["alpha", "beta"] if len(operands) == 4 else ["alpha"]
         kinds = (k, Kind.ONE_AXIS), (n, Kind.WHOLE if per_column else Kind.FREE)
         self.node, self.k = node, k
@@ -63,9 +63,9 @@ class Suggestions:
             scaled=any(node.attribute(name, 1.0) != 1 for name in gains),
             context=context,
         )
-        a, b, result = (operands[port].letters for port in (A, B, RESULT))
+        a, b, result = (operands[port].labels for port in (A, B, RESULT))
         # Ordered sets, one for each field of Parts.
-        self.results: dict[Axes, None] = {tuple((Piece(letter),) for letter in result): None}
+        self.results: dict[Axes, None] = {tuple((Piece(label),) for label in result): None}
         self.inners: dict[Axis, None] = {(Piece(k),): None}
         self.inner_first = {a.index(k) < a.index(m): None}, {b.index(k) < b.index(n): None}
         self.suggested: list[dict[Any, None]] = [self.results, self.inners, *self.inner_first]
@@ -75,7 +75,7 @@ class Suggestions:
     def rule(self, inputs: tuple[int, ...]) -> Rule:
         return Rule(inputs, (0,), (self.propose,), self.product.signature)
 
-    def propose(self, port: int, layout: Layout) -> Iterator[Choice]:
+    def propose(self, port: int, layout: Layout) -> Iterator[Candidate]:
         axes = self.product.signature.pieces(port, layout)
         if axes is None or (port == ADDEND and self.product.adds):
             return
@@ -91,12 +91,12 @@ class Suggestions:
             self.done.add(pick)
             parts = Parts(results[pick[0]], inners[pick[1]], a_firsts[pick[2]], b_firsts[pick[3]])
             for way in product_forms(self.product, parts):
-                yield Choice(way.layouts, partial(self._recipe, way), way.traits)
+                yield Candidate(way.layouts, partial(self._recipe, way), way.traits)
 
     def _learn(self, port: int, axes: list[Axis]) -> None:
-        """Notes what a factor's layout suggests. Letters of the other factor take k's place."""
+        """Notes what a factor's layout suggests. Labels of the other factor take k's place."""
         product = self.product
-        at = next((i for i, axis in enumerate(axes) if axis and axis[0].letter == self.k), None)
+        at = next((i for i, axis in enumerate(axes) if axis and axis[0].label == self.k), None)
         if at is None:
             return
         self.inners[axes[at]] = None
@@ -111,10 +111,10 @@ class Suggestions:
                 self.results[(*rows, *filter(None, before + after))] = None
             return
         role, matrix = (RIGHT, product.n) if port == A else (LEFT, product.m)
-        own: list[Axis] = [(Piece(letter),) for letter in product.signature.letters]
+        own: list[Axis] = [(Piece(label),) for label in product.signature.labels]
         own = [axis for axis in own if product.role(axis) is role]
-        inner = [axis for axis in own if axis[0].letter == matrix] or [()]
-        outer = [axis for axis in own if axis[0].letter != matrix]
+        inner = [axis for axis in own if axis[0].label == matrix] or [()]
+        outer = [axis for axis in own if axis[0].label != matrix]
         self.results[(*outer, *before, *inner, *after)] = None
         if not any(before):  # Gemm reads it transposed
             self.results[(*outer, *after, *inner)] = None

@@ -4,7 +4,7 @@
     Gemm      m k or k m,  k n or n k  ->  m n    or, swapped,  n m
     Conv      m k m...,  n k 1...  ->  m n m...
 
-A letter is *left* if only the first factor has it, *right* if only the second, else *shared*.
+A label is *left* if only the first factor has it, *right* if only the second, else *shared*.
 """
 
 from enum import Enum
@@ -15,8 +15,8 @@ from onnx import TensorProto
 
 from layoutopt.ir.dims import nominal, numel, static, zero_factors
 from layoutopt.ir.orders import Layout
-from layoutopt.rules.choices import Context
-from layoutopt.rules.letters import Axes, Axis, Piece, Signature
+from layoutopt.rules.labels import Axes, Axis, Piece, Signature
+from layoutopt.rules.rule import Context
 from layoutopt.rules.traits import LARGE_BYTES, REWRITES, Traits
 
 A, B, ADDEND, RESULT = 0, 1, 2, -1
@@ -35,7 +35,7 @@ _CHANGES: dict[tuple[str, str], Traits] = {
 
 
 class Role(Enum):
-    """Whether the first and the second factor have a letter."""
+    """Whether the first and the second factor have a label."""
 
     LEFT = True, False
     RIGHT = False, True
@@ -90,7 +90,7 @@ class MatrixProduct(NamedTuple):
         return self.op in ("Conv", "Gemm", "MatMul")
 
     def role(self, axis: Axis) -> Role:
-        return _ROLES[self.signature.presence[axis[0].letter][:2]] if axis else UNIT
+        return _ROLES[self.signature.presence[axis[0].label][:2]] if axis else UNIT
 
     def take(self, axes: list[Axis], role: Role, most: int | None = None) -> Axis:
         """Removes the trailing axes that have `role`, and merges them into one."""
@@ -99,7 +99,7 @@ class MatrixProduct(NamedTuple):
             if last is UNIT and role not in map(self.role, axes):
                 break
             axis = axes.pop()
-            taken += [axis] * (last is role)
+            taken += [axis] if last is role else []
         if not taken and axes and self.role(axes[-1]) is UNIT:
             axes.pop()
         return _merged(taken[::-1])
@@ -162,10 +162,10 @@ def _matmul(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm 
         right = product.take(lead, RIGHT)
         stacked = shares or RIGHT in map(product.role, lead)
         left = product.take(lead, LEFT, None if stacked else 1)
-    for letter, axis in ((product.m, left), (product.n, right)):
-        if not axis and product.role((Piece(letter),)) is not UNIT:
+    for label, axis in ((product.m, left), (product.n, right)):
+        if not axis and product.role((Piece(label),)) is not UNIT:
             return None  # a stack of vector products, which is no way to multiply matrices
-    spilled = {piece.letter for axis in lead if product.role(axis) is not UNIT for piece in axis}
+    spilled = {piece.label for axis in lead if product.role(axis) is not UNIT for piece in axis}
     if shares and not spilled.isdisjoint((product.m, product.n)):
         return None
     rewrites = ("swap-matmul",) * swapped
@@ -199,20 +199,20 @@ def _gemm(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm | 
     # Runtimes pack a constant second factor once, and lose that if it comes first.
     traits = ("swap-matmul",) * (swapped and (product.op != "Gemm" or product.weighted))
     axes = a, b, [rows, columns]
-    was_transposed = product.op == "Gemm" and product.signature.operands[A].letters[0] != product.m
+    was_transposed = product.op == "Gemm" and product.signature.operands[A].labels[0] != product.m
     traits += ("gemm-transposes-first",) * (
         first and product.weighted and not (swapped or was_transposed)
     )
     traits += ("batched-matmul-as-gemm",) * _is_batched(product)
     sizes = product.signature.sizes[RESULT]
-    if product.op == "Conv" and sum(static([sizes[piece.letter]]) is None for piece in left) > 1:
+    if product.op == "Conv" and sum(static([sizes[piece.label]]) is None for piece in left) > 1:
         traits += ("gemm-merges-dynamic-axes",)
     return product.form("Gemm", axes, attributes, traits, swapped)
 
 
 def _is_batched(product: MatrixProduct) -> bool:
     """Whether it is a MatMul with batch axes, of two activations or of large data."""
-    if product.op != "MatMul" or len(product.signature.letters) == 3:
+    if product.op != "MatMul" or len(product.signature.labels) == 3:
         return False
     elements = nominal(numel(product.signature.operands[A].shape))
     return not product.weighted or 4 * elements >= LARGE_BYTES
@@ -227,7 +227,7 @@ def _conv(product: MatrixProduct, parts: Parts) -> ProductForm | None:
     filters, batch = product.take(lead, RIGHT), product.take(lead, LEFT)
     if not filters or product.is_blank(spatial) or not product.is_blank(lead):
         return None
-    image = [product.signature.sizes[A].get(piece.letter, 1) for piece in _merged(spatial)]
+    image = [product.signature.sizes[A].get(piece.label, 1) for piece in _merged(spatial)]
     if any(map(zero_factors, image)):
         return None  # a Conv takes an empty batch, but no empty image
     if len(spatial) > 3:

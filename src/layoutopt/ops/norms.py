@@ -27,9 +27,9 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, In, Recipe, Rule, Sizes
 from layoutopt.rules.decompose import StepWriter, decomposed
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, In, Recipe, Rule, Sizes
 from layoutopt.rules.shapes import same, unknown_dims
 
 
@@ -49,9 +49,9 @@ def _simplified_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
 
 
 def _layer_norm(node: Node, context: Context) -> Rule:
-    """``a b c, c, c -> a b c``, with the normalized letters last."""
+    """``a b c, c, c -> a b c``, with the normalized labels last."""
     data = whole(node.input(0))
-    rank = len(data.letters)
+    rank = len(data.labels)
     tail = list(range(axis_of(node, -1, rank), rank))
     inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
     recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
@@ -77,9 +77,9 @@ def _embedded_types(node: Node) -> list[int]:
     return [real, Types.INT32, real]
 
 
-def _from_end(arrangement: Arrangement, letters: list[int]) -> int:
-    """The first axis of `letters`, counted from the end as fusions in runtimes expect."""
-    return arrangement.positions(letters)[0] - len(arrangement.axes)
+def _from_end(arrangement: Arrangement, labels: list[int]) -> int:
+    """The first axis of `labels`, counted from the end as fusions in runtimes expect."""
+    return arrangement.positions(labels)[0] - len(arrangement.axes)
 
 
 def _decomposed_layer_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
@@ -93,22 +93,22 @@ def _decomposed_layer_norm(node: Node, over: list[int], arrangement: Arrangement
 
 
 def _mean_variance_norm(node: Node, context: Context) -> Rule:
-    """``n c h w -> n c h w``, over the named letters."""
+    """``n c h w -> n c h w``, over the named labels."""
     data = whole(node.input(0))
-    axes = wrap_axes(node.attribute("axes", [0, 2, 3]), len(data.letters)) or list(data.letters)
+    axes = wrap_axes(node.attribute("axes", [0, 2, 3]), len(data.labels)) or list(data.labels)
     form = Form(with_attributes(node, axes=lambda a: a.positions(axes)))
     return axiswise(context, {0: data}, outputs_like(node), form, marked=axes, same_rank=True)
 
 
 def _channels_second(arrangement: Arrangement) -> bool:
     """``n c ...``, at the rank that it had, where runtimes are tuned for it."""
-    rank = len(arrangement.signature.letters)
+    rank = len(arrangement.signature.labels)
     leading = arrangement.positions([0]), arrangement.positions([1])
     return leading == ([0], [1]) and len(arrangement.axes) == rank
 
 
 def _channel_shape(arrangement: Arrangement) -> tuple[int, ...]:
-    """The shape in which a vector broadcasts along letter 1."""
+    """The shape in which a vector broadcasts along label 1."""
     return (-1, *[1] * (len(arrangement.axes) - 1 - arrangement.position(1)))
 
 
@@ -161,11 +161,11 @@ _PER_CHANNEL = {
 def _channel_norm(node: Node, context: Context) -> Rule:
     """``n c h w, c, ... -> n c h w``: BatchNormalization, InstanceNormalization and their like."""
     data = whole(node.input(0))
-    if len(data.letters) < 2 or any(node.outputs[1:]) or node.attribute("training_mode", 0):
+    if len(data.labels) < 2 or any(node.outputs[1:]) or node.attribute("training_mode", 0):
         raise Unknown("it updates its running statistics")
     if not node.attribute("spatial", 1):
         raise Unknown("its statistics are per position")
-    spatial = list(data.letters[2:])
+    spatial = list(data.labels[2:])
     forms = [Form(with_attributes(node), _channels_second)]
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
     if node.op in _PER_CHANNEL:

@@ -20,8 +20,8 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Recipe, Rule, Sizes, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
 from layoutopt.rules.shapes import concrete, replaced
 
 
@@ -42,11 +42,11 @@ def _padded_shape(node: Node, facts: Facts) -> Shape:
 
 
 def _pad(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, with an amount before and after each letter."""
+    """``a b c -> a b c``, with an amount before and after each label."""
     if is_runtime(node, 3):
         return runtime_axes(node, context, 3)
     data = whole(node.input(0))
-    before, after = _amounts(node, len(data.letters))
+    before, after = _amounts(node, len(data.labels))
     axes, named = list(before), node.input(3)
     padded = axes if named is not None else [a for a in axes if (before[a], after[a]) != (0, 0)]
     runtime = named is None and is_runtime(node, 1)
@@ -67,7 +67,7 @@ def _pad(node: Node, context: Context) -> Rule:
 
     kinds = dict.fromkeys(padded, Kind.WHOLE)
     outputs, form = (
-        outputs_like(node, data.letters),
+        outputs_like(node, data.labels),
         Form(recipe, traits=trait_if("mirror-pad-off-last-axes", mirrors_elsewhere)),
     )
     return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=runtime)
@@ -84,12 +84,12 @@ def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *arguments: Arra
 
 
 def _crop_pad(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, along the letters that the attribute `axes` names."""
+    """``a b c -> a b c``, along the labels that the attribute `axes` names."""
     data = whole(node.input(0))
-    axes = axes_or_all(node.attribute("axes"), len(data.letters))
+    axes = axes_or_all(node.attribute("axes"), len(data.labels))
     form = Form(with_attributes(node, axes=lambda a: list(map(a.position, axes))))
     kinds = dict.fromkeys(axes, Kind.WHOLE)
-    return axiswise(context, {0: data}, outputs_like(node, data.letters), form, kinds=kinds)
+    return axiswise(context, {0: data}, outputs_like(node, data.labels), form, kinds=kinds)
 
 
 define(

@@ -17,9 +17,9 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, In, Recipe, Rule
 from layoutopt.rules.decompose import StepWriter, decomposed
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, In, Recipe, Rule
 from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
@@ -49,9 +49,9 @@ def _pool(node: Node, context: Context) -> Rule:
     if any(node.outputs[1:]):
         raise Unknown("its indices count elements in storage order")
     rank = len(input_shape(node))
-    letters = [BATCH, *range(CHANNELS, rank + 1)]
-    operands = [whole(node.input(0), letters), whole(node.output(0), letters)]
-    kinds = {letter: kind for letter, kind in image_kinds(rank).items() if letter != FILTERS}
+    labels = [BATCH, *range(CHANNELS, rank + 1)]
+    operands = [whole(node.input(0), labels), whole(node.output(0), labels)]
+    kinds = {label: kind for label, kind in image_kinds(rank).items() if label != FILTERS}
     return Rule((0,), (0,), (reindexing(node, operands, kinds),))
 
 
@@ -89,15 +89,15 @@ def _as_reduction(node: Node, over: list[int], arrangement: Arrangement) -> Reci
 def _quantized_pool(node: Node, context: Context) -> Rule:
     """``n c h w -> n c h w`` or ``n h w c -> n h w c``, as its attribute `channels_last` says."""
     data = whole(node.input(0))
-    if len(data.letters) < 3:
+    if len(data.labels) < 3:
         raise Unknown("its input is not an image")
-    channels = data.letters[-1 if node.attribute("channels_last", 0) else 1]
-    spatial = [letter for letter in data.letters[1:] if letter != channels]
+    channels = data.labels[-1 if node.attribute("channels_last", 0) else 1]
+    spatial = [label for label in data.labels[1:] if label != channels]
     has_window = node.attribute("kernel_shape") is not None
 
     def fits(arrangement: Arrangement) -> bool:
         batch, *rest = arrangement.perm
-        in_order = [letter for letter in rest if letter != channels] == spatial
+        in_order = [label for label in rest if label != channels] == spatial
         return batch == 0 and channels in (rest[0], rest[-1]) and (in_order or not has_window)
 
     recipe = with_attributes(node, channels_last=lambda a: int(a.position(channels) != 1))

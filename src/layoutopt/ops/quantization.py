@@ -8,23 +8,23 @@ from layoutopt.ir.operands import Unknown, axis_of, input_shape
 from layoutopt.ops.elementwise import UNARY, unary
 from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, type_of
 from layoutopt.rules.axiswise import Form, axiswise, outputs_like, vector, whole, with_attributes
-from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule
 from layoutopt.rules.shapes import same
 
 
 def _rule(node: Node, context: Context) -> Rule:
-    """``a b c, s, s -> a b c``, where ``s`` is nothing, one letter, or all of them (blocked)."""
+    """``a b c, s, s -> a b c``, where ``s`` is nothing, one label, or all of them (blocked)."""
     data, scale = whole(node.input(0)), input_shape(node, 1)
     blocked = node.attribute("block_size", 0)
     if not blocked and numel(scale) == 1:
         return unary(node, context)
-    axis = axis_of(node, 1, len(data.letters))
+    axis = axis_of(node, 1, len(data.labels))
     if node.opset < 13 and "." not in node.op:
         raise Unknown("before opset 13, nothing can say along which axis its scales lie")
     given = [index for index in (1, 2) if node.input(index)]
     extras = {
-        i: whole(node.input(i), data.letters) if blocked else vector(node.input(i), axis)
+        i: whole(node.input(i), data.labels) if blocked else vector(node.input(i), axis)
         for i in given
     }
     return axiswise(

@@ -20,9 +20,9 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, Recipe, Rule, itself
 from layoutopt.rules.decompose import channel_mean
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Recipe, Rule, itself
 from layoutopt.rules.shapes import unknown_dims
 from layoutopt.rules.traits import Traits
 
@@ -35,8 +35,8 @@ def reduced_axes(node: Node, rank: int) -> list[int]:
 
 
 def _kept(node: Node, rank: int, axes: list[int]) -> list[int]:
-    """The letters of the result."""
-    return [letter for letter in range(rank) if node.attribute("keepdims", 1) or letter not in axes]
+    """The labels of the result."""
+    return [label for label in range(rank) if node.attribute("keepdims", 1) or label not in axes]
 
 
 def _collapsed(node: Node, shape: Shape, axes: list[int]) -> Shape:
@@ -57,7 +57,7 @@ def _reduction(node: Node, context: Context) -> Rule:
     data = whole(node.input(0))
     if is_runtime(node, 1):
         return runtime_axes(node, context, 1)
-    axes = reduced_axes(node, len(data.letters))
+    axes = reduced_axes(node, len(data.labels))
 
     def recipe(arrangement: Arrangement) -> Recipe:
         positions = arrangement.positions(axes)
@@ -68,15 +68,15 @@ def _reduction(node: Node, context: Context) -> Rule:
         return [itself(node, attributes={"axes": positions})]
 
     def traits(arrangement: Arrangement) -> Traits:
-        trailed = bool(axes) and min(axes) + len(axes) == len(data.letters)
+        trailed = bool(axes) and min(axes) + len(axes) == len(data.labels)
         found = ("reduction-off-last-axes",) * (trailed and not arrangement.trails(axes))
-        was_there = axes == [1] and len(data.letters) == 4
+        was_there = axes == [1] and len(data.labels) == 4
         averages = node.op == "ReduceMean" and not was_there
         return found + (channel_mean(arrangement, axes) if averages else ())
 
     form = Form(recipe, traits=traits)
 
-    outputs = outputs_like(node, _kept(node, len(data.letters), axes))
+    outputs = outputs_like(node, _kept(node, len(data.labels), axes))
     return axiswise(context, {0: data}, outputs, form, marked=axes)
 
 
@@ -94,9 +94,9 @@ def _arg_shape(node: Node, facts: Facts) -> Shape:
 def _arg_reduction(node: Node, context: Context) -> Rule:
     """``n h w c -> n h w``"""
     data = whole(node.input(0))
-    axis = axis_of(node, 0, len(data.letters))
+    axis = axis_of(node, 0, len(data.labels))
     form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-    outputs = outputs_like(node, _kept(node, len(data.letters), [axis]))
+    outputs = outputs_like(node, _kept(node, len(data.labels), [axis]))
     return axiswise(context, {0: data}, outputs, form, kinds={axis: Kind.WHOLE})
 
 

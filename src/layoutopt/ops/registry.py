@@ -6,14 +6,14 @@ from typing import Any
 
 from layoutopt.ir.dims import Dim
 from layoutopt.ir.model import Node, Value
-from layoutopt.rules.choices import RuleMaker
+from layoutopt.rules.rule import RuleMaker
 from layoutopt.rules.shapes import Evaluator, ShapeFunction
 
 TypeFunction = Callable[[Node], Sequence[int]]
 """Gives the element type of each output; 0 where it is not known."""
 
-AxisLetters = list[tuple[Value, Sequence[int | None]]]
-"""Operands, each with a letter for each axis. Equal letters correspond; None matches nothing."""
+AxisLabels = list[tuple[Value, Sequence[int | None]]]
+"""Operands, each with a label for each axis. Equal labels correspond; None matches nothing."""
 
 ANY_LAYOUT = "runs in any layout"
 AXIS_REMAPPED = "runs in any layout, with its axis remapped"
@@ -55,7 +55,7 @@ class Family:
     """The inputs that `rule` accounts for without giving them a layout: `vectors` up to rank 1,
     and `tables` at any rank. A node with any other such input of several elements stays as it is.
     """
-    letters: Callable[[Node], AxisLetters] | None = None
+    labels: Callable[[Node], AxisLabels] | None = None
     """Which axes correspond, for an op that has no rule to say so."""
 
     shape: ShapeFunction | None = None
@@ -81,6 +81,10 @@ class Family:
     """False for an op that a runtime puts in the standard domain, though onnx lacks it."""
     structural: bool = False
     """The pipeline itself handles it, so it needs no rule."""
+    measures: bool = False
+    """It reads only the shape of its input."""
+    reads_type: Collection[int] = ()
+    """The inputs of which it reads only the element type."""
     activation: bool = False
     """It is pointwise in its first input, whose type it keeps. Any other input is a scalar."""
     ignores_attributes: bool = False

@@ -15,8 +15,8 @@ from layoutopt.ir.orders import real_dims
 from layoutopt.ops.registry import ARGUMENTS_PERMUTED, Family, define
 from layoutopt.rules.arguments import is_runtime, reordered
 from layoutopt.rules.axiswise import Arrangement, Form, aligned, axiswise, outputs_like, whole
-from layoutopt.rules.choices import Context, Recipe, Rule, Sizes, itself
-from layoutopt.rules.letters import Fit, Kind
+from layoutopt.rules.labels import Fit, Kind
+from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
 from layoutopt.rules.shapes import broadcast_shapes, concrete, unknown_dims
 
 
@@ -32,7 +32,7 @@ def _tile_shape(node: Node, facts: Facts) -> Shape:
 
 
 def _tile(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, with a count for each letter."""
+    """``a b c -> a b c``, with a count for each label."""
     data, runtime = whole(node.input(0)), is_runtime(node, 1)
     repeats = dict(enumerate(_repeats(node)))
 
@@ -41,8 +41,8 @@ def _tile(node: Node, context: Context) -> Rule:
             return reordered(node, 1, arrangement)
         return [itself(node, {1: Sizes(tuple(arrangement.spread(repeats, 1)))})]
 
-    kinds = {letter: Kind.WHOLE for letter, count in repeats.items() if count != 1}
-    outputs = outputs_like(node, data.letters)
+    kinds = {label: Kind.WHOLE for label, count in repeats.items() if count != 1}
+    outputs = outputs_like(node, data.labels)
     return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds, same_rank=runtime)
 
 
@@ -54,8 +54,8 @@ def _expand_shape(node: Node, facts: Facts) -> Shape:
 def _expand(node: Node, context: Context) -> Rule:
     """``1 b -> a b``"""
     result = whole(node.output(0))
-    data = aligned(node.input(0), len(result.letters))._replace(fit=Fit.BROADCAST)
-    target = dict(zip(reversed(result.letters), reversed(numbers(node, "shape", 1) or [])))
+    data = aligned(node.input(0), len(result.labels))._replace(fit=Fit.BROADCAST)
+    target = dict(zip(reversed(result.labels), reversed(numbers(node, "shape", 1) or [])))
 
     def recipe(arrangement: Arrangement) -> Recipe:
         had, has = (real_dims(layout.shape) for layout in arrangement.layouts)

@@ -21,8 +21,8 @@ from layoutopt.ir.operands import (
 from layoutopt.ops.registry import Family, define
 from layoutopt.rules.arguments import picked
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, trait_if, whole
-from layoutopt.rules.choices import Argument, Context, In, Recipe, Rule, Sizes, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Argument, Context, In, Recipe, Rule, Sizes, itself
 
 
 def _size_argument(node: Node) -> tuple[str, int]:
@@ -64,7 +64,7 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return symbol(nominal=max(nominal(size) * scale, 1))
 
 
-def _scaled_letters(node: Node, axes: list[int]) -> list[int]:
+def _scaled_labels(node: Node, axes: list[int]) -> list[int]:
     name, index = _size_argument(node)
     if name == "sizes":
         before, after = input_shape(node), shape_of(node.output(0))
@@ -81,9 +81,9 @@ def _rule(node: Node, context: Context) -> Rule:
     channels-last too, but there integers round differently.
     """
     data, named = whole(node.input(0)), node.attribute("axes")
-    rank, mode = len(data.letters), node.attribute("mode", "nearest")
-    axes = list(data.letters) if named is None else wrap_axes(named, rank)
-    scaled = _scaled_letters(node, axes)
+    rank, mode = len(data.labels), node.attribute("mode", "nearest")
+    axes = list(data.labels) if named is None else wrap_axes(named, rank)
+    scaled = _scaled_labels(node, axes)
     mapping = node.attribute("coordinate_transformation_mode", "half_pixel")
     crops = mapping == "tf_crop_and_resize"
     floats = operand(node, 0).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -119,8 +119,8 @@ def _rule(node: Node, context: Context) -> Rule:
             inputs[1] = _picked_argument(node, 1, perm + [rank + axis for axis in perm], steps)
         return [*steps, itself(node, inputs)]
 
-    kinds = dict.fromkeys(data.letters, Kind.WHOLE)
-    outputs, form = outputs_like(node, data.letters), Form(recipe, fits, traits)
+    kinds = dict.fromkeys(data.labels, Kind.WHOLE)
+    outputs, form = outputs_like(node, data.labels), Form(recipe, fits, traits)
     return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
 
 

@@ -21,8 +21,8 @@ from layoutopt.ir.operands import Unknown, input_shape, integers, numbers, wrap_
 from layoutopt.ops.registry import AXES_REMAPPED, Family, define
 from layoutopt.rules.arguments import is_runtime, like_input, runtime_axes
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, trait_if, whole
-from layoutopt.rules.choices import Argument, Context, Recipe, Rule, itself
-from layoutopt.rules.letters import Kind, holds
+from layoutopt.rules.labels import Kind, holds
+from layoutopt.rules.rule import Argument, Context, Recipe, Rule, itself
 from layoutopt.rules.shapes import replaced
 
 TO_THE_END = 1_000_000_000
@@ -86,11 +86,11 @@ def _span(size: Dim, start: Dim, end: Dim, step: Dim) -> range | None:
 
 
 def _rule(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, along the letters that it names."""
+    """``a b c -> a b c``, along the labels that it names."""
     if is_runtime(node, 3):
         return runtime_axes(node, context, 3)
     data = whole(node.input(0))
-    ranges = slice_ranges(node, len(data.letters))
+    ranges = slice_ranges(node, len(data.labels))
     spans = {axis: _span(data.shape[axis], *bounds) for axis, *bounds in ranges}
     if is_runtime(node, 1) or is_runtime(node, 2):
         spans = dict.fromkeys(spans)
@@ -100,7 +100,7 @@ def _rule(node: Node, context: Context) -> Rule:
         return all(divide(start, arrangement.step(axis)) is not None for axis, start in starts)
 
     def cuts_last(arrangement: Arrangement) -> bool:
-        return data.letters[-1] not in spans and holds(arrangement.axes[-1], spans)
+        return data.labels[-1] not in spans and holds(arrangement.axes[-1], spans)
 
     def recipe(arrangement: Arrangement) -> Recipe:
         arguments = {"axes": list(map(arrangement.position, spans))}
@@ -121,7 +121,7 @@ def _rule(node: Node, context: Context) -> Rule:
 
     kinds = {axis: Kind.OUTER if span else Kind.WHOLE for axis, span in spans.items()}
     form = Form(recipe, fits, trait_if("slice-on-last-axis", cuts_last))
-    return axiswise(context, {0: data}, outputs_like(node, data.letters), form, kinds=kinds)
+    return axiswise(context, {0: data}, outputs_like(node, data.labels), form, kinds=kinds)
 
 
 def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *bounds: Array) -> Array:

@@ -13,16 +13,16 @@ from layoutopt.rules.axiswise import (
     whole,
     with_attributes,
 )
-from layoutopt.rules.choices import Context, In, Recipe, Rule
 from layoutopt.rules.decompose import StepWriter, decomposed
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, In, Recipe, Rule
 from layoutopt.rules.shapes import same
 
 
 def _rule(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, along one letter; before opset 13, along all from one letter on."""
+    """``a b c -> a b c``, along one label; before opset 13, along all from one label on."""
     data = whole(node.input(0))
-    rank, picks_first = len(data.letters), node.op == "Hardmax"
+    rank, picks_first = len(data.labels), node.op == "Hardmax"
     if node.opset >= 13:
         axis = axis_of(node, -1, rank)
 
@@ -61,7 +61,7 @@ def _decomposition(node: Node, over: list[int], arrangement: Arrangement) -> Rec
 
 
 def _quantized_rule(node: Node, context: Context) -> Rule:
-    """``a b c -> a b c``, along one letter."""
+    """``a b c -> a b c``, along one label."""
     if node.attribute("opset", 0) < 13:
         raise Unknown("it works along all axes from one on")
     return along_axis(-1)(node, context)

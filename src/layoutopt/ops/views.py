@@ -36,9 +36,9 @@ from layoutopt.ir.operands import (
     wrap_axes,
 )
 from layoutopt.ir.orders import EMPTY, Layout, permuted
-from layoutopt.ops.registry import AxisLetters, Family, define, fixed_types
+from layoutopt.ops.registry import AxisLabels, Family, define, fixed_types
 from layoutopt.rules.axiswise import whole
-from layoutopt.rules.choices import Choice, Context, In, Out, Rule, Step
+from layoutopt.rules.rule import Candidate, Context, In, Out, Rule, Step
 from layoutopt.rules.shapes import same, unknown_dims
 
 _MOST_RUNS = 5
@@ -49,7 +49,7 @@ def _transposed_shape(node: Node, facts: Facts) -> Shape:
     return tuple(shape[axis] for axis in perm_of(node, len(shape)))
 
 
-def _transposed_letters(node: Node) -> AxisLetters:
+def _transposed_labels(node: Node) -> AxisLabels:
     rank = len(input_shape(node))
     return list(
         zip((*node.reads(), *filter(None, node.outputs)), (range(rank), perm_of(node, rank)))
@@ -127,11 +127,11 @@ def _copying_rule(node: Node, context: Context) -> Rule:
         perm, shape = tuple(axis for run in order for axis in runs[port][run]), shapes[port]
         return Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
 
-    def propose(port: int, layout: Layout) -> Iterator[Choice]:
+    def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         for order in permutations(range(len(shared))) if len(shared) <= _MOST_RUNS else ():
             if laid_out(port, order).order == layout.order:
                 layouts = laid_out(0, order), laid_out(1, order)
-                yield Choice(layouts, lambda: [Step("Reshape", [In(0)], [Out(0)])])
+                yield Candidate(layouts, lambda: [Step("Reshape", [In(0)], [Out(0)])])
 
     return Rule((0,), (0,), (propose,))
 
@@ -163,7 +163,7 @@ def _unsqueeze(node: Node, facts: Facts) -> Shape:
     return tuple(1 if axis in axes else next(dims) for axis in range(rank))
 
 
-def _surviving_letters(node: Node) -> AxisLetters:
+def _surviving_labels(node: Node) -> AxisLabels:
     """An axis survives a Reshape if it keeps its size, and so does all on one side of it."""
     old, new = input_shape(node), shape_of(node.output(0))
     origins = {
@@ -173,8 +173,8 @@ def _surviving_letters(node: Node) -> AxisLetters:
         if size == other != 1
         and (numel(old[:before]) == numel(new[:after]) or numel(old[before:]) == numel(new[after:]))
     }
-    letters = range(len(old)) if old == new else [origins.get(axis) for axis in range(len(new))]
-    return [(operand(node, 0), range(len(old))), *((v, letters) for v in node.outputs if v)]
+    labels = range(len(old)) if old == new else [origins.get(axis) for axis in range(len(new))]
+    return [(operand(node, 0), range(len(old))), *((v, labels) for v in node.outputs if v)]
 
 
 def _dims(node: Node) -> Shape:
@@ -196,13 +196,13 @@ define(
     "Transpose",
     _VIEW,
     shape=_transposed_shape,
-    letters=_transposed_letters,
+    labels=_transposed_labels,
     evaluate=lambda node, shape, array: array.transpose(perm_of(node, array.ndim)),
     ends_fusion=True,
 )
 _RESHAPE = replace(
     _VIEW,
-    letters=_surviving_letters,
+    labels=_surviving_labels,
     evaluate=lambda node, shape, array, *rest: array,
     reshapes=True,
 )
@@ -220,7 +220,9 @@ define("Identity", _RESHAPE, shape=same)
 define("Squeeze", _RESHAPE, shape=_squeeze)
 define("Unsqueeze", _RESHAPE, shape=_unsqueeze)
 
-_MEASURE = Family("reads any layout", structural=True, types=fixed_types(Types.INT64), data=())
+_MEASURE = Family(
+    "reads any layout", structural=True, measures=True, types=fixed_types(Types.INT64), data=()
+)
 define(
     "Shape", _MEASURE, shape=_shape_length, evaluate=lambda node, _: np.array(_dims(node), object)
 )

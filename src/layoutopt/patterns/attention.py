@@ -13,8 +13,8 @@ from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
 from layoutopt.patterns.constants import contents, has_contents, is_quantized, scalar
 from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require
-from layoutopt.rules.choices import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.rule import Argument, Out, Recipe, Sizes, Step, itself
 from layoutopt.rules.shapes import replaced
 
 _COPIES = ("Cast", "Identity")
@@ -131,7 +131,7 @@ def _as_attention_mask(writer: StepWriter, mask: Value, size: Shape, keeps_nan: 
     return result
 
 
-@pattern("Attention", SAME_OPS, after="Reshape", is_sure=True)
+@pattern("Attention", SAME_OPS, after="Reshape", always_pays=True)
 def _repeated_heads(node: Node, site: Site) -> Replacement | None:
     """The op repeats each key and value head for its group of query heads by itself."""
     keys, values = (_before_repeating(operand(node, index), site) for index in (1, 2))
@@ -160,7 +160,7 @@ def _before_repeating(value: Value, site: Site) -> Value | None:
     return source if fits else None
 
 
-@pattern("Attention", SAME_OPS, after="Concat", is_sure=True)
+@pattern("Attention", SAME_OPS, after="Concat", always_pays=True)
 def _cache(node: Node, site: Site) -> Replacement | None:
     """The op appends the new keys and values to the past ones by itself."""
     keys, values = (_appending(node, index, site) for index in (1, 2))

@@ -15,8 +15,8 @@ from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.ops.slicing import clamped_range, slice_ranges
 from layoutopt.patterns.constants import contents, has_contents, is_quantized, scalar
 from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require, require_own
-from layoutopt.rules.choices import Argument, Out, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.rule import Argument, Out, Recipe, Step, itself
 from layoutopt.rules.shapes import replaced
 
 _ACTIVATIONS = [op for op, family in OPS.items() if family.activation and "." not in op]

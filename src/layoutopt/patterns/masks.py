@@ -13,8 +13,8 @@ from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import input_shape, operand, shape_of, transpose_perm
 from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require
-from layoutopt.rules.choices import Recipe
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.rule import Recipe
 
 
 @pattern("GatherND ScatterND", SAME_OPS, after="Transpose")

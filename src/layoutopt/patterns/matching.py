@@ -12,7 +12,7 @@ from layoutopt.ir.operands import Unknown
 from layoutopt.ops.registry import OPS
 from layoutopt.patterns.constants import has_contents
 from layoutopt.plan.strip import LayerGraph
-from layoutopt.rules.choices import Recipe
+from layoutopt.rules.rule import Recipe
 
 SAME_OPS = ""
 """The kind of a pattern that brings in no other op, and so is always allowed."""
@@ -87,7 +87,7 @@ class _Pattern(NamedTuple):
     kind: str
     after: list[str]
     since: int
-    is_sure: bool
+    always_pays: bool
 
     def fits(self, node: Node) -> bool:
         if node.opset < self.since:
@@ -99,14 +99,14 @@ PATTERNS: dict[str, list[_Pattern]] = defaultdict(list)
 
 
 def pattern(
-    ops: str, kind: str, after: str = "", since: int = 0, is_sure: bool = False
+    ops: str, kind: str, after: str = "", since: int = 0, always_pays: bool = False
 ) -> Callable[[Matcher], Matcher]:
     """Registers a matcher for the nodes of these `ops`. It matches only from the opset `since`,
     and with `after`, only a node that reads the result of such an op, perhaps past activations."""
 
     def register(matcher: Matcher) -> Matcher:
         for op in ops.split():
-            PATTERNS[op].append(_Pattern(matcher, kind, after.split(), since, is_sure))
+            PATTERNS[op].append(_Pattern(matcher, kind, after.split(), since, always_pays))
         return matcher
 
     return register
@@ -134,7 +134,7 @@ class Match:
     graph: Graph
     nodes: set[Node]
     """Every node that it takes in or replaces."""
-    is_sure: bool
+    always_pays: bool
     """Whether replacing it can only remove work."""
     recipes: Callable[[], dict[Node, Recipe]]
     """Works out the recipes at the first call. Only then are weights rearranged."""
@@ -154,7 +154,7 @@ def find_matches(stripped: LayerGraph, kinds: Collection[str]) -> list[Match]:
             site = Site(stripped, graph, readers, each.kind)
             if isinstance(found := _attempt(each, node, site), dict):
                 nodes, recipes = {*site.taken, *found}, cache(partial(_recipes, node, found))
-                matches.append(Match(site.kind, node, graph, nodes, each.is_sure, recipes))
+                matches.append(Match(site.kind, node, graph, nodes, each.always_pays, recipes))
     return matches
 
 

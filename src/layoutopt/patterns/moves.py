@@ -16,8 +16,8 @@ from layoutopt.ops.blocks import space_to_depth_order
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.patterns.constants import contents, is_quantized
 from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
-from layoutopt.rules.choices import Argument, In, Recipe, Step, itself
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.rule import Argument, In, Recipe, Step, itself
 from layoutopt.rules.windows import Window
 
 _MOVES = ("Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")

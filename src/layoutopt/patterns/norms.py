@@ -18,8 +18,8 @@ from layoutopt.ir.operands import Unknown, shape_of
 from layoutopt.ops.registry import is_constant
 from layoutopt.patterns.matching import Replacement, Site, pattern, require
 from layoutopt.patterns.moments import ONE, Moments, is_same
-from layoutopt.rules.choices import Argument, Recipe, itself
 from layoutopt.rules.decompose import StepWriter
+from layoutopt.rules.rule import Argument, Recipe, itself
 from layoutopt.shapes.values import MAX_STORED_BYTES
 
 _SCALED, _CENTRED = (1, 0, 0, -1), (0, 1, 0, -1)

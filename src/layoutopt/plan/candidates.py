@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -11,44 +12,60 @@ from layoutopt.ir.dims import Shape
 from layoutopt.ir.dtypes import is_packed
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
-from layoutopt.ir.orders import UNCHANGED, Layout, between, compose, natural
+from layoutopt.ir.orders import (
+    UNCHANGED,
+    Layout,
+    as_perm,
+    between,
+    compose,
+    merged,
+    natural,
+    permuted,
+)
 from layoutopt.ops.custom import described
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.plan.cost_model import FAULT, CostModel
-from layoutopt.plan.layers import MAX_CHOICES, End, Layer, Menu, Port
-from layoutopt.plan.limits import LayerLimits, exceeds_rank, merged
+from layoutopt.plan.layers import MAX_CANDIDATES, Domain, End, Layer, Port, Priced
+from layoutopt.plan.layout_traits import LayoutTraits, dims_in
+from layoutopt.plan.price import FREE, CostModel, Data, Price, total
 from layoutopt.plan.scopes import link_rule, scope_links
 from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
-from layoutopt.rules.choices import Choice, Context, Recipe, Rule
+from layoutopt.plan.trial import candidate_nodes
+from layoutopt.rules.rule import Candidate, Context, Recipe, Rule
 from layoutopt.rules.traits import Traits
-from layoutopt.target.model import FORBIDDEN
+from layoutopt.target.kernels import is_turned, turned
 
+_ANY_RANK = 99
+_EDIT = Price(edits=1)
 _MANY_PORTS = 16
 _MAX_LAYOUTS = 48  # per source
 
 _Spread = list[tuple[int, Layout]]
-"""The layouts that new choices have at the ports of their layer."""
+"""The layouts that new candidates have at the ports of their layer."""
 
 
-class _Verdict(NamedTuple):
-    """On a choice that a rule offers."""
+class Verdict(NamedTuple):
+    """What the target makes of a candidate that a rule offers."""
 
     traits: Traits
     """With those that follow from its layouts."""
-    penalty: float
-    lower_rank: int | None
+    price: Price | None
+    """None if it is forbidden."""
+    turned_ports: tuple[int, ...] = ()
+    lower_rank: int | None = None
     """The rank at which it is worth asking for again, with axes merged."""
 
 
-class Candidates:
-    """The layers that candidates reach, each with its choices."""
+class CandidateSearch:
+    """The layers that candidates reach, each with its domain."""
 
-    def __init__(self, stripped: LayerGraph) -> None:
-        self.stripped = stripped
-        self.context = Context(stripped.options.rewrites, stripped.max_rank)
-        self.costs = CostModel(stripped.options)
-        self.custom = described(stripped.options.elementwise, stripped.options.rules)
+    def __init__(self, stripped: LayerGraph, costs: CostModel) -> None:
+        options = stripped.options
+        self.stripped, self.costs, self.layout_traits = stripped, costs, LayoutTraits(stripped)
+        self.context = Context(options.rewrites, stripped.max_rank)
+        self.custom = described(options.elementwise, options.rules)
+        usual = stripped.usual_rank if options.target.forbids("high-rank-layer") else _ANY_RANK
+        self.wanted_rank = min(usual, options.max_rank or _ANY_RANK)
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
         self.layers: list[Layer] = []
@@ -56,14 +73,18 @@ class Candidates:
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
         self._asked: set[object] = set()
-        self._judged: dict[object, _Verdict] = {}
-        self._first_menus: dict[object, Menu] = {}
-        self._answers: dict[tuple[Menu, int, Layout], tuple[Menu, _Spread]] = {}
-        self.limits = LayerLimits(stripped)
-        if stripped.unsettled or self.limits.applies:
+        self._judged: dict[object, Verdict] = {}
+        self._first_domains: dict[object, Domain] = {}
+        self._answers: dict[tuple[Domain, int, Layout], tuple[Domain, _Spread]] = {}
+        if stripped.seeds or costs.has_limits:
             self._add_scope_links()
             self._spread()
             self._ends.clear()  # only a cache, and the planner needs the memory
+
+    def is_seed(self, layer: Layer) -> bool:
+        """Whether a layer has a candidate that is cheaper than it is, apart from any Transpose."""
+        first, *others = layer.domain.entries
+        return first.price is not FREE and any(e.price.rank < first.price.rank for e in others)
 
     def ends(self, source: Source) -> list[End]:
         """The layers with a rule that write or read a source."""
@@ -88,9 +109,7 @@ class Candidates:
         self.reasons[node] = None
         try:
             if not self.stripped.may_change(node):
-                raise Unknown("it is excluded")
-            if self.limits.holds_group(node):
-                raise Unknown("Qualcomm's compiler lowers such a quantized group only as it stands")
+                raise Unknown(self.stripped.kept.get(node, "it is excluded"))
             rule = rule_for(node, self.context_of(node), self.custom)
             writes = [value for index in rule.outputs if (value := node.outputs[index])]
             if not all(map(self._writes_source, writes)):
@@ -141,22 +160,23 @@ class Candidates:
         writes: list[Value],
         rule: Rule,
     ) -> None:
-        ports, kinds, aliases = [], [], self.stripped.aliases
-        for read, value in reads:
-            alias = aliases.get(value)
-            ports.append(Port(value, alias.source if alias else None, *read))
-            kinds.append((natural(value), alias.order if alias else UNCHANGED, is_constant(value)))
-        for value in writes:
-            ports.append(Port(value, aliases[value].source))
-            kinds.append((natural(value), UNCHANGED, is_constant(value)))
-        look = (rule, node and node.op, *kinds) if _shares_menu(rule, ports) else None
-        if (menu := self._first_menus.get(look)) is None:
-            menu = Menu.of(tuple(kinds))
-            own = menu.choices[0].layouts
-            menu.penalties[0] = FAULT * self.limits.faults(node, rule.signature, own)
+        aliases = self.stripped.aliases
+        ports = [Port(v, aliases[v].source if v in aliases else None, *slot) for slot, v in reads]
+        ports += [Port(value, aliases[value].source) for value in writes]
+        values = [port.value for port in ports]
+        own, constant = tuple(map(natural, values)), tuple(map(is_constant, values))
+        views = tuple([aliases[value].order if value in aliases else UNCHANGED for value in values])
+        graph = ports[-1].source.graph if ports[-1].source else self.stripped.model.graph
+        runs, look = self.stripped.runs[graph], None
+        if _shares_domain(rule, ports):
+            look = rule, own, views, constant, self._look(node, runs)
+        if (domain := self._first_domains.get(look)) is None:
+            price = self.costs.layer_cost(node, runs) if node else FREE
+            turns = _turned_ports([node] if node in self.stripped.turned else [], values)
+            domain = Domain.of(Priced(Candidate(own, Recipe), price, turns), views, constant)
             if look:
-                self._first_menus[look] = menu
-        layer = Layer(node, tuple(ports), rule, menu)
+                self._first_domains[look] = domain
+        layer = Layer(node, tuple(ports), rule, domain, runs)
         self.layers.append(layer)
         for index, port in enumerate(ports):
             if slot := port.slot:
@@ -164,13 +184,20 @@ class Candidates:
             else:
                 self.writers[port.value] = layer, index
 
+    def _look(self, node: Node | None, runs: int) -> object:
+        """What the verdict on a candidate depends on, besides its layouts and traits."""
+        if node is None or not (self.costs.by_rates or self.costs.sees_layers):
+            return node and node.op
+        pushed = self.stripped.execution.pushed.get(node)
+        return node.op, node.stored, node.reads()[-1].dtype, node.reads()[0].dtype, runs, pushed
+
     def _spread(self) -> None:
         """Each layout that one end of a source can have is proposed to its other ends.
 
         An operand that lacks some of a layer's axes can only guess where those go, and a wrong
-        guess would spread too. So it speaks last, and only if no choice suits it by then.
+        guess would spread too. So it speaks last, and only if no candidate suits it by then.
 
-        A layer holds a bounded number of choices, and a source of layouts, so this ends.
+        A layer holds a bounded number of candidates, and a source of layouts, so this ends.
         """
         queue: list[tuple[int, int, Source, Layout]] = []
         seen: dict[Source, list[Layout]] = defaultdict(list)
@@ -188,138 +215,186 @@ class Candidates:
                 if source := layer.ports[port].source:
                     offer(source, each)
 
-        for source in self.stripped.unsettled:
-            layouts = dict.fromkeys([natural(source.value), *[use.layout for use in source.uses]])
+        for source in self.stripped.seeds:
+            layouts = dict.fromkeys([source.layout, *[use.held for use in source.uses]])
             for layout in layouts if len(layouts) > 1 else ():
                 offer(source, layout)
-        for node in self.stripped.model.nodes() if self.limits.applies else ():
-            if node.op in self.limits.axes or exceeds_rank(node, self.limits.max_rank):
+        for node in self.stripped.model.nodes() if self.costs.has_limits else ():
+            if not OPS[node.op].structural and self.costs.layer_cost(node).violations:
                 for layer, index, layout in self._remedies(node):
                     propose(layer, index, layout)
         while queue or postponed:
             if queue:
                 _, _, source, layout = heapq.heappop(queue)
                 for layer, index in self.ends(source):
-                    if not layer.menu.sees_all[index]:
+                    if not layer.domain.sees_all[index]:
                         postponed.append((layer, index, layout))
-                    elif layout is not layer.menu.layouts[0][index]:
+                    elif layout is not layer.domain.layouts[0][index]:
                         propose(layer, index, layout)
             else:
                 layer, index, layout = postponed.popleft()
-                if layout.order not in [each[index].order for each in layer.menu.layouts]:
+                if layout.order not in [each[index].order for each in layer.domain.layouts]:
                     propose(layer, index, layout)
 
     def _remedies(self, node: Node) -> Iterator[tuple[Layer, int, Layout]]:
         """Layouts, relative to the source, that may bring a node within the target's limits."""
-        if not OPS[node.op].structural and node in self.stripped.layers:
+        if node in self.stripped.graph:
             self._ask(node)
-        if not (end := next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)):
+        end = next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)
+        if not end or not (signature := end[0].rule.signature):
             return
-        layer, menu = end[0], end[0].menu
-        if menu.penalties[0] and (signature := layer.rule.signature):
-            index = max(
-                range(len(layer.ports)),
-                key=lambda i: (len(menu.layouts[0][i].shape), menu.sees_all[i]),
-            )
-            for each in self.limits.remedies(node, signature, index):
-                if (order := compose(menu.views[index], each.order)) is not None:
-                    yield layer, index, Layout(order, each.shape)
+        layer, domain, target = end[0], end[0].domain, self.costs.target
+        port = max(
+            range(len(layer.ports)), key=lambda i: (len(domain.own[i].shape), domain.sees_all[i])
+        )
+        labels, shape, _ = signature.operands[port]
+        if dims_in(shape) in self._volumes and node.op not in target.axes:
+            return
+        named = [axis for axis, label in enumerate(labels) if label in signature.named]
+        others = [axis for axis in range(len(shape)) if axis not in named]
+        places = (
+            max(at + len(others) + 1, 0) if at < 0 else at for at in target.axes.get(node.op, ())
+        )
+        for perm in (
+            tuple(range(len(shape))),
+            *((*others[:at], *named, *others[at:]) for at in places),
+        ):
+            moved = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
+            for each in merged(moved, target.max_rank or len(shape)):
+                if (order := compose(domain.views[port], each.order)) is not None:
+                    yield layer, port, Layout(order, each.shape)
+
+    @cached_property
+    def _volumes(self) -> set[object]:
+        """The dims of what kernels read and write. A 3-D Conv keeps its rank, and wrapping the
+        layers around it in Reshapes would only add nodes past the limit."""
+        values = (v for node in self.stripped.kernels for v in (node.input(0), node.output(0)) if v)
+        return {dims_in(value.shape) for value in values if value.shape}
 
     def _propose(self, layer: Layer, index: int, layout: Layout) -> _Spread:
-        """Gives `layer` the choices that suit `layout` at one port.
+        """Gives `layer` the candidates that suit `layout` at one port.
 
-        Models repeat one block many times, so a shared menu answers each question once.
+        Models repeat one block many times, so a shared domain answers each question once.
         """
-        if not _shares_menu(layer.rule, layer.ports):
+        if not _shares_domain(layer.rule, layer.ports):
             return self._extend(layer, index, layout)
-        question = layer.menu, index, layout
+        question = layer.domain, index, layout
         if (answer := self._answers.get(question)) is None:
-            before, layer.menu = layer.menu, layer.menu.copy()
+            before, layer.domain = layer.domain, layer.domain.copy()
             spread = self._extend(layer, index, layout)
-            changed = layer.menu.choices != before.choices
-            answer = self._answers[question] = layer.menu if changed else before, spread
-        layer.menu, spread = answer
+            changed = layer.domain.entries != before.entries
+            answer = self._answers[question] = layer.domain if changed else before, spread
+        layer.domain, spread = answer
         return spread
 
     def _extend(self, layer: Layer, index: int, layout: Layout) -> _Spread:
-        menu, signature = layer.menu, layer.rule.signature
-        own, held = menu.layouts[0], len(menu.choices)
-        if layout is own[index] or held >= MAX_CHOICES:
-            return []
-        order = between(menu.views[index], layout.order)
-        if order is None or (not order and _is_idle(layer, own[index].shape, layout.shape)):
+        domain, signature = layer.domain, layer.rule.signature
+        own, count = domain.layouts[0], len(domain.entries)
+        if layout is own[index] or count >= MAX_CANDIDATES:
             return []
         if len(layer.ports) > _MANY_PORTS and signature:
             # An answer takes time for every port, so ports that would get the same do not ask.
-            question = layer, signature.operands[index], order, layout.shape
-            if layout in [each[index] for each in menu.layouts] or question in self._asked:
+            question = layer, signature.operands[index], domain.views[index], layout
+            if layout in [each[index] for each in domain.layouts] or question in self._asked:
                 return []
             self._asked.add(question)
         try:
-            self._take_offers(layer, index, Layout(order, layout.shape))
+            for each in self.in_the_file(layer, layout):
+                order = between(domain.views[index], each.order)
+                if order or (order is not None and not _is_idle(layer, index, each.shape)):
+                    self._take_offers(layer, index, Layout(order, each.shape))
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
-        added = menu.layouts[held:]
+        added = domain.layouts[count:]
         return [(i, each) for new in added for i, each in enumerate(new) if each is not own[i]]
 
+    def in_the_file(self, layer: Layer, layout: Layout) -> list[Layout]:
+        """The layouts that a port may have in the file, for the consumer to hold it in `layout`."""
+        node, target = layer.node, self.costs.target
+        may_become_one = (
+            node and OPS[node.op].mult_adds and "matmul-to-conv" in self.context.rewrites
+        )
+        may_turn = node and target.turned_ops and (node.op in target.turned_ops or may_become_one)
+        return [layout, back] if may_turn and (back := turned(layout, back=True)) else [layout]
+
     def _take_offers(self, layer: Layer, index: int, layout: Layout) -> None:
-        """What the rule has for `layout`. If the target forbids that, axes are merged."""
+        """Takes what the rule has for `layout`. If the target forbids that, axes are merged."""
         for proposer in layer.rule.proposers:
-            for choice in proposer(index, layout):
-                lower_rank = self._admit(layer, choice).lower_rank
+            for candidate in proposer(index, layout):
+                lower_rank = self._admit(layer, candidate).lower_rank
                 if lower_rank and layer.rule.signature:
-                    ranks = [len(each.shape) for each in choice.layouts]
+                    ranks = [len(each.shape) for each in candidate.layouts]
                     port = index if ranks[index] == max(ranks) else ranks.index(max(ranks))
-                    for lower in merged(choice.layouts[port], lower_rank):
+                    for lower in merged(candidate.layouts[port], lower_rank):
                         for each in proposer(port, lower):
                             self._admit(layer, each)
 
-    def _admit(self, layer: Layer, choice: Choice) -> _Verdict:
+    def _admit(self, layer: Layer, candidate: Candidate) -> Verdict:
         """Layers that look alike get the same offers, so each offer is judged once."""
-        menu, (layouts, recipe, traits) = layer.menu, choice
-        offer = menu.choices[0].layouts, layouts, traits, layer.node and menu.constant
+        domain, (layouts, recipe, traits) = layer.domain, candidate
+        offer = domain.own, layouts, traits, domain.constant, self._look(layer.node, layer.runs)
         if (verdict := self._judged.get(offer)) is None:
-            verdict = self._judged[offer] = self._judge(layer, choice)
-        if verdict.penalty != FORBIDDEN:
-            faults = FAULT * self.limits.faults(layer.node, layer.rule.signature, layouts)
-            if verdict.traits != traits:
-                choice = Choice(layouts, recipe, verdict.traits)
-            if faults <= menu.penalties[0]:
-                menu.add(choice, verdict.penalty + faults)
+            verdict = self._judged[offer] = self.judge(layer, candidate)
+        if verdict.price and verdict.price.violations <= domain.entries[0].price.violations:
+            candidate = Candidate(layouts, recipe, verdict.traits)
+            domain.add(Priced(candidate, verdict.price, verdict.turned_ports))
         return verdict
 
-    def _judge(self, layer: Layer, choice: Choice) -> _Verdict:
-        own, traits = layer.menu.choices[0].layouts, choice.traits
-        ranks = [len(each.shape) for each in choice.layouts]
-        highest, limit = max(ranks), self.context.max_rank
-        rank = min(self.limits.wanted_rank, highest - (self.costs.penalty(traits) == FORBIDDEN))
-        lower_rank = rank if 3 <= rank < highest else None
-        if highest > limit and any(a > max(limit, len(b.shape)) for a, b in zip(ranks, own)):
-            return _Verdict(traits, FORBIDDEN, lower_rank)
-        if layer.node:
-            traits += self.limits.traits(own, choice, layer.menu.constant)
-        return _Verdict(traits, self.costs.penalty(traits), lower_rank)
+    def judge(self, layer: Layer, candidate: Candidate) -> Verdict:
+        node, own, costs = layer.node, layer.domain.own, self.costs
+        traits, ranks = candidate.traits, [len(each.shape) for each in candidate.layouts]
+        rank = min(self.wanted_rank, max(ranks) - any(map(costs.target.forbids, traits)))
+        lower_rank = rank if 3 <= rank < max(ranks) else None
+        if any(new > max(self.context.max_rank, len(old.shape)) for new, old in zip(ranks, own)):
+            return Verdict(traits, None, lower_rank=lower_rank)
+        if node:
+            is_pushed = self._is_pushed_there(node, candidate.layouts[-1])
+            traits += self.layout_traits.of(
+                own, candidate.layouts, layer.domain.constant, is_pushed
+            )
+        surcharge = costs.surcharge(traits, Data.of(layer.ports[-1].value, layer.runs))
+        if surcharge is None:
+            return Verdict(traits, None, lower_rank=lower_rank)
+        nodes = candidate_nodes(node, layer.rule, candidate) if node and costs.sees_layers else []
+        price = total([_EDIT, surcharge, *(costs.node_cost(each, layer.runs) for each in nodes)])
+        kernels = [each for each in nodes if is_turned(each, costs.target)]
+        return Verdict(
+            traits, price, _turned_ports(kernels, [p.value for p in layer.ports]), lower_rank
+        )
+
+    def _is_pushed_there(self, node: Node, layout: Layout) -> bool:
+        """Whether the consumer would give the node's result this layout by itself."""
+        perm = self.stripped.execution.pushed.get(node) if self.costs.sees_layers else None
+        shape = natural(node.outputs[-1]).shape if perm and node.outputs[-1] else ()
+        return bool(perm) and as_perm(shape, layout) == perm
 
 
-def _shares_menu(rule: Rule, ports: Sequence[Port]) -> bool:
+def _turned_ports(kernels: Sequence[Node | None], ports: Sequence[Value]) -> tuple[int, ...]:
+    """The ports that are the first input or the result of one of these nodes."""
+    ends = {v.name for node in kernels if node for v in (node.input(0), node.output(0)) if v}
+    return tuple([port for port in (0, len(ports) - 1) if ports[port].name in ends])
+
+
+def _shares_domain(rule: Rule, ports: Sequence[Port]) -> bool:
     return rule.is_shared and len(ports) <= _MANY_PORTS
 
 
-def _is_idle(layer: Layer, own: Shape, proposed: Shape) -> bool:
+def _is_idle(layer: Layer, port: int, proposed: Shape) -> bool:
     """Whether taking on another shape in the same order is not worth a candidate.
 
     Merged or split axes could save at most a Reshape, and would spread through the whole graph.
     Only a quantized group needs them, as it may have no Reshape inside.
     """
     if (
-        layer.menu.penalties[0]
+        layer.domain.entries[0].price.violations
         or layer.node is None
         or OPS[layer.node.op].quantizes
         or OPS[layer.node.op].dequantizes
     ):
         return False
+    own = layer.domain.own[port].shape
     return len(own) != len(proposed) and 1 not in own[1:]
 
 
-_STORED = Rule((), (0,), (lambda port, layout: [Choice((layout,), Recipe)],), is_shared=True)
+_STORED = Rule((), (0,), (lambda port, layout: [Candidate((layout,), Recipe)],), is_shared=True)
 """A large constant can be stored in any layout."""

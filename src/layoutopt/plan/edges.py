@@ -1,22 +1,111 @@
-"""What may lie on the edges of the layer graph, and what runtimes fuse across them."""
+"""What may lie on an edge of the layer graph, and the price of converting a tensor along it."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from onnx import TensorProto
 
-from layoutopt.ir.dims import numel
 from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import operand, transpose_perm
-from layoutopt.ir.orders import dims_of, finest_move, permuted
+from layoutopt.ir.orders import UNCHANGED, Layout, Move, finest_move, moved_unknowns, permuted
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.plan.routes import Limits
+from layoutopt.plan.price import FREE, CostModel, Data, Price, total
+from layoutopt.plan.routes import Limits, route, scatters
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
+from layoutopt.rules.traits import LARGE_BYTES, Traits
+from layoutopt.target.execution import step_of
+from layoutopt.target.fusions import is_fused_pair, is_in_dynamic_kernel, is_signed_pair
 
-_ARITHMETIC = ("Add", "Div", "Mul")
+_RESHAPE_EDITS, _COMPUTED_TARGET_EDITS = 2, 4
 
-_limits_of = lru_cache(maxsize=1 << 8)(Limits)
-"""Most sources have the same limits, and so share one tuple."""
+
+class Conversion(NamedTuple):
+    """The price of one edge. Readers that want the same order share the first part."""
+
+    reordering: Price = FREE
+    reshaping: Price = FREE
+
+
+class Tensor(NamedTuple):
+    """All that the price of a source's edges depends on. Blocks that repeat have equal ones."""
+
+    data: Data
+    limits: Limits
+    traits: Traits
+    """Those of any new Transpose of it."""
+    minds_scattering: bool
+
+    @classmethod
+    def of(cls, source: Source, stripped: LayerGraph) -> "Tensor":
+        data = Data.of(source.value, stripped.runs[source.graph])
+        large = data.size * data.runs >= LARGE_BYTES
+        minds = large and not any(scatters(UNCHANGED, use.alias.order) for use in source.uses)
+        traits = ("parts-fused-pair",) if _is_fused(source) else ()
+        return cls(data, limits_of(source, stripped), traits, minds)
+
+
+def conversion(
+    written: Layout, read: Layout, allowed: EdgeOps, tensor: Tensor, costs: CostModel, is_new: bool
+) -> Conversion | None:
+    """The price of the route between two layouts, or None if the edge cannot have it.
+
+    Unless the pair of layouts `is_new`, the route brings in no trait.
+    """
+    if (found := route(written, read, tensor.limits)) is None:
+        return None
+    steps, transposes, reshapes = found
+    if (steps and allowed < EdgeOps.TRANSPOSE) or (reshapes and allowed < EdgeOps.RESHAPE):
+        return None
+    traits = tensor.traits * len(steps)
+    if any(len(step.shape) > tensor.limits.usual_rank for step in steps):
+        traits += ("high-rank-transpose",)
+    if transposes and tensor.minds_scattering and scatters(written.order, read.order):
+        traits += ("scattering-transpose",)
+    computed = sum(moved_unknowns(*each) > 1 for each in reshapes)
+    edits = _RESHAPE_EDITS * len(reshapes) + _COMPUTED_TARGET_EDITS * computed
+    on_steps = costs.surcharge(traits if is_new else (), tensor.data)
+    parted = tensor.traits * len(reshapes) if is_new and costs.by_rates else ()
+    on_reshapes = costs.surcharge(parted, tensor.data)
+    if on_steps is None or on_reshapes is None:
+        return None
+    reordering = [on_steps, *(costs.move_cost(step, tensor.data) for step in steps)]
+    reshaping = [on_reshapes, *(costs.move_cost(step, tensor.data) for step in reshapes)]
+    return Conversion(total(reordering), total([*reshaping, Price(edits=edits) if edits else FREE]))
+
+
+_cached_conversion = lru_cache(maxsize=1 << 12)(conversion)
+
+
+def own_conversion(
+    use: Use, allowed: EdgeOps, tensor: Tensor, costs: CostModel, absorbed: set[Node]
+) -> Conversion:
+    """The price of an edge whose two ends stay as they are.
+
+    Its nodes are replaced by the shortest route, unless there is none or they are the cheaper.
+    """
+    source = use.alias.source
+    allowed = EdgeOps.TRANSPOSE if source.is_turned or use.is_turned else allowed
+    new = _cached_conversion(source.layout, use.held, allowed, tensor, costs, False)
+    if new and use.alias.crossed is EdgeOps.NOTHING:
+        return new
+    parts: tuple[list[Price], list[Price]] = [], []
+    for node in use.path():
+        if step := step_of(node):
+            price = costs.move_cost(step, tensor.data, node in absorbed)
+            parts[OPS[node.op].reshapes].append(price)
+    kept = Conversion(*map(total, parts))
+    if new is None:
+        return kept
+    if kept.reordering.transposes or not use.alias.order:
+        edits = new.reshaping.edits if kept.reordering.transposes and not use.alias.order else 0
+        new = new._replace(reshaping=new.reshaping._replace(edits=edits))
+    was, now = total(kept), total(new)
+    is_cheaper = (was.violations, was.transposes, was.bytes) < (
+        now.violations,
+        now.transposes,
+        now.bytes,
+    )
+    return kept if is_cheaper and not source.is_turned and not use.is_turned else new
 
 
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:
@@ -24,12 +113,9 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     rank = stripped.max_rank if options.max_rank else max(stripped.max_rank, source.rank)
     if options.target.forbids("high-rank-transpose"):
         rank = min(rank, usual)
-    blocks = (
-        "depth-to-space" in options.rewrites
-        and rank >= 4
-        and source.value.dtype == TensorProto.FLOAT
-    )
-    return _limits_of(rank, usual, options.target.cpu_perms, source.graph.opset * blocks)
+    is_image = rank >= 4 and source.value.dtype == TensorProto.FLOAT
+    blocks = is_image and "depth-to-space" in options.rewrites
+    return Limits(rank, usual, options.target.cpu_perms, source.graph.opset if blocks else 0)
 
 
 def _rank_in_use(source: Source) -> int:
@@ -40,98 +126,44 @@ def _rank_in_use(source: Source) -> int:
     """
     if source.rank <= 4 or len({use.value for use in source.uses}) != 1:
         return 0
-    moves = (node for node in source.nodes if node.op == "Transpose")
-    orders = (permuted(dims_of(operand(node, 0)), transpose_perm(node)) for node in moves)
-    return max((len(finest_move(order).perm) for order in orders), default=0)
+    moves = (step for step in map(step_of, source.nodes) if isinstance(step, Move))
+    return max((len(finest_move(permuted(*move)).perm) for move in moves), default=0)
 
 
-def is_fused(source: Source) -> bool:
-    """Whether runtimes fuse a source's writer with its reader: a layer with its bias or scale, or
-    two steps of a formula such as Gelu's."""
+def _is_fused(source: Source) -> bool:
+    """Whether runtimes fuse a source's writer with its reader."""
+    readers = [use.reader for use in source.uses if isinstance(use.reader, Node)]
     writer = source.value.producer
-    if writer is None or any(use.alias.crossed for use in source.uses) or len(source.uses) != 1:
-        return not source.transposes and any(map(_is_signed_pair, source.uses))
-    reader = source.uses[0].reader
-    if not isinstance(reader, Node) or reader.op not in _ARITHMETIC:
-        return _is_signed_pair(source.uses[0])
-    return writer.op in _ARITHMETIC or (not source.nodes and any(map(is_constant, reader.inputs)))
+    if not writer or not readers or source.transposes:
+        return False
+    if any(is_signed_pair(source.value, reader) for reader in readers):
+        return True
+    is_plain = len(source.uses) == 1 and not source.uses[0].alias.crossed
+    return is_plain and is_fused_pair(writer, readers[0], is_direct=not source.nodes)
 
 
 def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
     """The most that may lie on an edge.
 
-    Runtimes find an integer kernel by a pattern such as DequantizeLinear, op, QuantizeLinear, so
-    nothing new may come between those. Nor may it on a type that runtimes cannot move.
+    Runtimes find an integer kernel by a group of a dequantizer, an op and a quantizer, so nothing
+    new may come between those. Nor may it on a type that runtimes cannot move.
     """
-    value, reader = use.alias.source.value, use.reader
+    value, reader, crossed = use.alias.source.value, use.reader, use.alias.crossed
     writer = value.producer
     if value.dtype not in MOVABLE_TYPES:
-        return use.alias.crossed
+        return crossed
     if writer is None or not isinstance(reader, Node):
         return EdgeOps.TRANSPOSE
-    if _is_in_dynamic_kernel(writer) or _is_signed_pair_at_a_product(use, stripped):
-        return use.alias.crossed
+    if is_in_dynamic_kernel(writer):
+        return crossed
+    if is_signed_pair(value, reader):
+        near = (*stripped.layers_before(writer), *stripped.layers_after(reader))
+        if any(OPS[node.op].mult_adds for node in near):
+            return crossed
     dequantized = OPS[writer.op].dequantizes
     quantized = OPS[reader.op].quantizes and use.position == 0 and not value.weight
     if dequantized and is_constant(value) and not quantized and not use.alias.order:
-        # Runtimes fold a weight's Transpose through its DequantizeLinear, but not a Reshape.
-        return EdgeOps.RESHAPE if use.alias.crossed is EdgeOps.RESHAPE else EdgeOps.NOTHING
+        # Runtimes fold a weight's Transpose through its dequantizer, but not a Reshape.
+        return EdgeOps.RESHAPE if crossed is EdgeOps.RESHAPE else EdgeOps.NOTHING
     between_groups = dequantized and quantized and use.alias.stage is value
-    return (
-        use.alias.crossed
-        if (dequantized or quantized) and not between_groups
-        else EdgeOps.TRANSPOSE
-    )
-
-
-def _is_signed_pair(use: Use) -> bool:
-    """onnxruntime has kernels for signed codes only where it finds their QuantizeLinear and
-    DequantizeLinear side by side."""
-    value, reader = use.alias.source.value, use.reader
-    if value.dtype != TensorProto.INT8 or not value.producer or not isinstance(reader, Node):
-        return False
-    return (
-        OPS[value.producer.op].quantizes and OPS[reader.op].dequantizes and not is_constant(value)
-    )
-
-
-def _is_signed_pair_at_a_product(use: Use, stripped: LayerGraph) -> bool:
-    if not _is_signed_pair(use):
-        return False
-    layers = stripped.layers
-    near = (*layers.predecessors(use.alias.source.writer), *layers.successors(use.reader))
-    return any(isinstance(node, Node) and OPS[node.op].mult_adds for node in near)
-
-
-def _is_in_dynamic_kernel(writer: Node) -> bool:
-    """Whether it is one of DynamicQuantizeLinear, an integer product and Cast, which fuse."""
-    if writer.op == "Cast" and (read := writer.input(0)) and read.producer:
-        writer = read.producer
-    return OPS[writer.op].dynamic_kernel
-
-
-def is_absorbed(use: Use, stripped: LayerGraph) -> bool:
-    """Whether the target runs the Transpose on this edge as part of a MatMul."""
-    if not use.alias.order or "matmul-operand" not in stripped.options.target.absorbs:
-        return False
-    reader, shape, last = use.reader, dims_of(use.value), use.value.producer
-    if len(shape) < 2:
-        return False
-    if last and last.op == "Reshape" and dims_of(operand(last, 0))[-2:] == shape[-2:]:
-        last = operand(last, 0).producer  # PyTorch merges the batch axes around its Transpose
-    rank = len(dims_of(operand(last, 0))) if last and last.op == "Transpose" else 0
-    swap = (*range(rank - 2), rank - 1, rank - 2)
-    if use.alias.transposes != 1 or not last or not rank or transpose_perm(last) != swap:
-        return False
-    if isinstance(reader, Node) and reader.op in ("Div", "Mul") and (scaled := reader.output(0)):
-        factors = [each for each in reader.reads() if each is not use.value]
-        if all(numel(each.shape or ()) == 1 for each in factors) and scaled in stripped.aliases:
-            return (
-                all(
-                    getattr(each, "op", "") == "MatMul"
-                    for each in stripped.layers.successors(reader)
-                )
-                if reader in stripped.layers
-                else False
-            )
-    return isinstance(reader, Node) and reader.op == "MatMul"
+    return crossed if (dequantized or quantized) and not between_groups else EdgeOps.TRANSPOSE

@@ -1,25 +1,24 @@
-"""A layer whose layout can be chosen, and the menu of its choices."""
+"""A layer whose layout can be chosen, and its domain: the candidates that it chooses among."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
-from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout, Order, compose
+from layoutopt.plan.price import Price
 from layoutopt.plan.strip import Reader, Slot, Source
-from layoutopt.rules.choices import Choice, Recipe, Rule
+from layoutopt.rules.rule import Candidate, Rule
+from layoutopt.target.kernels import turned
 
-MAX_CHOICES = 32
+MAX_CANDIDATES = 32
 """The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
 
 _MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
 
 Layouts = tuple[Layout, ...]
-
-PortKind = tuple[Layout, Order, bool]
-"""A port's layout in the input model, its view of its source, and whether it holds a weight."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,54 +37,76 @@ class Port:
         return None if self.reader is None else (self.reader, self.position)
 
 
-@dataclass(eq=False, slots=True)
-class Menu:
-    """The choices of a layer. Choice 0 is the input's own.
+class Priced(NamedTuple):
+    """A candidate, with what the target makes of it."""
 
-    Layers that have one rule and look alike share a menu, which is then copied to be added to.
+    candidate: Candidate
+    price: Price
+    turned_ports: tuple[int, ...] = ()
+    """The ports that the consumer holds channels last, whatever layout the file gives them."""
+
+
+@dataclass(eq=False, slots=True)
+class Domain:
+    """The candidates of a layer. The first is the layer as it stands.
+
+    Layers that have one rule and look alike share a domain, which is then copied to be added to.
     """
 
     views: tuple[Order, ...]
+    """For each port, the order in which it sees the elements of its source."""
     constant: tuple[bool, ...]
     sees_all: tuple[bool, ...]
     """For each port, whether it has as many axes of real size as any other."""
-    choices: list[Choice]
-    layouts: list[Layouts]
-    """For each choice, the layout of each port relative to its source."""
-    penalties: list[float]
-    _orders: list[Layouts]
-    """`layouts` with no shapes."""
+    entries: list[Priced] = field(default_factory=list)
+    layouts: list[Layouts] = field(default_factory=list)
+    """For each entry, the layout in which each port is held, relative to its source."""
+    _orders: list[Layouts] = field(default_factory=list)
     _by_port: list[Layouts] | None = None
 
     @classmethod
-    def of(cls, ports: tuple[PortKind, ...]) -> Menu:
-        own, views, constant, sees_all = _described(ports)
-        menu = cls(views, constant, sees_all, [], [], [], [])
-        menu.add(own, 0)
-        return menu
+    def of(cls, own: Priced, views: tuple[Order, ...], constant: tuple[bool, ...]) -> Domain:
+        ranks = [len(each.shape) - each.shape.count(1) for each in own.candidate.layouts]
+        most = max(ranks)
+        domain = cls(views, constant, tuple([rank == most for rank in ranks]))
+        if not domain.add(own):  # the view and the consumer's own Transpose do not compose
+            domain.add(own._replace(turned_ports=()))
+        return domain
 
-    def copy(self) -> Menu:
-        lists = self.choices.copy(), self.layouts.copy(), self.penalties.copy(), self._orders.copy()
-        return Menu(self.views, self.constant, self.sees_all, *lists)
+    @property
+    def own(self) -> Layouts:
+        """The layouts that the ports have in the input model."""
+        return self.entries[0].candidate.layouts
 
-    def add(self, choice: Choice, penalty: float) -> None:
-        """Holds a choice, unless it is known at no higher penalty or cannot be reached."""
-        if (layouts := _through(self.views, choice.layouts)) is None:
-            return
+    def copy(self) -> Domain:
+        lists = self.entries.copy(), self.layouts.copy(), self._orders.copy()
+        return Domain(self.views, self.constant, self.sees_all, *lists)
+
+    def add(self, entry: Priced) -> bool:
+        """Holds a candidate, unless it cannot be reached or its layouts are known more cheaply."""
+        if (layouts := held(self.views, entry.candidate.layouts, entry.turned_ports)) is None:
+            return False
         if layouts in self.layouts:
-            if penalty < self.penalties[index := self.layouts.index(layouts)]:
-                self.choices[index], self.penalties[index] = choice, penalty
-        elif len(self.choices) < MAX_CHOICES:
-            orders = _without_shapes(layouts)
-            if self._orders.count(orders) < _MAX_SHAPES:
-                self.choices.append(choice)
-                self.layouts.append(layouts)
-                self.penalties.append(penalty)
-                self._orders.append(orders)
-                self._by_port = None
+            index = self.layouts.index(layouts)
+            if index and entry.price.rank < self.entries[index].price.rank:
+                self.entries[index] = entry
+            if (
+                index
+                or entry.price.rank >= self.entries[0].price.rank
+                or layouts in self.layouts[1:]
+            ):
+                return False
+        orders = _without_shapes(layouts)
+        if len(self.entries) >= MAX_CANDIDATES or self._orders.count(orders) >= _MAX_SHAPES:
+            return False
+        self.entries.append(entry)
+        self.layouts.append(layouts)
+        self._orders.append(orders)
+        self._by_port = None
+        return True
 
     def at(self, port: int) -> Layouts:
-        """The layout of one port under each choice."""
+        """The layout of one port under each candidate."""
         if self._by_port is None:
             self._by_port = [*map(_shared, zip(*self.layouts))]
         return self._by_port[port]
@@ -97,18 +118,14 @@ class Menu:
 
 @dataclass(eq=False, slots=True)
 class Layer:
-    """A node, a link or a weight whose layout can be chosen."""
+    """A node, a link between scopes or a weight whose layout can be chosen."""
 
     node: Node | None
-    """The node that a choice's recipe replaces, if there is one."""
+    """The node that a candidate's recipe replaces, if there is one."""
     ports: tuple[Port, ...]
     rule: Rule
-    menu: Menu
-
-    @property
-    def bytes(self) -> int:
-        """The size of its result."""
-        return nominal_bytes(self.ports[-1].value)
+    domain: Domain
+    runs: int = 1
 
 
 End = tuple[Layer, int]
@@ -129,23 +146,15 @@ def _without_shapes(layouts: Layouts) -> Layouts:
 
 
 @_cached
-def _described(
-    ports: tuple[PortKind, ...],
-) -> tuple[Choice, tuple[Order, ...], tuple[bool, ...], tuple[bool, ...]]:
-    own, views, constant = zip(*ports)
-    ranks = [len(each.shape) - each.shape.count(1) for each in own]
-    most = max(ranks)
-    return Choice(own, Recipe), views, constant, tuple([rank == most for rank in ranks])
-
-
-@_cached
-def _through(views: tuple[Order, ...], layouts: Layouts) -> Layouts | None:
-    """The layouts of a layer's ports, relative to the sources that the ports see."""
-    if not any(views):
+def held(views: tuple[Order, ...], layouts: Layouts, turns: tuple[int, ...] = ()) -> Layouts | None:
+    """The layouts of a layer's ports relative to their sources, with those in `turns` turned."""
+    if not any(views) and not turns:
         return layouts
     relative = []
-    for view, layout in zip(views, layouts):
-        if (order := compose(view, layout.order)) is None:
+    for port, (view, layout) in enumerate(zip(views, layouts)):
+        order = compose(view, layout.order)
+        found = None if order is None else Layout(order, layout.shape)
+        if found is None or (port in turns and (found := turned(found)) is None):
             return None
-        relative.append(Layout(order, layout.shape))
+        relative.append(found)
     return tuple(relative)

@@ -1,175 +1,229 @@
-"""A region's costs as the solver's tables."""
+"""Turns a region into a pairwise cost network, whose variables are its layers.
+
+Each table holds a whole `Price` in every cell. `Problem.solve` weighs those into the numbers that
+the solver takes, and adds up the prices of the cells that it picks.
+"""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutopt.ir.orders import Layout, Order
-from layoutopt.plan.cost_model import LAYER_EDIT, CostModel, EdgeRates, Scale
+from layoutopt.plan.edges import Conversion, Tensor, conversion
 from layoutopt.plan.layers import Layer, Layouts
-from layoutopt.plan.routes import Limits
-from layoutopt.plan.solver import Costs
-from layoutopt.plan.strip import EdgeOps
-from layoutopt.plan.tensors import TensorEdges, Terms, Work, new_work, work_as_before
+from layoutopt.plan.price import FREE, CostModel, Price, total
+from layoutopt.plan.solver import Costs, solve
+from layoutopt.plan.strip import EdgeOps, Source
 
+Weigh = Callable[[Price], complex]
 _Flags = tuple[bool, ...]
 
 
-_Table = NDArray[Any]
+class Endpoint(NamedTuple):
+    """One end of an edge, with its layout under each candidate of its layer."""
+
+    layer: Layer | None
+    """None if its layout cannot change."""
+    layouts: Layouts
+    allowed: EdgeOps = EdgeOps.TRANSPOSE
+    own: Conversion | None = None
+    """For a reader, the price of its edge while both ends stay as they are."""
+
+
+class Edges(NamedTuple):
+    """A source with all the ends of its edges."""
+
+    source: Source
+    tensor: Tensor
+    writer: Endpoint
+    readers: Sequence[Endpoint]
+    activations: tuple[Price, ...]
+    """The price of the activations on its edges, for each layout that may be written."""
+
+
+class Solution(NamedTuple):
+    picks: Sequence[int]
+    """The index of a candidate for each layer, and then the values of the helper variables."""
+    price: Price
+    proven: bool = True
+
+
+class _Table:
+    """A price for each pair of picks. None stands for a pair that is impossible."""
+
+    __slots__ = ("cells", "prices")
+
+    def __init__(self, prices: Iterable[Price | None], shape: tuple[int, ...] = (-1,)) -> None:
+        numbers: dict[Price | None, int] = {}
+        cells = [numbers.setdefault(price, len(numbers)) for price in prices]
+        self.cells = np.array(cells, np.int16).reshape(shape)
+        self.prices = [FREE if price == FREE else price for price in numbers]
+
+
 _cached = lru_cache(maxsize=1 << 12)  # layers that look alike share their tables
 
 
 @_cached
+def _conversions(
+    written: Layouts, read: Layouts, allowed: EdgeOps, tensor: Tensor, costs: CostModel
+) -> list[Conversion | None]:
+    """The price of an edge for each pair of layouts, row by row."""
+    pairs = {(a, b): None for a in dict.fromkeys(written) for b in dict.fromkeys(read)}
+    found = {(a, b): conversion(a, b, allowed, tensor, costs, True) for a, b in pairs}
+    return [found[a, b] for a in written for b in read]
+
+
+@_cached
 def _edge_table(
-    written: Layouts, read: Layouts, terms: Terms, limits: Limits, rates: EdgeRates, own: _Flags
+    written: Layouts, reader: Endpoint, pays: _Flags, tensor: Tensor, costs: CostModel
 ) -> _Table:
-    """The cost of an edge, for each pair of layouts. It pays for the orders that are its `own`."""
-    kinds, cells = _edge_work(written, read, terms, limits)
-    costs = np.array([_costs(kind, rates) for kind in kinds], complex)
-    table: _Table = costs[cells, np.array(own, int)].squeeze()
-    return table
-
-
-@_cached
-def _edge_work(
-    written: Layouts, read: Layouts, terms: Terms, limits: Limits
-) -> tuple[list[Work | None], _Table]:
-    """The kinds of work that an edge can have, and which of them each pair of layouts has."""
-    kinds: dict[Work | None, int] = {}
-    rows, allowed = {}, terms.allowed
-    for source in dict.fromkeys(written):
-        row = {}
-        for target in dict.fromkeys(read):
-            if source is written[0] and target is read[0]:
-                kind: Work | None = work_as_before(source, target, terms, limits)
-            else:
-                kind = new_work(source, target, allowed, limits)
-            row[target] = kinds.setdefault(kind, len(kinds))
-        rows[source] = [*map(row.get, read)]
-    return list(kinds), np.array([*map(rows.get, written)], np.int16)
-
-
-@_cached
-def _costs(work: Work | None, rates: EdgeRates) -> tuple[complex, complex]:
-    """Where another edge pays for the order, and where this one does."""
-    if work is None:
-        return np.inf, np.inf
-    cost = work.is_fault * rates.fault + (work.reshapes and work.reshapes * rates.reshape)
-    return cost + work.edits, cost + _rate(work, rates) + work.edits
-
-
-def _rate(work: Work, rates: EdgeRates) -> float:
-    """The cost of making an order. A rate may be infinite, so one that is not used is left out."""
-    if work.is_kept:
-        return work.transposes * (rates.absorbed if work.is_absorbed else rates.transpose)
-    counts = work.transposes, work.blocks, work.high_rank, work.scatters
-    each = rates.transpose, rates.blocks, rates.high_rank, rates.scattering
-    return sum([count * rate for count, rate in zip(counts, each) if count])
+    """`pays` says for each layout of the reader whether this edge pays for making its order."""
+    conversions = iter(_conversions(written, reader.layouts, reader.allowed, tensor, costs))
+    sums: dict[Conversion, Price] = {}
+    prices = []
+    for source in written:
+        for target, pay, found in zip(reader.layouts, pays, conversions):
+            if source is written[0] and target is reader.layouts[0]:
+                found = reader.own
+            if found and pay and found not in sums:
+                sums[found] = total(found)
+            prices.append(found and (sums[found] if pay else found.reshaping))
+    return _Table(prices, (len(written), len(pays)))
 
 
 @_cached
 def _making_table(
-    written: Layouts, target: Layout, terms: Terms | None, limits: Limits, rates: EdgeRates
+    written: Layouts, target: Layout, own: Conversion | None, tensor: Tensor, costs: CostModel
 ) -> _Table:
-    """The cost of leaving an order unmade, and of making it, from each written layout.
+    """The price of leaving an order unmade, and of making it, from each written layout.
 
-    `terms` are those of an edge that has this order in the input model, if one does.
+    `own` is the price of an edge that has this order in the input model, if one does.
     """
-    costs = []
-    for each in written:
-        if terms is not None and each is written[0]:
-            work: Work | None = work_as_before(each, target, terms, limits)
-        else:
-            work = new_work(each, target, EdgeOps.TRANSPOSE, limits)
-        costs.append([0, _rate(work, rates) if work else 0])
-    return np.array(costs, complex).squeeze()
+    found = _conversions(written, (target,), EdgeOps.TRANSPOSE, tensor, costs)
+    made = (own if own and layout is written[0] else new for layout, new in zip(written, found))
+    return _Table((p for each in made for p in (FREE, each.reordering if each else FREE)), (-1, 2))
 
 
 @_cached
 def _needing_table(needs: _Flags) -> _Table:
-    """Bars each choice that needs an order which is left unmade."""
-    return np.array([[np.inf if need else 0, 0] for need in needs], complex)
+    """Bars each candidate that needs an order which is left unmade."""
+    return _Table((price for need in needs for price in (None if need else FREE, FREE)), (-1, 2))
 
 
 @_cached
-def _layer_table(penalties: tuple[float, ...], scale: Scale, size: int) -> _Table:
-    costs = [scale.penalty(penalty, size) for penalty in penalties]
-    return np.array([costs[0], *(cost + LAYER_EDIT for cost in costs[1:])])
+def _column(prices: tuple[Price, ...]) -> _Table:
+    return _Table(prices, (-1, 1))
 
 
 class Problem:
-    """The variables and tables of one region. The first variables are its layers."""
+    """The variables and tables of one region. An end that has no choice has no variable."""
 
-    def __init__(
-        self,
-        layers: Sequence[Layer],
-        tensors: Sequence[TensorEdges],
-        costs: CostModel,
-        weight: float,
-    ) -> None:
-        """`weight` is what a Transpose costs, as a multiple of all the bytes moved at present."""
+    def __init__(self, layers: Sequence[Layer], sources: Sequence[Edges], costs: CostModel) -> None:
+        self.costs = costs
         self.variables = {layer: index for index, layer in enumerate(layers)}
-        self.tables = Costs([len(layer.menu.choices) for layer in layers])
-        scale = costs.scale(weight, sum(each.bytes * each.source.transposes for each in tensors))
+        self.sizes = [len(layer.domain.entries) for layer in layers]
+        self.rows: list[int | None] = []
+        self.columns: list[int | None] = []
+        self.tables: list[_Table] = []
         for layer, variable in self.variables.items():
-            table = _layer_table(tuple(layer.menu.penalties), scale, layer.bytes * costs.by_rates)
-            self.tables.add(variable, variable, table)
-        for each in tensors:
-            self._add_tensor(
-                each, costs.edge_rates(scale, each.bytes, each.traits, each.scattering)
-            )
+            self._add(variable, None, _column(tuple([e.price for e in layer.domain.entries])))
+        self.starts = []
+        """Where the tables of each source begin."""
+        for edges in sources:
+            self.starts.append(len(self.tables))
+            self._add_edges(edges)
+        self.starts.append(len(self.tables))
 
-    def _add_tensor(self, tensor: TensorEdges, rates: EdgeRates) -> None:
+    def _add(self, row: int | None, column: int | None, table: _Table) -> None:
+        self.rows.append(row)
+        self.columns.append(column)
+        self.tables.append(table)
+
+    def _add_edges(self, edges: Edges) -> None:
         """One Transpose serves all the readers that want an order, so it is charged once.
 
-        An order that a fixed reader wants is charged to the writer alone. One that only a single
-        reader can want is charged on that edge. For any other there is a helper variable, which
-        says whether the order is made: a wide fan-out then needs no wide table.
+        An order that a fixed reader wants, or that only one reader can want, is charged on that
+        edge. For any other there is a helper variable, which says whether the order is made. A
+        wide fan-out then needs no wide table.
         """
-        written = tensor.writer.layouts
-        writer = self.variables[tensor.writer.layer] if tensor.writer.layer else None
-        if len(tensor.readers) == 1:  # by far the commonest case, and it pays for every order
-            (side,) = tensor.readers
-            pays = (True,) * len(side.layouts)
-            table = _edge_table(written, side.layouts, side.terms, tensor.limits, rates, pays)
-            self._add(writer, self.variables[side.layer] if side.layer else None, table)
-            return
-        unpaid = {side.layouts[0].order for side in tensor.readers if side.layer is None}
+        written, context = edges.writer.layouts, (edges.tensor, self.costs)
+        writer = self.variables[edges.writer.layer] if edges.writer.layer else None
+        if edges.activations:
+            self._add(writer, None, _column(edges.activations))
+        unpaid = {end.layouts[0].order for end in edges.readers if end.layer is None}
         wanted_by: Counter[Order] = Counter()
-        for side in tensor.readers:
-            if side.layer:
-                wanted_by.update({layout.order for layout in side.layouts} - unpaid)
+        for end in edges.readers if len(edges.readers) > 1 else ():
+            if end.layer:
+                wanted_by.update({layout.order for layout in end.layouts} - unpaid)
         helpers: dict[Order, int] = {}
-        first_readers = {side.layouts[0].order: side for side in reversed(tensor.readers)}
-        for side in tensor.readers:
-            reader = self.variables[side.layer] if side.layer else None
-            orders = [layout.order for layout in side.layouts]
-            if reader is None:
-                own: _Flags = (orders[0] in unpaid,)
+        for end in edges.readers:
+            reader = self.variables[end.layer] if end.layer else None
+            orders = [layout.order for layout in end.layouts]
+            if len(edges.readers) == 1:  # by far the commonest case
+                pays: _Flags = (True,) * len(orders)
+            elif reader is None:
+                pays = (orders[0] in unpaid,)
                 unpaid.discard(orders[0])
             else:
-                own = tuple([wanted_by.get(order) == 1 for order in orders])
-            table = _edge_table(written, side.layouts, side.terms, tensor.limits, rates, own)
-            self._add(writer, reader, table)
-            for order, layout in dict(zip(orders, side.layouts)).items():
-                if wanted_by.get(order, 0) > 1:
+                pays = tuple([wanted_by[order] == 1 for order in orders])
+            unowned = Endpoint(None, *end[1:])
+            self._add(writer, reader, _edge_table(written, unowned, pays, *context))
+            for order, layout in dict(zip(orders, end.layouts)).items() if wanted_by else ():
+                if wanted_by[order] > 1:
                     if order not in helpers:
-                        helpers[order] = len(self.tables.sizes)
-                        self.tables.sizes.append(2)
-                        before = first_readers.get(order)
-                        made = (before.layouts[0], before.terms) if before else (layout, None)
-                        making = _making_table(written, *made, tensor.limits, rates)
-                        self._add(writer, helpers[order], making)
+                        helpers[order] = len(self.sizes)
+                        self.sizes.append(2)
+                        had = (e for e in edges.readers if e.layouts[0].order == order)
+                        made = next(((e.layouts[0], e.own) for e in had), (layout, None))
+                        self._add(writer, helpers[order], _making_table(written, *made, *context))
                     needs = tuple([each == order for each in orders])
                     self._add(reader, helpers[order], _needing_table(needs))
 
-    def _add(self, row: int | None, column: int | None, table: _Table) -> None:
-        """An end that has no choice has no variable, and no axis in `table`."""
-        if row is not None and column is not None:
-            self.tables.add(row, column, table.diagonal() if row == column else table)
-        elif (only := column if row is None else row) is not None:
-            self.tables.add(only, only, table)
+    def prices(self, picks: Sequence[int], start: int = 0, end: int | None = None) -> list[Any]:
+        """The price that each table, or each of a run of them, has for these picks."""
+        found = []
+        for number in range(len(self.tables))[start:end]:
+            row, column, table = self.rows[number], self.columns[number], self.tables[number]
+            cell = 0 if row is None else picks[row], 0 if column is None else picks[column]
+            found.append(table.prices[table.cells[cell]])
+        return found
+
+    def solve(self, weigh: Weigh, as_it_stands: bool = False) -> Solution | None:
+        """The picks of least weight among those that break the fewest limits. None if none fit.
+
+        A first solution, for violations alone, shows where they cannot be avoided. Any other
+        violation is then a constraint, and is never traded against a cost.
+        """
+        allowed = [0] * len(self.tables)
+        if self.costs.has_limits and any(
+            p and p.violations for t in {*self.tables} for p in t.prices
+        ):
+            network = self._network(lambda p: p.violations + 1j * weigh(p).real, None, as_it_stands)
+            allowed = [p.violations if p else 0 for p in self.prices(solve(network).choices)]
+        picks, proven = solve(self._network(weigh, allowed, as_it_stands))
+        prices = self.prices(picks)
+        return None if None in prices else Solution(picks, total(prices), proven)
+
+    def _network(self, weigh: Weigh, allowed: list[int] | None, as_it_stands: bool) -> Costs:
+        """With `as_it_stands`, each layer has its first candidate alone."""
+        sizes = [1] * len(self.variables) if as_it_stands else []
+        network = Costs(sizes + self.sizes[len(sizes) :])
+        weighed: dict[tuple[_Table, float], NDArray[Any]] = {}
+        for number, (row, column, table) in enumerate(zip(self.rows, self.columns, self.tables)):
+            most = allowed[number] if allowed else np.inf
+            if (cells := weighed.get((table, most))) is None:
+                weights = [weigh(p) if p and p.violations <= most else np.inf for p in table.prices]
+                cells = weighed[table, most] = np.array(weights, complex)[table.cells]
+            if as_it_stands:
+                cells = cells[tuple(slice(v is None or network.sizes[v]) for v in (row, column))]
+            if row is not None and column is not None:
+                network.add(row, column, cells.diagonal() if row == column else cells)
+            elif (only := column if row is None else row) is not None:
+                network.add(only, only, cells.ravel())
+        return network

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from layoutopt.ir.dims import numel
 from layoutopt.ir.names import Perm
-from layoutopt.ir.orders import Layout, Move, Order, between, finest_move, move, moved_unknowns
+from layoutopt.ir.orders import Layout, Move, Order, Regroup, between, finest_move, move
 from layoutopt.ops.blocks import BlockMove, block_move
 
 
@@ -30,9 +30,7 @@ class Route(NamedTuple):
 
     steps: tuple[Move | BlockMove, ...]
     transposes: int
-    reshapes: int
-    computed: int
-    """The Reshapes whose target must be computed at run time."""
+    reshapes: tuple[Regroup, ...]
 
 
 @lru_cache(maxsize=1 << 15)
@@ -41,15 +39,13 @@ def route(written: Layout, read: Layout, limits: Limits) -> Route | None:
     steps = () if written.order == read.order else _steps(written, read, limits)
     if steps is None:
         return None
-    shape, transposes, reshapes, computed = written.shape, 0, 0, 0
+    shape, reshapes = written.shape, []
     for step in (*steps, read):
         if shape != step.shape:
-            reshapes += 1
-            computed += moved_unknowns(shape, step.shape) > 1
+            reshapes.append(Regroup(shape, step.shape))
         if not isinstance(step, Layout):
             shape = step.result
-            transposes += isinstance(step, Move)
-    return Route(steps, transposes, reshapes, computed)
+    return Route(steps, sum(isinstance(step, Move) for step in steps), tuple(reshapes))
 
 
 def _steps(written: Layout, read: Layout, limits: Limits) -> tuple[Move | BlockMove, ...] | None:

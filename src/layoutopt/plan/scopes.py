@@ -9,8 +9,8 @@ from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
 from layoutopt.ir.operands import Unknown, shape_of, wrap_axis
 from layoutopt.plan.strip import Slot
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
-from layoutopt.rules.choices import Context, Rule
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, Rule
 from layoutopt.serde.importer import OLDEST_OPSET, standard_opset
 
 Read = tuple[Slot, Value | None]
@@ -91,19 +91,19 @@ def _function(function: Graph, callers: list[Node]) -> Iterator[ScopeLink]:
 
 
 def link_rule(link: ScopeLink, context: Context) -> Rule:
-    """``a b c -> a b c``. A scanned tensor has one more letter outside, which stays in place."""
+    """``a b c -> a b c``. A scanned tensor has one more label outside, which stays in place."""
     values = [*(value for _, value in link.reads), *filter(None, link.writes)]
     ranks = [len(shape_of(value)) for value in values]
     rank = max(ranks)
     axis = None if link.scan_axis is None else wrap_axis(link.scan_axis, rank)
     if rank - min(ranks) != (axis is not None):
         raise Unknown("the ranks on its two sides do not fit")
-    inside = [letter for letter in range(rank) if letter != axis]
+    inside = [label for label in range(rank) if label != axis]
     operands = [whole(value, None if own == rank else inside) for value, own in zip(values, ranks)]
-    sizes = [{dict(zip(*each[:2])).get(letter) for each in operands} for letter in range(rank)]
+    sizes = [{dict(zip(*each[:2])).get(label) for each in operands} for label in range(rank)]
     kinds = {
-        letter: Kind.WHOLE
-        for letter, seen in enumerate(sizes)
+        label: Kind.WHOLE
+        for label, seen in enumerate(sizes)
         if len(seen) > 1 or not isinstance(next(iter(seen)), int)
     }
 

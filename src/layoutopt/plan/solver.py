@@ -235,16 +235,16 @@ def _descend(costs: Costs, start: list[int]) -> list[int]:
     for number, pair in enumerate(zip(costs.rows, costs.columns)):
         for variable in set(pair):
             touching[variable].append(number)
-    unsettled = [bool(own) for own in touching]  # only a change beside it can move a variable again
+    pending = [bool(own) for own in touching]  # only a change beside it can move a variable again
     for _ in range(_MAX_SWEEPS):
         for variable in reversed(range(len(start))):
-            if not unsettled[variable]:
+            if not pending[variable]:
                 continue
             rows = [costs.along(number, variable, choices) for number in touching[variable]]
             sums = sum(rows[1:], rows[0])
             if sums[best := int(sums.argmin())] != sums[choices[variable]]:
                 choices[variable] = best
                 for number in touching[variable]:
-                    unsettled[costs.rows[number]] = unsettled[costs.columns[number]] = True
-            unsettled[variable] = False
+                    pending[costs.rows[number]] = pending[costs.columns[number]] = True
+            pending[variable] = False
     return choices

@@ -1,14 +1,14 @@
 """Dissolves Transposes, Reshapes and pass-through activations into the edges of the graph.
 
-What is left is *sources*, each a tensor that some layer writes, and their *uses*. A use sees its
-source through a view: an order of the source's elements. In `LayerGraph.layers`, a networkx
-graph, a source's writer has an edge to each reader. The model is not edited.
+What is left is the layers, and the *sources* between them: the tensors that they write. Each *use*
+of a source reads its elements in some order. `LayerGraph.graph` holds all this as a networkx graph.
+The model is not edited.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -29,12 +29,16 @@ from layoutopt.ir.orders import (
     compose,
     dims_of,
     loops_by_axis,
+    natural,
     permuted,
 )
 from layoutopt.ops.blocks import BLOCK_OPS, block_order
 from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
 from layoutopt.serde.sealing import annotated_names
+from layoutopt.target.execution import Execution, execution_of
+from layoutopt.target.kernels import is_turned, turned
+from layoutopt.target.workarounds import kept_nodes
 from layoutopt.util.lean_graphs import LeanDiGraph
 
 DEFAULT_MAX_RANK = 6
@@ -65,6 +69,13 @@ class Source:
     transposes: int = 0
     rank: int = 0
     """The highest on its edges."""
+    is_turned: bool = False
+    """The consumer holds it channels last."""
+
+    @property
+    def layout(self) -> Layout:
+        """How it is held where it is written."""
+        return _held(natural(self.value), self.is_turned)
 
     @property
     def writer(self) -> Node | Value:
@@ -82,8 +93,6 @@ class Alias:
     crossed: EdgeOps
     alone: bool
     """Nothing else reads the values on the way."""
-    transposes: int = 0
-    reshapes: int = 0
     rank: int = 0
     """The highest of any Transpose on the way, and of any tensor between its two ends."""
 
@@ -94,6 +103,19 @@ class Use:
     position: int
     value: Value
     alias: Alias
+    is_turned: bool = False
+
+    @property
+    def held(self) -> Layout:
+        """`layout`, as the consumer holds it."""
+        return _held(self.layout, self.is_turned)
+
+    def path(self) -> Iterator[Node]:
+        """The nodes between it and its source, last first."""
+        value: Value | None = self.value
+        while value and value is not self.alias.source.value and (node := value.producer):
+            yield node
+            value = node.input(0)
 
     @property
     def slot(self) -> Slot:
@@ -109,6 +131,10 @@ class Use:
         """Whether it is the source itself that is an output, or is kept."""
         is_named = isinstance(self.reader, Graph) or self.position == KEPT
         return is_named and self.value is self.alias.source.value
+
+
+def _held(layout: Layout, is_turned: bool) -> Layout:
+    return (turned(layout) if is_turned else None) or layout
 
 
 def reader_at(slot: Slot) -> Node | Slot:
@@ -130,6 +156,8 @@ class LayerGraph:
 
     def __init__(self, model: Model, options: Options, frozen: Collection[Node] = ()) -> None:
         self.model, self.options, self.frozen = model, options, frozen
+        self.kept = dict(kept_nodes(model, options.target, options.max_rank))
+        """The nodes that a workaround leaves as they are, each with the reason."""
         self.runs = runs_of_scopes(model)
         by_op: dict[str, list[Node]] = defaultdict(list)
         for node in model.nodes():
@@ -141,14 +169,15 @@ class LayerGraph:
         self.usual_rank = 4 + (max(ranks, default=0) > 4)
         self.dequantizes = any(OPS[op].dequantizes for op in by_op)
         self.recurs = any(OPS[op].recurrent for op in by_op)
-        self.minds_recurrences = self.recurs and options.target.forbids(
-            "recurrent-transpose-merged"
-        )
+        listed = (node for op in options.target.turned_ops for node in by_op.get(op, ()))
+        self.turned = {node for node in listed if is_turned(node, options.target)}
+        self.sources: list[Source] = []
         self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
         self._types_only: set[Slot] = set()
-        self.unsettled: dict[Source, None] = {}
-        """The sources that have a Transpose on an edge, or a rank past the limit."""
+        self.seeds: dict[Source, None] = {}
+        """The sources that have a Transpose on an edge, the consumer's own included, or a rank past
+        the limit."""
         self.foldable: list[Node] = []
         """The Transposes whose result is known."""
         self.shape_readers: set[Node] = set()
@@ -157,30 +186,44 @@ class LayerGraph:
             self._scope(graph)
 
     @cached_property
-    def layers(self) -> LeanDiGraph:
-        """Its nodes are the layers, the values that no layer writes, and the slots that no layer
-        reads, such as outputs. An edge stands for all the uses between its two ends."""
+    def graph(self) -> LeanDiGraph:
+        """The layer graph. An edge leads from each layer to the sources that it writes, and from
+        each source to its readers: layers, or slots such as the outputs."""
         graph = LeanDiGraph()
-        for source in dict.fromkeys([alias.source for alias in self.aliases.values()]):
-            for use in source.uses:
-                graph.add_edge(source.writer, reader_at(use.slot))
+        graph.add_edges_from((source.writer, source) for source in self.sources)
+        graph.add_edges_from((s, reader_at(use.slot)) for s in self.sources for use in s.uses)
         return graph
+
+    def layers_before(self, node: Node) -> Iterator[Node]:
+        return _two_steps(self.graph.pred, node)
+
+    def layers_after(self, node: Node) -> Iterator[Node]:
+        return _two_steps(self.graph.succ, node)
 
     @cached_property
     def after_searches(self) -> set[object]:
-        """The ops such as NonZero, which may come up empty, and all that they lead to."""
-        searches = [
-            node for node in self.layers if isinstance(node, Node) and OPS[node.op].searches
-        ]
-        return {*chain.from_iterable(nx.bfs_layers(self.layers, searches))}
+        """The ops whose result may come up empty, and all that they lead to."""
+        searches = [n for n in self.model.nodes() if OPS[n.op].searches and n in self.graph]
+        return {*chain.from_iterable(nx.bfs_layers(self.graph, searches))} if searches else set()
+
+    @cached_property
+    def execution(self) -> Execution:
+        """What the consumer executes for the model as it stands."""
+        return execution_of(self.model, self.options.target)
+
+    @cached_property
+    def absorbed(self) -> set[Node]:
+        moves = (move for move in self.execution.moves if move.is_absorbed)
+        return {move.value.producer for move in moves if move.value.producer}
 
     def release(self) -> None:
         """Breaks the cycles between sources and uses, so that their memory is free at once."""
         for alias in self.aliases.values():
             alias.source.uses.clear()
         self.aliases.clear()
-        if "layers" in vars(self):
-            self.layers.clear()
+        self.sources.clear()
+        if "graph" in vars(self):
+            self.graph.clear()
 
     def is_used(self, slot: Slot) -> bool:
         """False where only the type or shape of an operand is read."""
@@ -188,7 +231,7 @@ class LayerGraph:
 
     def may_change(self, node: Node) -> bool:
         options = self.options
-        if node.sealed or node.cancelled or node in self.frozen:
+        if node.sealed or node in self.frozen or node in self.kept:
             return False
         if options.excluded_ops and not options.excluded_ops.isdisjoint(
             (node.op, node.op.rpartition(".")[2])
@@ -201,7 +244,7 @@ class LayerGraph:
     def _scope(self, graph: Graph) -> None:
         reads: list[Value | None] = [*graph.outputs]
         for node in graph.nodes:
-            if node.op in ("Shape", "Size") and self._reads_only_shape(node):
+            if OPS[node.op].measures and self._reads_only_shape(node):
                 self.shape_readers.add(node)
             else:
                 reads += node.reads() if node.bodies else node.inputs
@@ -210,13 +253,13 @@ class LayerGraph:
         for value in (*graph.inputs, *graph.initializers, *(c.inner for c in graph.captures)):
             self._start(value, graph)
         for node in graph.nodes:
-            if node.op == "Constant" and (constant := node.output(0)):
+            if not node.inputs and not node.bodies and (constant := node.output(0)):
                 self._start(constant, graph)
                 continue
             if node in self.shape_readers or self._dissolve(node, readers):
                 continue
             for index, read in enumerate(node.inputs):
-                if index and node.op == "CastLike" and self.may_change(node):
+                if index in OPS[node.op].reads_type and self.may_change(node):
                     self._types_only.add((node, index))
                 elif read:
                     self._use(node, index, read)
@@ -236,12 +279,16 @@ class LayerGraph:
 
     def _start(self, value: Value, graph: Graph) -> None:
         if value.shape is not None and (value.data is None or not is_known(value)):
-            source = Source(value, graph)
+            source = Source(value, graph, is_turned=value.producer in self.turned)
+            self.sources.append(source)
             self.aliases[value] = Alias(source, value, UNCHANGED, EdgeOps.NOTHING, not value.weight)
 
     def _use(self, reader: Reader, position: int, value: Value) -> None:
         if alias := self.aliases.get(value):
-            alias.source.uses.append(Use(reader, position, value, alias))
+            use = Use(reader, position, value, alias, position == 0 and reader in self.turned)
+            alias.source.uses.append(use)
+            if alias.source.is_turned != use.is_turned or (use.is_turned and alias.crossed):
+                self.seeds[alias.source] = None
 
     def _dissolve(self, node: Node, readers: Counter[Value | None]) -> bool:
         """Makes `node` part of an edge, if it is a view or a pass-through activation."""
@@ -250,6 +297,7 @@ class LayerGraph:
         if (
             not (moves or family.reshapes or family.activation)
             or node.opaque
+            or node in self.turned
             or len(node.outputs) != 1
         ):
             return False
@@ -257,10 +305,11 @@ class LayerGraph:
         if not read or not written or written.shape is None or not self.may_change(node):
             return False
         if is_known(written):
-            self.foldable += [node] * (op == "Transpose")
+            if op == "Transpose":
+                self.foldable.append(node)
             return False
         alias = self.aliases.get(read)
-        if alias is None or self._marks_a_recurrence(node) or self._marks_an_unfold(node):
+        if alias is None:
             return False
         source, stage, order, crossed = alias.source, alias.stage, alias.order, alias.crossed
         alone, rank = alias.alone and readers[read] == 1, alias.rank
@@ -290,39 +339,13 @@ class LayerGraph:
         source.transposes += op == "Transpose"
         source.rank = max(source.rank, rank, len(written.shape))
         if op == "Transpose" or rank > (self.options.max_rank or rank):
-            self.unsettled[source] = None
-        transposes = alias.transposes + (op == "Transpose")
-        reshapes = alias.reshapes + (family.reshapes and op != "Identity")
+            self.seeds[source] = None
         source.nodes.append(node)
-        self.aliases[written] = Alias(
-            source, stage, order, crossed, alone, transposes, reshapes, rank
-        )
+        self.aliases[written] = Alias(source, stage, order, crossed, alone, rank)
         for index, argument in enumerate(node.inputs[1:], 1):
             if argument:
                 self._use(node, index, argument)
         return True
-
-    def _marks_a_recurrence(self, node: Node) -> bool:
-        """Whether it is the Transpose or Reshape by which the target knows a recurrent layer."""
-        if not self.minds_recurrences:
-            return False
-        for op in ("Reshape", "Transpose")[node.op != "Reshape" :]:
-            if node.op != op or (writer := node.reads()[0].producer) is None:
-                return False
-            if op == "Transpose" and node.attribute("perm") != [0, 2, 1, 3]:
-                return False
-            node = writer
-        return OPS[node.op].recurrent and node.attribute("direction") == "bidirectional"
-
-    def _marks_an_unfold(self, node: Node) -> bool:
-        """Whether it is the Transpose or Reshape after a Gather of rank 6. Qualcomm's provider
-        lowers the rank of these three together, and of no Gather alone."""
-        if node.op == "Reshape" and (before := node.reads()[0].producer):
-            node = before
-        if node.op != "Transpose" or len((read := node.reads()[0]).shape or ()) != 6:
-            return False
-        minds = self.options.target.forbids("high-rank-layer")
-        return minds and read.producer is not None and read.producer.op == "Gather"
 
     def _view(self, node: Node, read: Value, written: Value) -> Order | None:
         """The order in which `node` writes what it reads, if that is proven."""
@@ -341,3 +364,9 @@ class LayerGraph:
         if node.op in BLOCK_OPS:
             return block_order(node, before) if "depth-to-space" in self.options.rewrites else None
         return UNCHANGED
+
+
+def _two_steps(adjacency: Mapping[object, Iterable[object]], node: Node) -> Iterator[Node]:
+    """The layers on the far side of a layer's sources."""
+    beyond = (each for source in adjacency.get(node, ()) for each in adjacency[source])
+    return (each for each in beyond if isinstance(each, Node))

@@ -23,7 +23,6 @@ from layoutopt.rewrite.biases import fold_biases
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.cleanup import sweep
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
-from layoutopt.rewrite.edges import Edges, EdgeSite
 from layoutopt.rewrite.known import KnownValues
 from layoutopt.rewrite.quantized import (
     close_signed_groups,
@@ -32,7 +31,8 @@ from layoutopt.rewrite.quantized import (
     skip_round_trips,
 )
 from layoutopt.rewrite.reshapes import reshape
-from layoutopt.rules.choices import Argument, In, Out, Recipe, Sizes, Step
+from layoutopt.rewrite.wiring import Wiring, WiringSite
+from layoutopt.rules.rule import Argument, In, Out, Recipe, Sizes, Step
 from layoutopt.target.miscompiled import miscompiled
 
 _MOST_GROWTH, _SLACK_BYTES = 1.02, 1 << 15
@@ -124,8 +124,8 @@ class _Scope:
         self.sizes = DimWriter(self.builder)
         self.kept = [v for v in graph.values() if v.name in stripped.keep] if stripped.keep else []
         self.named = {*graph.outputs, *self.kept}
-        self.edges: dict[Source, Edges] = {}
-        self.site = EdgeSite(stripped, self.sizes, self.builder, self.named)
+        self.edges: dict[Source, Wiring] = {}
+        self.site = WiringSite(stripped, self.sizes, self.builder, self.named)
         self.known = KnownValues(self.sizes, self.named)
         self.steps_done: dict[object, Value] = {}
         """The results of recipes' inner steps, which another recipe may need as well."""
@@ -173,9 +173,9 @@ class _Scope:
         )
         self.old_inners = dict(zip(inners, (capture.inner for capture in graph.captures)))
         skip_round_trips(built, graph, self.stripped.may_change)
-        if self.stripped.options.target.forbids("bare-quantized-gemm"):
+        if "shield-quantized-gemm" in self.stripped.options.target.workarounds:
             shield_quantized_gemms(built, graph, builder)
-        if self.stripped.options.target.forbids("bare-integer-reshape"):
+        if "group-integer-reshapes" in self.stripped.options.target.workarounds:
             group_integer_reshapes(built, builder)
         fold_biases(built, builder, self.named)
         sweep(built, graph, kept)
@@ -190,13 +190,14 @@ class _Scope:
         operands = *node.inputs, *node.outputs
         return not (self.touched.isdisjoint(operands) and self.known.stale.isdisjoint(operands))
 
-    def _edges(self, value: Value | None) -> Edges | None:
+    def _edges(self, value: Value | None) -> Wiring | None:
         """The edges that `value` lies on, if they are being laid anew."""
         alias = self.stripped.aliases.get(value) if value else None
         if alias is None or alias.source not in self.plan.rebuilt:
             return None
         if (edges := self.edges.get(alias.source)) is None:
-            edges = self.edges[alias.source] = Edges(alias.source, self.site)
+            is_turned = self.plan.turned.get(alias.source.value, alias.source.is_turned)
+            edges = self.edges[alias.source] = Wiring(alias.source, self.site, is_turned)
         return edges
 
     def _incoming(self, value: Value) -> Value:
@@ -243,7 +244,10 @@ class _Scope:
         if edges := self._edges(value):
             if not self.stripped.is_used(slot):  # only its type is read
                 return value if value in self.builder.defined else edges.held[edges.written]
-            return edges.fetch(layout) if layout else edges.fetch(edges.layout_of(value), value)
+            is_turned = self.plan.turned.get(slot, slot[1] == 0 and slot[0] in self.stripped.turned)
+            return edges.fetch(
+                layout or edges.layout_of(value), None if layout else value, is_turned
+            )
         return (
             self.known.arranged(value, layout) if layout else self.known.replaced.get(value, value)
         )

@@ -9,14 +9,16 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from layoutopt.ir.copying import copy_of
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.ops.registry import OPS, is_constant
 
 
-def unshare(model: Model, keep: Collection[str]) -> set[int]:
-    """Copies such nodes in place. Returns the ids of the protos that the copies share."""
+def unshare(model: Model, keep: Collection[str]) -> tuple[Model, set[int]]:
+    """A model with such nodes copied, and the ids of the protos that the copies share."""
     copied: set[int] = set()
+    model = copy_of(model) if any(map(_is_wrapper, model.nodes())) else model
     for graph in model.scopes():
         wrappers = {
             value: node
@@ -25,7 +27,7 @@ def unshare(model: Model, keep: Collection[str]) -> set[int]:
         }
         if wrappers and not graph.sealed:
             _unshare(graph, wrappers, copied)
-    return copied
+    return model, copied
 
 
 def _is_wrapper(node: Node) -> bool:

@@ -1,1 +1,1 @@
-"""The vocabulary that ops are written in: letters, forms, recipes and traits."""
+"""The vocabulary that ops are written in: labels, forms, recipes and traits."""

@@ -11,8 +11,8 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, whole
-from layoutopt.rules.choices import Context, In, Recipe, Rule, Step, itself
-from layoutopt.rules.letters import Kind
+from layoutopt.rules.labels import Kind
+from layoutopt.rules.rule import Context, In, Recipe, Rule, Step, itself
 
 
 def like_input(node: Node, index: int, entries: Sequence[int] | int) -> Array:
@@ -32,11 +32,11 @@ def runtime_axes(node: Node, context: Context, index: int) -> Rule:
         raise Unknown("its axes are not a constant")
 
     def recipe(arrangement: Arrangement) -> Recipe:
-        table = like_input(node, index, list(map(arrangement.position, data.letters)))
+        table = like_input(node, index, list(map(arrangement.position, data.labels)))
         return [Step("Gather", [table, In(index)], ["axes"]), itself(node, {index: "axes"})]
 
-    kinds = dict.fromkeys(data.letters, Kind.WHOLE)
-    outputs = outputs_like(node, data.letters)
+    kinds = dict.fromkeys(data.labels, Kind.WHOLE)
+    outputs = outputs_like(node, data.labels)
     return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds, same_rank=True)
 
 
@@ -46,9 +46,9 @@ def picked(source: Any, indexes: Sequence[int], name: str) -> Step:
 
 
 def reordered(node: Node, index: int, arrangement: Arrangement, halves: int = 1) -> Recipe:
-    """The node with a run-time vector reordered, where each letter has kept one axis."""
+    """The node with a run-time vector reordered, where each label has kept one axis."""
     perm = arrangement.perm
-    indexes = [half * len(perm) + letter for half in range(halves) for letter in perm]
+    indexes = [half * len(perm) + label for half in range(halves) for label in perm]
     return [picked(In(index), indexes, "vector"), itself(node, {index: "vector"})]
 
 

@@ -1,4 +1,4 @@
-"""The rule that most ops share: every operand follows one arrangement of the letters."""
+"""The rule that most ops share: every operand follows one arrangement of the labels."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
@@ -8,8 +8,8 @@ from layoutopt.ir.dims import Dim, Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ir.orders import Layout, natural
-from layoutopt.rules.choices import Choice, Context, Recipe, Rule, itself
-from layoutopt.rules.letters import Axes, Fit, Kind, Operand, Signature, holds, signature
+from layoutopt.rules.labels import Axes, Fit, Kind, Operand, Signature, holds, signature
+from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, itself
 from layoutopt.rules.traits import Traits
 
 _T = TypeVar("_T")
@@ -22,41 +22,41 @@ class Arrangement(NamedTuple):
     axes: Axes
     layouts: tuple[Layout, ...]
 
-    def positions(self, letters: Collection[int]) -> list[int]:
-        """The stored axes that hold any of `letters`."""
-        return [index for index, axis in enumerate(self.axes) if holds(axis, letters)]
+    def positions(self, labels: Collection[int]) -> list[int]:
+        """The stored axes that hold any of `labels`."""
+        return [index for index, axis in enumerate(self.axes) if holds(axis, labels)]
 
-    def position(self, letter: int, port: int | None = None) -> int:
-        """The stored axis with the outermost piece of `letter`, among all axes or one port's."""
+    def position(self, label: int, port: int | None = None) -> int:
+        """The stored axis with the outermost piece of `label`, among all axes or one port's."""
         axes = self.axes if port is None else self.signature.axes_of(port, self.axes)
         return next(
             index
             for index, axis in enumerate(axes)
-            if any(piece.letter == letter and piece.size is None for piece in axis)
+            if any(piece.label == label and piece.size is None for piece in axis)
         )
 
-    def step(self, letter: int) -> Dim:
-        """How many of a letter's indexes one index of its outermost piece covers."""
-        return self.axes[self.position(letter)][0].stride
+    def step(self, label: int) -> Dim:
+        """How many of a label's indexes one index of its outermost piece covers."""
+        return self.axes[self.position(label)][0].stride
 
-    def shuffles(self, letter: int) -> bool:
-        """Whether a letter that has one axis to itself has its indexes in another order."""
-        return len(self.axes[self.position(letter)]) > 1
+    def shuffles(self, label: int) -> bool:
+        """Whether a label that has one axis to itself has its indexes in another order."""
+        return len(self.axes[self.position(label)]) > 1
 
     def spread(self, entries: Mapping[int, _T], neutral: _T) -> list[_T]:
-        """An entry for each stored axis: that of its letter, if it has one."""
-        return [entries.get(axis[0].letter, neutral) if axis else neutral for axis in self.axes]
+        """An entry for each stored axis: that of its label, if it has one."""
+        return [entries.get(axis[0].label, neutral) if axis else neutral for axis in self.axes]
 
-    def trails(self, letters: Collection[int]) -> bool:
-        """Whether `letters` hold the last stored axes, apart from axes of size 1."""
-        tail = self.axes[self.positions(letters)[0] :]
+    def trails(self, labels: Collection[int]) -> bool:
+        """Whether `labels` hold the last stored axes, apart from axes of size 1."""
+        tail = self.axes[self.positions(labels)[0] :]
         present = self.signature.presence
-        return all(holds(a, letters) or not a or not any(present[a[0].letter]) for a in tail)
+        return all(holds(a, labels) or not a or not any(present[a[0].label]) for a in tail)
 
     @property
     def perm(self) -> list[int]:
-        """The letter of each stored axis, where each letter has one axis."""
-        return [axis[0].letter for axis in self.axes]
+        """The label of each stored axis, where each label has one axis."""
+        return [axis[0].label for axis in self.axes]
 
 
 _Settings = Mapping[str, Callable[[Arrangement], Any]]
@@ -92,14 +92,14 @@ def own_layout(value: Value | None) -> Layout:
     return natural(value)
 
 
-def whole(value: Value | None, letters: Sequence[int] | None = None) -> Operand:
-    """An operand whose axes are `letters`: by default 0, 1, 2 and so on."""
+def whole(value: Value | None, labels: Sequence[int] | None = None) -> Operand:
+    """An operand whose axes are `labels`: by default 0, 1, 2 and so on."""
     shape = own_layout(value).shape
-    if letters is None:
+    if labels is None:
         return _aligned(shape, len(shape))
-    if len(letters) != len(shape):
+    if len(labels) != len(shape):
         raise Unknown("the ranks of its operands do not fit")
-    return Operand(tuple(letters), shape)
+    return Operand(tuple(labels), shape)
 
 
 def aligned(value: Value | None, rank: int) -> Operand:
@@ -115,13 +115,13 @@ def _aligned(shape: Shape, rank: int) -> Operand:
     return Operand(tuple(range(rank - len(shape), rank)), shape, fit)
 
 
-def vector(value: Value | None, letter: int) -> Operand:
-    """A rank-1 operand with an entry for each index of `letter`."""
-    return Operand((letter,), whole(value, [letter]).shape, Fit.VECTOR)
+def vector(value: Value | None, label: int) -> Operand:
+    """A rank-1 operand with an entry for each index of `label`."""
+    return Operand((label,), whole(value, [label]).shape, Fit.VECTOR)
 
 
-def outputs_like(node: Node, letters: Sequence[int] | None = None) -> dict[int, Operand]:
-    return {index: whole(value, letters) for index, value in enumerate(node.outputs) if value}
+def outputs_like(node: Node, labels: Sequence[int] | None = None) -> dict[int, Operand]:
+    return {index: whole(value, labels) for index, value in enumerate(node.outputs) if value}
 
 
 def axiswise(
@@ -149,25 +149,27 @@ def pointwise_rule(inputs: tuple[tuple[int, Layout], ...], result: Layout) -> Ru
     return Rule(tuple(dict(inputs)), (0,), (proposer,), shared, is_shared=True)
 
 
-def _propose(shared: Signature, forms: Sequence[Form], port: int, layout: Layout) -> list[Choice]:
+def _propose(
+    shared: Signature, forms: Sequence[Form], port: int, layout: Layout
+) -> list[Candidate]:
     if not (found := shared.arrange(port, layout)):
         return []
-    arrangement, choices = Arrangement(shared, *found), []
+    arrangement, candidates = Arrangement(shared, *found), []
     for recipe, fits, traits, rewrite in forms:
         if fits(arrangement):
             named = (rewrite, *traits(arrangement)) if rewrite else traits(arrangement)
-            choices.append(Choice(found[1], partial(recipe, arrangement), named))
-    return choices
+            candidates.append(Candidate(found[1], partial(recipe, arrangement), named))
+    return candidates
 
 
 def over_last_axis(node: Node, context: Context, inputs: Sequence[int], same_rank: bool) -> Rule:
     """``a b c -> a b d``: the op works on each row of these inputs, so the rows go in any order."""
-    letters = whole(node.input(0)).letters
-    if not letters:
+    labels = whole(node.input(0)).labels
+    if not labels:
         raise Unknown("its input is a scalar")
-    operands = {index: whole(node.input(index), letters) for index in inputs}
+    operands = {index: whole(node.input(index), labels) for index in inputs}
     if len({operand.shape for operand in operands.values()}) > 1:
         raise Unknown("its operands broadcast")
-    form = Form(with_attributes(node), lambda a: a.position(letters[-1]) == len(a.axes) - 1)
-    outputs, kinds = outputs_like(node, letters), {letters[-1]: Kind.WHOLE}
+    form = Form(with_attributes(node), lambda a: a.position(labels[-1]) == len(a.axes) - 1)
+    outputs, kinds = outputs_like(node, labels), {labels[-1]: Kind.WHOLE}
     return axiswise(context, operands, outputs, form, kinds=kinds, same_rank=same_rank)

@@ -12,19 +12,19 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import operand
 from layoutopt.rules.arguments import takes_axes_input
 from layoutopt.rules.axiswise import Arrangement, Form
-from layoutopt.rules.choices import Argument, In, Out, Recipe, Step
+from layoutopt.rules.rule import Argument, In, Out, Recipe, Step
 from layoutopt.rules.traits import Traits
 
 
 def channel_mean(arrangement: Arrangement, over: list[int]) -> Traits:
     is_there = len(arrangement.axes) == 4 and arrangement.positions(over) == [1]
-    return ("mean-over-image-channels",) * is_there
+    return ("mean-over-image-channels",) if is_there else ()
 
 
 def decomposed(
     node: Node, kind: str, recipe: Callable[[Node, list[int], Arrangement], Recipe], over: list[int]
 ) -> Form:
-    """The form that `recipe` writes, working `over` these letters.
+    """The form that `recipe` writes, working `over` these labels.
 
     It suits only a node with one output, whose operands share one floating-point type.
     """

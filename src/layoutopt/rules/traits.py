@@ -50,11 +50,8 @@ TRAITS = {
     "high-rank-layer": "a layer takes a new layout of a rank above 4, or 5 for volumes",
     "layer-moved": "a layer runs in any other layout than it did",
     "layer-reshaped": "a layer runs with axes merged or split, and not only reordered",
-    "recurrent-transpose-merged": "the Transpose after a two-way recurrent layer changes or goes",
     "einsum-reordered": "an Einsum gets another equation",
     "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
-    "bare-quantized-gemm": "a Gemm with a quantized bias now reads its quantized weight directly",
-    "bare-integer-reshape": "a new Reshape of quantized data lies in no quantized group of its own",
     "conv-rows-as-batch": "a 1x1 Conv takes the rows of its image for a batch",
     "weight-on-left": "a weight becomes the first factor of its product",
     "matmul-as-gemm": "a MatMul becomes a Gemm",
@@ -67,6 +64,14 @@ TRAITS = {
     "scattering-transpose": "a large Transpose now copies element by element",
 }
 """The traits of forms and of Transposes. Each kind of rewrite is a trait too."""
+
+WORKAROUNDS = {
+    "keep-recurrent-transpose": "the Transpose after a two-way recurrent layer stays as it is",
+    "keep-high-rank-idioms": "an unfold or a quantized group of rank 6 stays as it is",
+    "shield-quantized-gemm": "a Gemm with a quantized bias does not read its weight directly",
+    "group-integer-reshapes": "a new Reshape of quantized data gets a quantized group of its own",
+}
+"""The ways in which a result can steer clear of a consumer's faults."""
 
 ABSORBED = {"matmul-operand": "a swap of the last two axes before a MatMul, perhaps past a scaling"}
 """The Transposes that a consumer may run at no cost."""

@@ -12,8 +12,8 @@ from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, never_negative, nom
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
 from layoutopt.ir.orders import Layout, shape_after
-from layoutopt.rules.choices import Choice, Proposer, itself
-from layoutopt.rules.letters import Axis, Kind, Operand, Piece, signature
+from layoutopt.rules.labels import Axis, Kind, Operand, Piece, signature
+from layoutopt.rules.rule import Candidate, Proposer, itself
 
 BATCH, FILTERS, CHANNELS = 0, 1, 2
 WINDOW = "auto_pad dilations kernel_shape pads strides"
@@ -72,34 +72,34 @@ def image_shape(node: Node, batch: Dim, channels: Dim, sizes: list[Dim]) -> Shap
 
 
 def image_kinds(rank: int) -> dict[int, Kind]:
-    return {letter: Kind.ONE_AXIS if letter < 3 else Kind.WHOLE for letter in range(rank + 1)}
+    return {label: Kind.ONE_AXIS if label < 3 else Kind.WHOLE for label in range(rank + 1)}
 
 
 def reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
-    """Every operand keeps its shape; the letters of kind ONE_AXIS may be shuffled."""
+    """Every operand keeps its shape; the labels of kind ONE_AXIS may be shuffled."""
     shuffles: list[Axis] = []
 
-    def propose(port: int, layout: Layout) -> Iterator[Choice]:
+    def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         if shape_after(operands[port].shape, layout.order) is not None:
             return  # it moves whole axes, as nearly every proposal does
         shared = signature(tuple(operands), tuple(kinds.items()))
         axes = list(filter(None, shared.pieces(port, layout) or []))
-        present = [letter for letter, size in shared.sizes[port].items() if size != 1]
+        present = [label for label, size in shared.sizes[port].items() if size != 1]
         fresh = [axis for axis in axes if len(axis) > 1 and axis not in shuffles]
-        if not fresh or [axis[0].letter for axis in axes] != present:
+        if not fresh or [axis[0].label for axis in axes] != present:
             return
         shuffles.extend(fresh)
         options = [
-            [(Piece(letter),), *(axis for axis in shuffles if axis[0].letter == letter)]
-            for letter in shared.letters
+            [(Piece(label),), *(axis for axis in shuffles if axis[0].label == label)]
+            for label in shared.labels
         ]
         for chosen in product(*options):
-            by_letter = dict(zip(shared.letters, chosen))
+            by_label = dict(zip(shared.labels, chosen))
             layouts = [
-                shared.layout(index, [by_letter[letter] for letter in each.letters])
+                shared.layout(index, [by_label[label] for label in each.labels])
                 for index, each in enumerate(shared.operands)
             ]
             if None not in layouts:
-                yield Choice(tuple(filter(None, layouts)), lambda: [itself(node)])
+                yield Candidate(tuple(filter(None, layouts)), lambda: [itself(node)])
 
     return propose

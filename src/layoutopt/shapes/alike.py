@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from layoutopt.files.weights import Array
-from layoutopt.ir.dims import Atom, Shape
+from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ops.registry import Family
@@ -14,13 +14,12 @@ Inferred = list[tuple[int, Shape | None, Array | None]]
 _MAX_BYTES = 512
 
 
-def likeness(node: Node, family: Family, facts: Facts) -> Hashable | None:
+def cache_key(node: Node, family: Family, facts: Facts) -> Hashable | None:
     """All that the family's functions can see of a node. None if that is too much to compare.
 
-    It includes how much `facts` and the atoms have learned, so an answer that taught them anything
-    is never found again.
+    It includes how much `facts` has proven, so an answer that proved anything is never found again.
     """
-    seen: list[Hashable] = [node.op, node.opset, len(facts.bound), Atom.lessons]
+    seen: list[Hashable] = [node.op, node.opset, len(facts.bound), facts.nonzero]
     if not family.activation:  # its attributes have no bearing, and often differ
         seen += node.stored, repr(node.edits) if node.edits else None
     for index, value in enumerate(node.inputs):

@@ -25,7 +25,7 @@ from layoutopt.ops.registry import OPS, UNKNOWN, Family
 from layoutopt.options import Options
 from layoutopt.rules.shapes import unknown_dims
 from layoutopt.shapes import crossing, values
-from layoutopt.shapes.alike import Inferred, likeness
+from layoutopt.shapes.alike import Inferred, cache_key
 from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.ranks import Ranks
@@ -54,16 +54,22 @@ _VISITS_PER_NODE = 20
 
 
 def infer_shapes(
-    model: Model, options: Options | None = None, *, again: bool = False, visit: Visit | None = None
+    model: Model,
+    options: Options | None = None,
+    *,
+    again: bool = False,
+    visit: Visit | None = None,
+    largest_constant: int = values.MAX_COMPUTED_BYTES,
 ) -> None:
     """Sets `dtype`, `shape` and `data` on every value, as far as they can be proven.
 
     Only the graph inputs' declared types are believed: `value_info` is often stale. With
-    `again`, the inputs are as at the last inference, so what was static then is not redone.
+    `again`, the inputs are as at the last inference, so what was static then is not redone. No
+    constant of more bytes than `largest_constant` has its contents worked out.
     """
     options = options or Options()
     for _ in range(_MAX_PASSES):
-        inference = _Inference(model, options, visit)
+        inference = _Inference(model, options, visit, values.FoldingBudget(largest_constant))
         read_inputs(model, options.distinct_dims)
         for value in model.graph.inputs:
             value.data = values.unknown_data(value)
@@ -89,10 +95,11 @@ def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
 
 
 class _Inference:
-    def __init__(self, model: Model, options: Options, visit: Visit | None) -> None:
-        self.model, self.visit = model, visit
+    def __init__(
+        self, model: Model, options: Options, visit: Visit | None, budget: values.FoldingBudget
+    ) -> None:
+        self.model, self.visit, self.budget = model, visit, budget
         self.custom = described(options.elementwise, options.rules)
-        self.budget = values.FoldingBudget(model.largest_folded)
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
 
@@ -112,7 +119,7 @@ class _Inference:
                 values.set_stored(constant, self.budget)
                 if constant.data is not None:
                     continue
-            elif again and (_is_settled(node) or self._stays_known(node)):
+            elif again and (_is_fully_inferred(node) or self._stays_known(node)):
                 node.constrains_dims = False
                 continue
             if known := len(facts.bound):
@@ -162,7 +169,7 @@ class _Inference:
     ) -> None:
         family = OPS[node.op]
         is_plain = family.shape and not (node.opaque or node.bodies or node.op in self.custom)
-        key = likeness(node, family, facts) if is_plain else None
+        key = cache_key(node, family, facts) if is_plain else None
         if answer := answers.get(key):
             for value, (dtype, shape, data) in zip(filter(None, node.outputs), answer):
                 value.dtype, value.shape = dtype, shape
@@ -313,7 +320,7 @@ def _take_declared_types(node: Node, graph: Graph) -> None:
         value.dtype = next((i.type.tensor_type.elem_type for i in infos if i.name in names), 0)
 
 
-def _is_settled(node: Node) -> bool:
+def _is_fully_inferred(node: Node) -> bool:
     """Whether an earlier inference left nothing to learn: all is static, and it reads real data."""
     output = node.outputs[0] if len(node.outputs) == 1 else None
     if output is None or not output.dtype or output.data is not None or node.bodies:

@@ -71,7 +71,7 @@ def unknown_data(value: Value) -> Array | None:
     if not isinstance(count, int) or not 0 <= count <= _MAX_VECTOR:
         return None
     symbols = [symbol(signed=True) for _ in range(count)]
-    return _settled(np.array(symbols, object), value, (count,) * len(shape))
+    return _typed(np.array(symbols, object), value, (count,) * len(shape))
 
 
 def evaluate(node: Node, function: Evaluator, budget: FoldingBudget) -> None:
@@ -97,12 +97,12 @@ def evaluate(node: Node, function: Evaluator, budget: FoldingBudget) -> None:
         with np.errstate(all="ignore"):
             result = function(node, outputs[0][1], *arrays)
         for (value, shape), array in zip(outputs, result if type(result) is list else [result]):
-            value.data = _settled(np.asarray(array), value, shape)
+            value.data = _typed(np.asarray(array), value, shape)
     except Unknown:
         return
 
 
-def _settled(array: Array, value: Value, shape: tuple[int, ...]) -> Array:
+def _typed(array: Array, value: Value, shape: tuple[int, ...]) -> Array:
     """`array` in its own numpy type, or as objects if some entry is symbolic."""
     if array.size != numel(shape):
         raise Unknown("its operands do not fit")

@@ -15,7 +15,8 @@ from typing import Any
 import onnx
 
 from layoutopt.errors import OptionError
-from layoutopt.rules.traits import ABSORBED, ALL_REWRITES, TRAITS
+from layoutopt.rules.traits import ABSORBED, ALL_REWRITES, TRAITS, WORKAROUNDS
+from layoutopt.target.migration import from_version_1
 from layoutopt.target.model import FORBIDDEN, Rates, Target
 
 if sys.version_info >= (3, 11):
@@ -23,13 +24,14 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FOLDER = Path(__file__).with_name("builtin")
 _CHOICES: dict[str, Collection[str]] = {
     "objective": ("count", "count-first", "cost"),
     "kernel_layout": ("channels-first", "channels-last"),
     "rewrites": ALL_REWRITES,
     "absorbs": ABSORBED,
+    "workarounds": WORKAROUNDS,
     "mishandles": TRAITS | ALL_REWRITES,
 }
 _KEYS = ("base", "format_version", *(each.name for each in fields(Target)))
@@ -73,10 +75,10 @@ def _read(folder: Path, name: str, heirs: tuple[str, ...] = ()) -> Target:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise OptionError("it is not a regular file")
         table = _parsed(path.read_text(encoding="utf-8-sig"))
-        version = _checked("format_version", table.pop("format_version", FORMAT_VERSION), int)
-        if version != FORMAT_VERSION:
+        version = _checked("format_version", table.pop("format_version", 1), int)
+        if not 1 <= version <= FORMAT_VERSION:
             raise OptionError(
-                f"format_version is {version!r}, and this release reads {FORMAT_VERSION}"
+                f"format_version is {version!r}, and this release reads 1 to {FORMAT_VERSION}"
             )
         base = _checked("base", table.pop("base", "portable"), str)
         if base in builtin_names():
@@ -88,6 +90,7 @@ def _read(folder: Path, name: str, heirs: tuple[str, ...] = ()) -> Target:
         else:
             start = Target()
         start = replace(start, name=path.stem, description="", measured_with="", consumer="")
+        table = from_version_1(table, start) if version == 1 else table
         found = replace(start, **{key: _setting(key, given, start) for key, given in table.items()})
         if found.kernel_layout == "channels-last" and not found.kernel_ops:
             raise OptionError('channels-last needs kernel_ops, such as ["Conv", "MaxPool"]')
@@ -132,6 +135,11 @@ def _setting(key: str, given: Any, base: Target) -> Any:
             )
             for name, price in _checked(key, given, dict).items()
         }
+    if key == "drawbacks":
+        return {**base.drawbacks} | {
+            _one_of("trait", name, TRAITS | ALL_REWRITES): round(_number(name, weight))
+            for name, weight in _checked(key, given, dict).items()
+        }
     if key == "axes":
         listed = _checked(key, given, dict).items()
         return {**base.axes} | {_op(op): _list(f"axes.{op}", axes, int) for op, axes in listed}
@@ -146,6 +154,8 @@ def _setting(key: str, given: Any, base: Target) -> Any:
         return given or None
     if key in ("cpu_ops", "kernel_ops"):
         return tuple(map(_op, _list(key, given, str)))
+    if key == "pushes_through":
+        return tuple(op if op == "elementwise" else _op(op) for op in _list(key, given, str))
     if isinstance(getattr(base, key), tuple):
         return tuple(
             _one_of(f"entry of {key}", each, _CHOICES[key]) for each in _list(key, given, str)

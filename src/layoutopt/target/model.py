@@ -30,9 +30,12 @@ class Target:
     kernel_layout: str = "channels-first"
     kernel_ops: tuple[str, ...] = ()
     """The ops that a channels-last consumer turns, cancelling the Transposes beside them."""
+    pushes_through: tuple[str, ...] = ()
+    """The ops through which the consumer pushes Transposes by itself, or ``"elementwise"``."""
     max_rank: int | None = None
     rewrites: tuple[str, ...] = ()
     absorbs: tuple[str, ...] = ()
+    workarounds: tuple[str, ...] = ()
     mishandles: tuple[str, ...] = ()
     """The traits on which the consumer fails or gives wrong numbers. They are forbidden."""
     cpu_ops: tuple[str, ...] = ()
@@ -40,8 +43,14 @@ class Target:
     rates: Rates = Rates()
     traits: Mapping[str, float] = field(default_factory=dict)
     """The price of each trait, in Transposes of the same data."""
+    drawbacks: Mapping[str, int] = field(default_factory=dict)
+    """How much each trait counts against a plan, among plans of equal cost."""
     axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For an op type, the axes that it may work along."""
+
+    @property
+    def turned_ops(self) -> tuple[str, ...]:
+        return self.kernel_ops if self.kernel_layout == "channels-last" else ()
 
     def price(self, trait: str) -> float:
         return FORBIDDEN if trait in self.mishandles else self.traits.get(trait, 0)

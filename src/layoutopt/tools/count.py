@@ -17,13 +17,13 @@ def count_transposes(
     Raises ModelError if the file cannot be read. The argument is not changed.
     """
     if target is not None:
-        from layoutopt.options import settle
+        from layoutopt.options import resolve_options
+        from layoutopt.plan.price import CostModel
         from layoutopt.shapes.infer import infer_shapes
-        from layoutopt.strategy import executed
 
-        imported, options = import_model(load(model, lazy=True)), settle(target=target)
+        imported, options = import_model(load(model, lazy=True)), resolve_options(target=target)
         infer_shapes(imported, options)
-        return executed(imported, options).transposes
+        return CostModel(options).price_of(imported).transposes
     proto = load(model, lazy=True).proto
     pending = [proto.graph.node, *(function.node for function in proto.functions)]
     count = 0

@@ -12,9 +12,10 @@ from layoutopt.interface.inputs import pin_input_shapes
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.ir.orders import as_perm, dims_of, natural, real_dims
-from layoutopt.options import settle
+from layoutopt.options import resolve_options
 from layoutopt.plan.planner import make_plan
-from layoutopt.plan.strip import LayerGraph, Slot, reader_at
+from layoutopt.plan.price import CostModel
+from layoutopt.plan.strip import LayerGraph, Slot, Source, reader_at
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.graphs import scope_titles, shown_dims, shown_shape
@@ -40,9 +41,9 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
     is not changed.
     """
     shapes, dims = keywords.pop("input_shape", None), keywords.pop("dim", None)
-    if unknown := keywords.keys() - signature(settle).parameters.keys():
+    if unknown := keywords.keys() - signature(resolve_options).parameters.keys():
         raise OptionError(f"layer_graph takes no {min(unknown)!r}; apply that with optimize first")
-    options, imported = settle(**keywords), import_model(load(model, lazy=True))
+    options, imported = resolve_options(**keywords), import_model(load(model, lazy=True))
     pin_input_shapes(imported, shapes, dims)
     infer_shapes(imported, options)
     view = _View(imported)
@@ -74,9 +75,9 @@ class _View:
                     self._edge(value, reader, value, scope)
 
     def add_stripped(self, stripped: LayerGraph) -> None:
-        plan = make_plan(stripped)
+        plan = make_plan(stripped, CostModel(stripped.options))
         regions = {s: i for i, region in enumerate(plan.regions) for s in region.sources}
-        sources = dict.fromkeys(alias.source for alias in stripped.aliases.values())
+        sources = (vertex for vertex in stripped.graph if isinstance(vertex, Source))
         for use in (use for source in sources for use in source.uses):
             slot, value, source, own = use.slot, use.value, use.alias.source, use.layout
             if not source.value.weight:
@@ -92,7 +93,9 @@ class _View:
         for index, region in enumerate(plan.regions):
             for layer in region.layers:
                 if layer.node in self.keys:
-                    shapes = (shown_dims(real_dims(each[-1].shape)) for each in layer.menu.layouts)
+                    shapes = (
+                        shown_dims(real_dims(each[-1].shape)) for each in layer.domain.layouts
+                    )
                     self.graph.nodes[self.keys[layer.node]].update(
                         region=index, layouts=list(dict.fromkeys(shapes))
                     )

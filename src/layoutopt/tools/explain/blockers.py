@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from layoutopt.ir.model import Model, Node, Value
+from layoutopt.ir.model import Model, Node
 from layoutopt.ir.names import Perm
-from layoutopt.ir.orders import UNCHANGED, Layout, Order, as_perm, between, natural, shape_after
+from layoutopt.ir.orders import Layout, Order, as_perm, between, natural, shape_after
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.options import Options
-from layoutopt.plan.candidates import Candidates
+from layoutopt.plan.candidates import CandidateSearch
 from layoutopt.plan.edges import allowance, limits_of
 from layoutopt.plan.layers import End, Layer, Layouts
+from layoutopt.plan.price import CostModel
 from layoutopt.plan.routes import route
 from layoutopt.plan.strip import EdgeOps, LayerGraph, Slot, Source, Use
 from layoutopt.tools.explain.reasons import Reasons
@@ -48,12 +49,12 @@ class BlockerFinder:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.stripped = LayerGraph(model, options)
-        self.candidates = Candidates(self.stripped)
+        self.candidates = CandidateSearch(self.stripped, CostModel(options))
         self.reasons = Reasons(self.candidates)
         self.wishes: dict[str, Perm | None] = {}
         """Each input and output that a push has met, with a perm that would free it, if any."""
         self._behind: dict[Node, list[Use]] = defaultdict(list)
-        for source in self.stripped.unsettled:
+        for source in self.stripped.seeds:
             for use in source.uses:
                 for node in _way_to(use):
                     self._behind[node].append(use)
@@ -62,9 +63,9 @@ class BlockerFinder:
         uses = self._behind.get(transpose)
         if not uses:
             return Conflict(*self.reasons.neighbours(transpose), self.reasons.unmoved(transpose))
-        source, layout = uses[0].alias.source, uses[0].layout
-        own = natural(source.value)
-        before = self._push(list(_followers(source, UNCHANGED, layout)), forward=False)
+        source, layout = uses[0].alias.source, uses[0].held
+        own = source.layout
+        before = self._push(list(_followers(source, own.order, layout)), forward=False)
         after = self._push([_Demand(source, use, own) for use in uses], True, besides=before)
         if before and after:
             return Conflict(before, after)
@@ -141,11 +142,11 @@ class BlockerFinder:
                         written[port.source] = layout
         for source in sources:
             start, limits = (
-                written.get(source, natural(source.value)),
+                written.get(source, source.layout),
                 limits_of(source, self.stripped),
             )
             for use in source.uses:
-                if route(start, read.get(use.slot, use.layout), limits) is None:
+                if route(start, read.get(use.slot, use.held), limits) is None:
                     yield from (
                         self.reasons.unmergeable(node, limits.rank) for node in _way_to(use)
                     )
@@ -174,7 +175,7 @@ class BlockerFinder:
 
 
 def _moves_last_axis(end: End, layout: Layout) -> bool:
-    order = between(end[0].menu.layouts[0][end[1]].order, layout.order)
+    order = between(end[0].domain.layouts[0][end[1]].order, layout.order)
     return bool(order and order[-1][1] != 1)
 
 
@@ -185,14 +186,14 @@ def _lightest_choice(end: End, layout: Layout) -> Layouts | None:
     def burden(choice: Layouts) -> int:
         return sum(not is_constant(each.source.value) for each in _consequences(end, choice))
 
-    fitting = (choice for choice in layer.menu.layouts if choice[index].order == layout.order)
+    fitting = (choice for choice in layer.domain.layouts if choice[index].order == layout.order)
     return min(fitting, key=burden, default=None)
 
 
 def _consequences(end: End, choice: Layouts) -> Iterator[_Demand]:
     """What a choice asks of the layer's neighbours, but for those at `end`."""
     layer, index = end
-    for other, (port, old, new) in enumerate(zip(layer.ports, layer.menu.layouts[0], choice)):
+    for other, (port, old, new) in enumerate(zip(layer.ports, layer.domain.layouts[0], choice)):
         if other != index and port.source and old.order != new.order:
             for demand in _followers(port.source, old.order, new):
                 if (demand.use and demand.use.slot) != port.slot:
@@ -201,15 +202,11 @@ def _consequences(end: End, choice: Layouts) -> Iterator[_Demand]:
 
 def _followers(source: Source, old: Order, new: Layout) -> Iterator[_Demand]:
     """The ends that share the order `old`, and so must change together or cost a Transpose."""
-    if old == UNCHANGED:
+    if old == source.layout.order:
         yield _Demand(source, None, new)
-    yield from (_Demand(source, use, new) for use in source.uses if use.alias.order == old)
+    yield from (_Demand(source, use, new) for use in source.uses if use.held.order == old)
 
 
 def _way_to(use: Use) -> Iterator[Node]:
     """The Transposes between a source and one of its uses."""
-    value: Value | None = use.value
-    while value and value is not use.alias.source.value and (node := value.producer):
-        if node.op == "Transpose":
-            yield node
-        value = node.input(0)
+    return (node for node in use.path() if node.op == "Transpose")

@@ -8,10 +8,10 @@ from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.optimizer import Result, optimize, reason_to_leave
-from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.declared import shared_names
 from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.kernels import cancelled_transposes
 from layoutopt.tools.explain.blockers import BlockerFinder
 from layoutopt.tools.explain.near_misses import grouped_near_misses
 from layoutopt.tools.explain.option_changes import Keywords, changes_for, options_of, turns
@@ -44,10 +44,8 @@ class Inquiry:
         self.given, self.optimized = import_model(original), import_draft(result._draft)
         infer_shapes(self.optimized, self.options)
         self.cancelled = cancelled_transposes(self.optimized, self.options.target)
-        for node in self.cancelled:
-            node.cancelled = True
         self.places = Places(self.given)
-        self.survey = self.places.survey(self.optimized)
+        self.survey = self.places.survey(self.optimized, self.cancelled)
         trials = Trials(original, keywords, self.places, self.survey, say or (lambda line: None))
         self.remaining = self._account(result, trials) if self.survey.transposes else {}
         report, kinds = result.report, self.options.rewrites | trials.rewrites
@@ -61,7 +59,9 @@ class Inquiry:
             nominal_sizes=rests_on_nominal_sizes(self.optimized),
             trials=tuple(trials.made),
             warnings=(*report.warnings, *trials.caveats(report.warnings), *trials.warnings),
-            cancelled=tuple(node.label for node in self.optimized.nodes() if node.cancelled),
+            cancelled=tuple(
+                node.label for node in self.optimized.nodes() if node in self.cancelled
+            ),
             target=report.target,
             hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),
             near_misses=misses,
@@ -70,7 +70,7 @@ class Inquiry:
     def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:
         """Each Transpose of the optimized model with its cause and fixes, the largest first."""
         model = self.optimized
-        run = (entry for entry in transposes(model) if not entry[0].cancelled)
+        run = (entry for entry in transposes(model) if entry[0] not in self.cancelled)
         sizes = dict(sorted(run, key=lambda entry: -entry[1]))
         finder = BlockerFinder(model, self.options)
         conflicts = {node: finder.conflict(node) for node in sizes}

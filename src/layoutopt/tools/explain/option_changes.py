@@ -16,7 +16,7 @@ from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
-from layoutopt.options import Options, listed, settle
+from layoutopt.options import Options, listed, resolve_options
 from layoutopt.shapes.declared import shared_names
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
@@ -81,8 +81,8 @@ class OptionChange:
 
 
 def options_of(keywords: Keywords) -> Options:
-    accepted = signature(settle).parameters
-    return settle(**{key: value for key, value in keywords.items() if key in accepted})
+    accepted = signature(resolve_options).parameters
+    return resolve_options(**{key: value for key, value in keywords.items() if key in accepted})
 
 
 def flags_of(changes: Sequence[OptionChange]) -> str:

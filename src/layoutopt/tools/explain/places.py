@@ -6,6 +6,7 @@ its transposed and reshaped copies.
 
 import heapq
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
@@ -57,7 +58,7 @@ class Places:
                     self._neighbours[place][places[value]] = None
                     self._neighbours[places[value]][place] = None
 
-    def survey(self, model: Model) -> Survey:
+    def survey(self, model: Model, cancelled: Collection[Node] = ()) -> Survey:
         """A tensor whose name tells nothing lies where its first operand does."""
         survey, known = Survey(), self._by_name
 
@@ -77,7 +78,7 @@ class Places:
                 pending += [(owner, body) for body in node.bodies]
                 for written in filter(None, node.outputs):
                     add(written, owner, node.input(0))
-                if node.op == "Transpose" and not node.cancelled and (read := node.input(0)):
+                if node.op == "Transpose" and node not in cancelled and (read := node.input(0)):
                     survey.transposes[node] = survey.places[read]
         return survey
 

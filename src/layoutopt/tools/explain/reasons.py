@@ -9,12 +9,11 @@ from layoutopt.ir.model import Node, Value, readers_of
 from layoutopt.ir.orders import Layout, between, dims_of, shape_after
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
-from layoutopt.plan.candidates import Candidates
-from layoutopt.plan.layers import MAX_CHOICES, End
+from layoutopt.plan.candidates import CandidateSearch
+from layoutopt.plan.layers import MAX_CANDIDATES, End
 from layoutopt.plan.strip import KEPT, Source, Use
-from layoutopt.rules.choices import Choice, Context
+from layoutopt.rules.rule import Candidate, Context
 from layoutopt.rules.traits import REWRITES
-from layoutopt.target.model import FORBIDDEN
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.graphs import scope_titles
 
@@ -25,7 +24,7 @@ _WHOLE = "is not rewritten, so that its quantized group stays whole"
 
 
 class Reasons:
-    def __init__(self, candidates: Candidates) -> None:
+    def __init__(self, candidates: CandidateSearch) -> None:
         self.candidates, self.stripped = candidates, candidates.stripped
         self.model = self.stripped.model
         self.titles = scope_titles(self.model)
@@ -42,8 +41,8 @@ class Reasons:
             return Blocker(
                 "weight", value.name, None, "is stored in a form that cannot be permuted"
             )
-        if isinstance(owner, Node) and owner.cancelled:
-            return _layer(self._kernel_beside(owner, use), "runs channels last on the target")
+        if isinstance(owner, Node) and owner in self.stripped.turned:
+            return _layer(owner, "runs channels last on the target")
         if isinstance(owner, Node):
             reason = self._limit(owner, end, layout) if end else self._fixed(owner)
         elif use and use.position == KEPT:
@@ -57,11 +56,6 @@ class Reasons:
         else:
             reason = _INTERFACE
         return self.end(source, use, reason)
-
-    def _kernel_beside(self, cancelled: Node, use: Use | None) -> Node:
-        """The op on the far side of a Transpose that the target cancels."""
-        after = [node for value in cancelled.outputs if value for node in self.readers[value]]
-        return (after[0] if use and after else cancelled.reads()[0].producer) or cancelled
 
     @staticmethod
     def on_the_way(node: Node, end: Blocker) -> Blocker:
@@ -103,7 +97,7 @@ class Reasons:
         if node.sealed:
             return "is left as it is, since something refers to its tensors by name"
         if not self.stripped.may_change(node):
-            return _EXCLUDED
+            return self.stripped.kept.get(node, _EXCLUDED)
         if node.callee or node.bodies:
             return _BOUNDARY
         if OPS[node.op].reshapes and not node.opaque:
@@ -127,24 +121,20 @@ class Reasons:
             if _is_integer_product(node):
                 return f"{need}, and being quantized it has no other form"
             return need + f", and {_WHOLE}" * self._is_held_by_its_group(node, end, layout)
-        costs, limits, own = (
-            self.candidates.costs,
-            self.candidates.limits,
-            end[0].menu.choices[0].layouts,
-        )
-        traits = [each.traits + limits.traits(own, each, end[0].menu.constant) for each in offers]
-        if all(costs.penalty(each) == FORBIDDEN for each in traits):
-            trait = next(each for each in traits[0] if costs.target.forbids(each))
-            return f"has a form for the other layout, but {costs.target.name} forbids {trait}"
+        target = self.candidates.costs.target
+        verdicts = [self.candidates.judge(end[0], each) for each in offers]
+        if all(any(map(target.forbids, each.traits)) for each in verdicts):
+            trait = next(filter(target.forbids, verdicts[0].traits))
+            return f"has a form for the other layout, but {target.name} forbids {trait}"
         if all(choice.rewrites for choice in offers) and self.candidates.context_of(node).one_node:
             return ", and ".join(filter(None, (OPS[node.op].needs(node), _WHOLE)))
         rank = min(max(len(each.shape) for each in choice.layouts) for choice in offers)
         if rank > limit:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
-        if (axes := limits.axes.get(node.op)) is not None:
-            return f"{costs.target.name} lets it work only along the axes {list(axes)}"
-        if len(end[0].menu.choices) >= MAX_CHOICES:
-            return f"holds its limit of {MAX_CHOICES} candidate layouts, without the other one"
+        if (axes := target.axes.get(node.op)) is not None:
+            return f"{target.name} lets it work only along the axes {list(axes)}"
+        if len(end[0].domain.entries) >= MAX_CANDIDATES:
+            return f"holds its limit of {MAX_CANDIDATES} candidate layouts, without the other one"
         return "has no candidate in the other layout that its other operands can reach"
 
     def _is_held_by_its_group(self, node: Node, end: End, layout: Layout) -> bool:
@@ -156,10 +146,10 @@ class Reasons:
             and not self._offers(node, end, layout, held)
         )
 
-    def _offers(self, node: Node, end: End, layout: Layout, context: Context) -> list[Choice]:
+    def _offers(self, node: Node, end: End, layout: Layout, context: Context) -> list[Candidate]:
         """What the node's rule has for `layout`, asked afresh and with no limits."""
         layer, index = end
-        order = between(layer.menu.views[index], layout.order)
+        order = between(layer.domain.views[index], layout.order)
         if order is None:
             return []
         rule = rule_for(node, context, self.candidates.custom)
@@ -185,7 +175,7 @@ class Reasons:
         """Why a Transpose takes no part in planning."""
         written = transpose.output(0)
         if not self.stripped.may_change(transpose):
-            return _EXCLUDED
+            return self.stripped.kept.get(transpose, _EXCLUDED)
         if transpose.opaque:
             return "no rule covers this version of it, or a caller sets its perm"
         if written is None or written.shape is None:
@@ -214,7 +204,7 @@ def _is_integer_product(node: Node) -> bool:
 def _misfit(end: End, layout: Layout) -> str:
     """Why an op that takes its axes in any order still cannot take `layout`."""
     port = end[0].ports[end[1]]
-    order = between(end[0].menu.views[end[1]], layout.order)
+    order = between(end[0].domain.views[end[1]], layout.order)
     if order is None or shape_after(dims_of(port.value), order) is None:
         return "needs an axis whole that the other layout breaks up"
     return "its rule has no form for the other layout"

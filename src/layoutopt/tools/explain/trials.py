@@ -8,8 +8,8 @@ from layoutopt.errors import LayoutoptError, OptionError
 from layoutopt.files.load import Loaded
 from layoutopt.ir.model import Node
 from layoutopt.optimizer import optimize
-from layoutopt.rewrite.lowering import cancelled_transposes
 from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.kernels import cancelled_transposes
 from layoutopt.target.loader import load_target
 from layoutopt.tools.explain.option_changes import Keywords, OptionChange, flags_of, options_of
 from layoutopt.tools.explain.places import Places, Survey
@@ -123,10 +123,10 @@ class Trials:
         self._left[changes], self._warned[flags] = left, result.report.warnings
         if left < count:
             model = import_draft(result._draft)
+            cancelled = set[Node]()
             if target and target.after.cancelled:
                 infer_shapes(model)
-                for node in cancelled_transposes(model, load_target(keywords["target"])):
-                    node.cancelled = True
-            survey = self.places.survey(model)
+                cancelled = cancelled_transposes(model, load_target(keywords["target"]))
+            survey = self.places.survey(model, cancelled)
             removed.update(self.base.transposes.keys() - self.places.successors(self.base, survey))
         return removed

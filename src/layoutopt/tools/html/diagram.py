@@ -39,7 +39,7 @@ class Diagram:
         """Pairs the boxes of both models, whose shapes must have been inferred."""
         given, optimized = inquiry.given, inquiry.optimized
         old, new = inquiry.places.survey(given), inquiry.survey
-        self.remaining = inquiry.remaining
+        self.remaining, self.cancelled = inquiry.remaining, inquiry.cancelled
         self.successors = inquiry.places.successors(old, new)
         self.sizes = dict(transposes(given))
         self.rows: list[Row | str] = []
@@ -91,7 +91,7 @@ class Diagram:
         node = box.node
         if node in self.remaining:
             return data | self._remaining(node)
-        if node and node.cancelled:
+        if node and node in self.cancelled:
             why = Fact("Why", "The target runs the op beside it channels last, so it never runs.")
             return data | _marked("cancelled", nominal_bytes(node.reads()[0]), [why], [])
         if node in self.successors:

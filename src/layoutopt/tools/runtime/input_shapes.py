@@ -107,7 +107,8 @@ def unequal_namesakes(
             if isinstance(dim, str):
                 places[dim].append((info.name, axis))
     shared = tuple(dim for dim, each in places.items() if len({name for name, _ in each}) > 1)
-    groups = [(dim,) for dim in shared[:_MOST_NAMES]] + [shared] * (len(shared) > 1)
+    groups: list[tuple[str, ...]] = [(dim,) for dim in shared[:_MOST_NAMES]]
+    groups += [shared] if len(shared) > 1 else []
     for group, (start, source) in product(groups, ((base, other), (other, base))):
         shapes = {name: list(shape) for name, shape in start.items()}
         for name, axis in (places[dim][0] for dim in group):

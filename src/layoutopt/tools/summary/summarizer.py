@@ -25,7 +25,7 @@ from layoutopt.ir.operands import Unknown
 from layoutopt.ops.norms import RUNNING_STATISTICS
 from layoutopt.ops.registry import OPS, UNKNOWN
 from layoutopt.options import Names, Options, listed
-from layoutopt.reporting import measure
+from layoutopt.report_builder import measure
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.summary.formulas import DimFormatter

@@ -1,12 +1,13 @@
 """Lays the edges of one source anew: each layout that is read is made once, when first needed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from layoutopt.files.weights import PermutedWeight
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.names import Perm, moved
+from layoutopt.ir.names import Perm, inverse, moved
 from layoutopt.ir.orders import (
     Layout,
     Move,
@@ -29,12 +30,13 @@ from layoutopt.report import Rewritten
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.reshapes import reshape
+from layoutopt.target.kernels import channels_last_perm, turned
 
 _MAX_REVIVED = 16
 
 
 @dataclass(eq=False)
-class EdgeSite:
+class WiringSite:
     """What the edges of one scope share."""
 
     stripped: LayerGraph
@@ -51,12 +53,14 @@ class EdgeSite:
     """The Transposes that have become a DepthToSpace or SpaceToDepth."""
 
 
-class Edges:
+class Wiring:
     """The tensors that hold one source. All layouts are relative to that source."""
 
-    __slots__ = ("aliases", "held", "limits", "site", "source", "stage", "written")
+    __slots__ = ("aliases", "held", "is_turned", "limits", "site", "source", "stage", "written")
 
-    def __init__(self, source: Source, site: EdgeSite) -> None:
+    def __init__(self, source: Source, site: WiringSite, is_turned: bool) -> None:
+        """`is_turned` says that the consumer holds the writer's result channels last."""
+        self.is_turned = is_turned
         self.source, self.site, self.aliases = source, site, site.stripped.aliases
         self.limits = limits_of(source, site.stripped)
         for value in self._old():
@@ -105,12 +109,22 @@ class Edges:
         self.written, self.site.stages[old] = layout, value
         self._hold(layout, value)
 
-    def fetch(self, layout: Layout, old: Value | None = None) -> Value:
-        """The source in `layout`. `old` is the tensor that had that layout before, if any."""
+    def fetch(self, layout: Layout, old: Value | None = None, is_turned: bool = False) -> Value:
+        """The source in `layout`. `old` is the tensor that had that layout before, if any.
+
+        A consumer cancels its own Transposes only against those right beside a turned op. So a
+        tensor leaves and enters such an op by way of the layout that the consumer holds it in.
+        """
         if old in self.site.builder.defined and old and self.aliases[old].stage is self.stage:
             return old
         if layout in self.held:
             return self.held[layout]
+        last = turned(layout) if is_turned else None
+        start = self._start()
+        is_plain = not self.is_turned and layout.order == start.order
+        if last and not is_plain and route(start, last, self.limits):
+            perm = inverse(channels_last_perm(len(layout.shape)))
+            return self._moved("Transpose", self.fetch(last), layout, {"perm": [*perm]})
         old = old or self.site.originals.get((self.stage, layout))
         if old and self._revive(old):
             return old
@@ -127,33 +141,42 @@ class Edges:
                 return value
         return None
 
+    def _start(self) -> Layout:
+        """The layout in which the consumer holds what is written."""
+        return (turned(self.written) if self.is_turned else None) or self.written
+
+    def _moved(self, op: str, data: Value, layout: Layout, attributes: Mapping[str, Any]) -> Value:
+        if layout not in self.held:
+            self._hold(layout, self.site.builder.add(op, [data], self._tensor(layout), attributes))
+        return self.held[layout]
+
     def _reorder(self, target: Layout) -> None:
-        data, order = self.held[self.written], self.written.order
-        if (found := route(self.written, target, self.limits)) is None:
+        data, start = self.held[self.written], self._start()
+        if (found := route(start, target, self.limits)) is None:
             raise Unbuildable
+        if start is not self.written:
+            data = self._moved(
+                "Transpose", data, start, {"perm": [*channels_last_perm(len(start.shape))]}
+            )
+        order = start.order
         for step in found.steps:
             data = self._reshaped(data, Layout(order, step.shape))
             if isinstance(step, Move):
+                attributes: dict[str, Any]
                 op, attributes = "Transpose", {"perm": [*step.perm]}
                 after = compose(order, permuted(*step))
-                self.site.traits += ["high-rank-transpose"] * (
-                    len(step.perm) > self.limits.usual_rank
-                )
+                if len(step.perm) > self.limits.usual_rank:
+                    self.site.traits.append("high-rank-transpose")
             else:
-                op, attributes, after = step.op, step.attributes, target.order
+                op, attributes, after = step.op, dict(step.attributes), target.order
                 replaced = (node.label for node in self.source.nodes if node.op == "Transpose")
                 self.site.blocks.setdefault(self.source, []).append(
                     Rewritten(next(replaced, data.name), "Transpose", "depth-to-space")
                 )
             if after is None:
                 raise Unbuildable
-            result, order = (
-                Layout(target.order if step is found.steps[-1] else after, step.result),
-                after,
-            )
-            data = self.held.get(result) or self._hold(
-                result, self.site.builder.add(op, [data], self._tensor(result), attributes)
-            )
+            order = target.order if step is found.steps[-1] else after
+            data = self._moved(op, data, Layout(order, step.result), attributes)
 
     def _reshaped(self, data: Value, layout: Layout) -> Value:
         if layout not in self.held:
@@ -174,7 +197,9 @@ class Edges:
             chain.append(node)
         layout = self.layout_of(old)
         movers = [node.op for node in chain if not OPS[node.op].reshapes]
-        found = route(self.written, layout, self.limits)
+        found = route(self._start(), layout, self.limits)
+        if found and self.is_turned and movers:
+            return False
         if found and len(movers) > len(found.steps) * (self._in_order(layout.order) is None):
             return False
         if found and found.steps and "Transpose" in movers and not found.transposes:

@@ -17,8 +17,8 @@ def test_the_files_count_rises_and_the_executed_one_falls(tmp_path):
     assert "cancels 2 of the file's" in str(report)
     assert layoutopt.count_transposes(result.model, npu(tmp_path)) == 2
     nodes = [node for node in result.model.graph.node if node.op_type != "Constant"]
-    assert [node.op_type for node in (*nodes[:2], *nodes[-2:])] == [
-        *("Conv", "Transpose", "Transpose", "Conv")
+    assert [node.op_type for node in (*nodes[:3], *nodes[-2:])] == [
+        *("Conv", "Erf", "Transpose", "Transpose", "Conv")
     ]
 
 

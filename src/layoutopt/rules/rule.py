@@ -10,18 +10,18 @@ from layoutopt.files.weights import Array
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.orders import Layout
-from layoutopt.rules.letters import Signature
+from layoutopt.rules.labels import Signature
 from layoutopt.rules.traits import REWRITES, Traits
 
 
 class In(NamedTuple):
-    """The node's input `position`, in the layout that the choice gives it."""
+    """The node's input `position`, in the layout that the candidate gives it."""
 
     position: int
 
 
 class Out(NamedTuple):
-    """The node's output `position`, in the layout that the choice gives it."""
+    """The node's output `position`, in the layout that the candidate gives it."""
 
     position: int
 
@@ -52,7 +52,7 @@ class Step:
 Recipe = list[Step]
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     """One way to run a layer."""
 
     layouts: tuple[Layout, ...]
@@ -67,8 +67,8 @@ class Choice(NamedTuple):
         return [trait for trait in self.traits if trait in REWRITES]
 
 
-Proposer = Callable[[int, Layout], Iterable[Choice]]
-"""Given a port and a layout that a neighbour has for it, the choices that would suit."""
+Proposer = Callable[[int, Layout], Iterable[Candidate]]
+"""Given a port and a layout that a neighbour has for it, the candidates that would suit."""
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -79,7 +79,7 @@ class Rule:
     outputs: tuple[int, ...]
     proposers: tuple[Proposer, ...]
     signature: Signature | None = None
-    """Which axes of its ports correspond, where letters can say so."""
+    """Which axes of its ports correspond, where labels can say so."""
     is_shared: bool = False
     """It serves many nodes: its proposers remember nothing, and its recipes are empty."""
 

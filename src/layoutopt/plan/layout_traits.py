@@ -1,0 +1,66 @@
+"""The traits that a candidate has by its layouts alone, whatever its op."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import starmap
+
+from layoutopt.ir.dims import Dim, Shape, divide, numel
+from layoutopt.ir.orders import Layout
+from layoutopt.plan.strip import LayerGraph
+from layoutopt.rules.traits import Traits
+
+
+class LayoutTraits:
+    def __init__(self, stripped: LayerGraph) -> None:
+        target, inputs = stripped.options.target, stripped.model.graph.inputs
+        self.batch = next((v.shape[0] for v in inputs if v.shape and len(v.shape) > 1), 1)
+        self.usual_rank, self.recurs = stripped.usual_rank, stripped.recurs
+        self.channels_last = bool(target.turned_ops)
+        self.minds_moving = bool(target.price("layer-moved"))
+        self.minds_reshaping = bool(target.price("layer-reshaped"))
+
+    def of(
+        self,
+        own: Sequence[Layout],
+        new: Sequence[Layout],
+        constant: Sequence[bool],
+        is_pushed: bool,
+    ) -> Traits:
+        """`own` are the input's layouts, and `constant` says which ports hold weights. `is_pushed`
+        says that the consumer would move the layer to the `new` layouts by itself."""
+        pairs = [(a, b) for a, b, fixed in zip(own, new, constant) if not fixed]
+        # Tokens that go back to being an image have the shape that such kernels want.
+        to_image = self.channels_last and all(
+            (len(a.shape), len(b.shape)) == (3, 4) for a, b in pairs
+        )
+        moves = self.minds_moving and pairs and not to_image and not is_pushed
+        found: Traits = ("layer-moved",) if moves else ()
+        if max([len(each.shape) for each in new]) > self.usual_rank:
+            found += ("high-rank-layer",)
+        if self.minds_reshaping and not to_image and any(starmap(_regroups, pairs)):
+            found += ("layer-reshaped",)
+        if any(starmap(self._moves_batch, pairs)):
+            found += ("batch-axis-moved",)
+        return found
+
+    def _moves_batch(self, old: Layout, new: Layout) -> bool:
+        if len(old.shape) < 3 or old.shape[0] != self.batch:
+            return False
+        if self.recurs and new.shape[1:2] == (self.batch,):
+            return False  # time first, as consumers know it from recurrent layers
+        if self.batch == 1:  # it may be dropped or merged, but not be put after a real axis
+            same_rank = len(new.shape) == len(old.shape)
+            return same_rank and new.shape[0] != 1 and new.shape[1] == 1 != old.shape[1]
+        size, stride = new.order[0] if new.order else (numel(old.shape), 1)
+        return size * stride != numel(old.shape) or divide(size, self.batch) is None
+
+
+def _regroups(old: Layout, new: Layout) -> bool:
+    return len(old.shape) > 1 and dims_in(old.shape) != dims_in(new.shape)
+
+
+@lru_cache(maxsize=1 << 12)
+def dims_in(shape: Shape) -> frozenset[tuple[Dim, int]]:
+    """The dims of a shape, in no order."""
+    return frozenset(Counter(shape).items())

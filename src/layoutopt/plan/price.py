@@ -1,0 +1,168 @@
+"""The one price of a model or a plan, and the two functions that every price is a sum of.
+
+`CostModel.layer_cost` prices a node that computes, and `CostModel.move_cost` one that only moves
+data. The solver minimizes their sum over the candidates, and `CostModel.price_of` adds them up for
+a model as it is written, so the two agree. A plan also pays a surcharge for the traits of what it
+changes, which is no part of the written model's price.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from layoutopt.ir.counting import runs_of_scopes
+from layoutopt.ir.dims import static
+from layoutopt.ir.dtypes import nominal_bytes
+from layoutopt.ir.model import Model, Node, Value
+from layoutopt.ir.orders import Move, Regroup
+from layoutopt.options import Options
+from layoutopt.rules.traits import Traits
+from layoutopt.target.execution import Execution, Step, execution_of, step_of
+from layoutopt.target.limits import is_folded, move_refusal, refusal
+
+ONE_TRANSPOSE = 10_000
+"""The cost of a Transpose where the count decides. Costs are integers, so that sums are exact."""
+
+_BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
+_WORST_DRAWBACK = 20
+_REFUSED_LAYER = 3  # so that it is worth a refused Reshape on each side to bring a layer back
+
+
+class Price(NamedTuple):
+    """What a node, a region or a model comes to. Prices add up field by field."""
+
+    violations: int = 0
+    """How much leaves the accelerator. A refused Reshape counts a third of any other node."""
+    cost: int = 0
+    """The Transposes, or under the objective ``cost`` the sum by the target's rates."""
+    surcharge: int = 0
+    """The price of the traits that a plan brings in, in the same unit."""
+    drawbacks: int = 0
+    """The traits that only choose between plans of equal cost."""
+    bytes: int = 0
+    """What the Transposes copy."""
+    edits: int = 0
+    """The nodes that a plan changes or adds, as the last tie-breaker."""
+    transposes: int = 0
+    absorbed: int = 0
+    """The bytes of the Transposes that their readers run at no cost."""
+    repeated: int = 0
+    """The Transposes that run more than once, in a loop or a function."""
+    dynamic: int = 0
+    """The Transposes whose bytes are only nominal."""
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Of two plans, the one with the lower rank is the better."""
+        return self.violations, self.cost + self.surcharge, self.drawbacks, self.bytes
+
+
+FREE = Price()
+
+
+def total(prices: Iterable[Price]) -> Price:
+    parts = [price for price in prices if price is not FREE]
+    return Price(*map(sum, zip(*parts))) if len(parts) > 1 else next(iter(parts), FREE)
+
+
+class Data(NamedTuple):
+    """What a price needs to know of a tensor, besides its layout."""
+
+    dtype: int
+    size: int
+    """In bytes, with each unknown dim at its nominal size."""
+    runs: int
+    is_dynamic: bool
+
+    @classmethod
+    def of(cls, value: Value, runs: int) -> Data:
+        return cls(value.dtype, nominal_bytes(value), runs, static(value.shape) is None)
+
+
+class CostModel:
+    def __init__(self, options: Options) -> None:
+        self.target = target = replace(options.target, max_rank=options.max_rank)
+        self.count_first = options.count_first
+        self.by_rates = target.objective == "cost" and not options.count_first
+        """Whether the target's rates decide, rather than the count."""
+        self.has_limits = bool(target.max_rank or target.axes or target.cpu_ops)
+        self.sees_layers = self.has_limits or bool(target.turned_ops)
+        """Whether two forms of one layer can differ in more than their traits."""
+
+    def layer_cost(self, node: Node, runs: int = 1) -> Price:
+        """The price of a node that computes, which may be one that a candidate would write."""
+        if self.has_limits and refusal(node, self.target):
+            return Price(violations=_REFUSED_LAYER)
+        return FREE
+
+    def move_cost(self, step: Step, data: Data, is_absorbed: bool = False) -> Price:
+        """The price of a Transpose, a Reshape, or a DepthToSpace or its inverse."""
+        rates, size = self.target.rates, data.size * data.runs
+        rank = max(len(step.shape), len(step.result)) if self.has_limits else 0
+        refused = move_refusal(rank, (), self.target) is not None
+        if isinstance(step, Regroup):
+            cost = round(rates.reshape + rates.reshape_byte * size) if self.by_rates else 0
+            return Price(refused, cost) if refused or cost else FREE
+        violations, cost = refused * _REFUSED_LAYER, self._transpose(data)
+        if not isinstance(step, Move):
+            return Price(violations, round(cost * _BLOCKS_SHARE))
+        return Price(
+            violations,
+            0 if is_absorbed and self.by_rates else cost,
+            bytes=0 if is_absorbed else size,
+            transposes=1,
+            absorbed=size if is_absorbed else 0,
+            repeated=data.runs > 1,
+            dynamic=data.is_dynamic,
+        )
+
+    def node_cost(self, node: Node, runs: int) -> Price:
+        if (step := step_of(node)) and (result := node.output(0)):
+            return FREE if is_folded(node) else self.move_cost(step, Data.of(result, runs))
+        return self.layer_cost(node, runs)
+
+    def surcharge(self, traits: Traits, data: Data) -> Price | None:
+        """What a change with these traits pays on top. None if the target forbids one of them."""
+        prices = [self.target.price(trait) for trait in traits]
+        drawbacks = sum(self.target.drawbacks.get(trait, 0) for trait in traits)
+        if any(map(self.target.forbids, traits)):
+            return None
+        if self.count_first:
+            return Price(drawbacks=drawbacks + _WORST_DRAWBACK * sum(map(bool, prices)))
+        surcharge = round(sum(prices) * self._transpose(data))
+        return Price(surcharge=surcharge, drawbacks=drawbacks) if surcharge or drawbacks else FREE
+
+    def _transpose(self, data: Data) -> int:
+        by_rates = round(self.target.rates.transpose + data.size * data.runs)
+        return by_rates if self.by_rates else ONE_TRANSPOSE
+
+    def price_of(self, model: Model, execution: Execution | None = None) -> Price:
+        """The price of a model as it is written. Its shapes have been inferred."""
+        runs = runs_of_scopes(model)
+        moves = (execution or execution_of(model, self.target)).moves
+        prices = [
+            self.move_cost(m.step, Data.of(m.value, runs[m.graph]), m.is_absorbed) for m in moves
+        ]
+        for graph in runs if self.has_limits else ():
+            prices += [self.layer_cost(n, runs[graph]) for n in graph.nodes if not step_of(n)]
+        return total(prices)
+
+    def is_affordable(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:
+        """Where the count decides, a result may move no more bytes than `old` and those that were
+        saved elsewhere, and run no more Transposes repeatedly. Keeping a limit is worth any."""
+        if self.by_rates or new.violations < old.violations:
+            return True
+        in_the_file = new.bytes + new.absorbed <= old.bytes + old.absorbed + spare_bytes
+        return in_the_file and new.bytes <= old.bytes + spare_bytes and new.repeated <= old.repeated
+
+    def is_better(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:
+        """Whether `new` is worth changing `old` for."""
+        if self.by_rates or new.violations != old.violations:
+            return new.rank[:2] < old.rank[:2]
+        if not self.is_affordable(new, old, spare_bytes) or new.transposes > old.transposes:
+            return False
+        # Fewer bytes alone do not justify a Transpose that is smaller only at some sizes.
+        is_sure = new.transposes < old.transposes or new.dynamic <= old.dynamic
+        return is_sure and new.rank < old.rank
