@@ -20,7 +20,7 @@ import layoutopt
 from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names
 from layoutopt.target.model import Rates, Target
-from models import ops, parse
+from models import ops, optimized, parse
 
 ROOT = Path(__file__).parents[1]
 EXPORTS = ROOT / "fixtures" / "exports"
@@ -140,11 +140,11 @@ def test_the_recipe_for_an_npu_quantizes_every_conv(readers_folder, capsys):
     ("title", "target"),
     [("TFLite through onnx2tf", "tflite"), ("The browser with WebGPU", "webgpu")],
 )
-def test_a_recipe_leaves_its_target_less_to_run(title, target, readers_folder, capsys):
+def test_a_recipe_leaves_its_target_one_transpose_at_most(title, target, readers_folder, capsys):
     run_examples(recipe(title), capsys)
     paths = "net.onnx", f"net.{target}.onnx"
     before, after = (layoutopt.count_transposes(path, target) for path in paths)
-    assert after < before
+    assert after <= min(before, 1)
 
 
 def test_the_recipe_for_a_decoder(readers_folder, capsys):
@@ -227,3 +227,12 @@ def test_the_code_points_at_pages_that_exist():
     named = {name for path in files for name in re.findall(r"\bdocs/\w+\.\w+", read(path))}
     assert "docs/targets.md" in named
     assert not [name for name in named if not (ROOT / name).exists()]
+
+
+def test_the_worked_example_of_the_architecture():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    text = re.search(r"```onnx\nexample (.*?)```", page, re.DOTALL)[1]
+    result = optimized(parse(text, w1=(3, 3, 1, 1), w2=(5, 3, 1, 1)))
+    assert (result.report.before.transposes, result.report.after.transposes) == (3, 1)
+    (add,) = (node for node in result.model.graph.node if node.op_type == "Add")
+    assert list(add.input) == ["a", "x_first"]

@@ -76,10 +76,10 @@ def test_the_gate_fails_until_the_files_are_optimized(flags):
 
 def test_with_a_target_the_limit_counts_what_it_executes():
     path = "in/int8/encoder.onnx"
-    report = layoutopt.optimize(path, target="webgpu").report
+    report = layoutopt.optimize(path, target="tflite").report
     assert report.transposes_run < report.after.transposes
     words = [path, "--dry-run", "--max-transposes", str(report.transposes_run)]
-    assert main([*words, "--target", "webgpu"]) == 0
+    assert main([*words, "--target", "tflite"]) == 0
     assert main(words) == 1
 
 

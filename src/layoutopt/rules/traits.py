@@ -73,8 +73,22 @@ WORKAROUNDS = {
 }
 """The ways in which a result can steer clear of a consumer's faults."""
 
-ABSORBED = {"matmul-operand": "a swap of the last two axes before a MatMul, perhaps past a scaling"}
+ABSORBED = {
+    "matmul-operand": "a swap of the last two axes before a MatMul, perhaps past a scaling",
+    "size-one-axes": "a Transpose that moves only axes of size 1",
+    "image-interface": "a Transpose of an image input or output, since the consumer turns those",
+}
 """The Transposes that a consumer may run at no cost."""
+
+PUSHES = {
+    "elementwise": "every op that works element by element",
+    "axis-split": "a Reshape that only splits axes",
+    "pixel-reshape": "a Reshape that keeps the batch and the channels",
+    "pixel-merge": "such a Reshape, but only from an image to tokens",
+    "pixel-mean": "a ReduceMean that keeps the channels",
+    "eagerly": "a Transpose to or from channels last is pushed even where it meets no other",
+}
+"""What a target may list in ``pushes_through``, besides op types."""
 
 Traits = tuple[str, ...]
 

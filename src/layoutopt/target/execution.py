@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from layoutopt.ir.dims import Shape, numel
 from layoutopt.ir.model import Graph, Model, Node, Value, readers_of
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import transpose_perm
-from layoutopt.ir.orders import Move, Regroup, dims_of
+from layoutopt.ir.orders import Move, Regroup, dims_of, permuted
 from layoutopt.ops.blocks import BLOCK_OPS, BlockMove
 from layoutopt.ops.elementwise import is_elementwise
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.target.fusions import is_absorbed
 from layoutopt.target.kernels import channels_last_perm, is_turned
+from layoutopt.target.limits import is_folded
 from layoutopt.target.model import Target
 
 Step = Move | BlockMove | Regroup
@@ -60,7 +62,7 @@ def _as_written(graph: Graph, target: Target) -> Iterator[ExecutedMove]:
     readers = None
     for node in graph.nodes:
         if (step := step_of(node)) and (result := node.output(0)):
-            if isinstance(step, Move) and target.absorbs:
+            if isinstance(step, Move) and "matmul-operand" in target.absorbs:
                 readers = readers or readers_of(graph.nodes)
                 yield ExecutedMove(step, result, graph, is_absorbed(node, readers))
             elif isinstance(step, Move) or result.data is None:
@@ -68,53 +70,99 @@ def _as_written(graph: Graph, target: Target) -> Iterator[ExecutedMove]:
 
 
 class _Pusher:
-    """Carries each Transpose forward, as onnxruntime's providers do, until some node needs it."""
+    """Carries each Transpose forward, as onnxruntime's optimizer does, until some node needs it."""
 
     def __init__(self, graph: Graph, target: Target, execution: Execution) -> None:
         self.graph, self.target, self.execution = graph, target, execution
         self.owed: dict[Value, tuple[Value, Perm]] = {}
         """For a tensor that has not been made: the stored one, and the perm that would make it."""
         self.made: set[tuple[Value, Perm]] = set()
+        self.nodes = [n for n in graph.nodes if n.outputs and not is_folded(n) and n.op != "Shape"]
+        self.leading: set[Value | None] = set()
+        """The tensors from which a Transpose could be pushed until it meets another."""
+        for node in reversed(self.nodes):
+            leads = not self.leading.isdisjoint(node.outputs) and self._passes(node)
+            if leads or node.op == "Transpose" or is_turned(node, target):
+                self.leading.update(node.inputs)
 
     def run(self) -> None:
-        for node in self.graph.nodes:
+        turns_images = "image-interface" in self.target.absorbs and not self.graph.captures
+        for value in self.graph.inputs if turns_images else ():
+            if _rank(value) == 4 and dims_of(value)[1] in (1, 2, 3, 4):
+                self.owed[value] = value, _FIRST[4]
+        for node in self.nodes:
             data, result = node.input(0), node.output(0)
-            if not result or result.data is not None or is_constant(result):
-                continue
-            if node.op == "Transpose" and data and data.shape and result.shape:
+            if not data or not result:
+                self._run(node, [], (), ())
+            elif node.op == "Transpose" and data.shape and result.shape:
                 self.owed[result] = self._owed(data, transpose_perm(node))
             elif is_turned(node, self.target):
-                self._run_permuted(node, [*node.reads()[:1]], channels_last_perm(_rank(result)))
+                last = channels_last_perm(_rank(result))
+                self._run(node, [data], last, last)
+            elif OPS[node.op].reshapes and (perm := self._perm_past_reshape(data, result)):
+                self._run(node, [data], inverse(self._owed(data)[1]), perm)
             elif perm := self._perm_to_push(node):
                 self.execution.pushed[node] = perm
-                self._run_permuted(node, node.reads(), perm)
+                self._run(node, node.reads(), perm, perm)
             else:
-                self._run_permuted(node, [], ())
-                if step := step_of(node):
-                    self.execution.moves.append(ExecutedMove(step, result, self.graph))
+                self._run(node, [], (), ())
         for value in self.graph.outputs:
-            self._make(value, ())
+            if not turns_images or self._owed(value)[1] != _FIRST[4]:
+                self._make(value, ())
+
+    def _passes(self, node: Node) -> bool:
+        listed = self.target.pushes_through
+        if node.op in listed or OPS[node.op].activation:
+            return True
+        if node.op == "ReduceMean" and "pixel-mean" in listed:
+            before, after = (v.shape or () for v in (node.reads()[0], *node.outputs) if v)
+            return before[1:2] == after[1:2]
+        return "elementwise" in listed and is_elementwise(node.op)
 
     def _perm_to_push(self, node: Node) -> Perm | None:
-        """The layout to run in, if that spares more Transposes before the node than it needs."""
-        listed = self.target.pushes_through
-        if node.op not in listed and not ("elementwise" in listed and is_elementwise(node.op)):
+        """The layout to run in, if the consumer finds that worth it."""
+        values = [value for value in node.reads() if not is_constant(value)]
+        rank = max(map(_rank, values), default=0)
+        perms = [self._owed(value)[1] for value in values if _rank(value) == rank]
+        moved = [perm for perm in perms if perm != tuple(range(rank))]
+        if not moved or not self._passes(node):
             return None
-        values = [value for value in node.reads() if _real_rank(value) > 1]
-        perms = [self.owed.get(v, (v, None))[1] for v in values if not is_constant(v)]
-        best = max(filter(None, perms), key=perms.count, default=None)
-        return inverse(best) if best and perms.count(best) > perms.count(None) else None
+        best = max(moved, key=moved.count)
+        is_usual = _FIRST.get(rank) in (best, inverse(best)) and node.op != "Concat"
+        meets = 2 * perms.count(best) > len(perms) and not self.leading.isdisjoint(node.outputs)
+        is_eager = is_usual and "eagerly" in self.target.pushes_through
+        return inverse(best) if is_eager or meets or len(perms) == perms.count(best) > 1 else None
 
-    def _run_permuted(self, node: Node, permuted: list[Value], perm: Perm) -> None:
+    def _perm_past_reshape(self, data: Value, result: Value) -> Perm | None:
+        """The layout of a Reshape's result, if the consumer lets its input stay as it is stored."""
+        listed, perm = self.target.pushes_through, self._owed(data)[1]
+        old, new, leads = dims_of(data), dims_of(result), result in self.leading
+        if data not in self.owed or len(new) not in _FIRST or len(old) not in _FIRST:
+            return None
+        either_way = "pixel-reshape" in listed and leads and old[0] == new[0]
+        to_tokens = "pixel-merge" in listed and leads and old[0] == new[0] and len(new) == 3
+        if (either_way or to_tokens) and perm == _FIRST[len(old)] and old[1] == new[1]:
+            return inverse(_FIRST[len(new)])
+        if either_way and inverse(perm) == _FIRST[len(old)] and old[-1] == new[-1]:
+            return _FIRST[len(new)]
+        if "axis-split" in listed and (leads or _FIRST[len(old)] in (perm, inverse(perm))):
+            parts = _split_axes(old, new)
+            return tuple(part for axis in inverse(perm) for part in parts[axis]) if parts else None
+        return None
+
+    def _run(self, node: Node, moved: list[Value], before: Perm, after: Perm) -> None:
+        """Runs a node with some inputs transposed by `before`, and its results by `after`."""
         for value in node.reads():
-            fits = value in permuted and _rank(value) == len(perm)
+            fits = value in moved and _rank(value) == len(before)
             if (fits or value in self.owed) and not is_constant(value):
-                self._make(value, perm if fits else ())
+                self._make(value, before if fits else ())
         for value in filter(None, node.outputs):
-            if perm and _rank(value) == len(perm):
-                self.owed[value] = value, inverse(perm)
+            if after and _rank(value) == len(after):
+                self.owed[value] = value, inverse(after)
+        if (step := step_of(node)) and (result := node.output(0)) and before == after == ():
+            self.execution.moves.append(ExecutedMove(step, result, self.graph))
 
-    def _owed(self, value: Value, perm: Perm) -> tuple[Value, Perm]:
+    def _owed(self, value: Value, perm: Perm = ()) -> tuple[Value, Perm]:
         """The stored tensor, and the one perm that gives `value` transposed by `perm`."""
         stored, first = self.owed.get(value) or (value, tuple(range(_rank(value))))
         return stored, tuple(first[axis] for axis in perm) if perm else first
@@ -123,17 +171,28 @@ class _Pusher:
         _, total = wanted = self._owed(value, perm)
         if total != tuple(range(len(total))) and wanted not in self.made:
             self.made.add(wanted)
-            shape = tuple(dims_of(value)[axis] for axis in inverse(self._owed(value, ())[1]))
+            shape = tuple(dims_of(value)[axis] for axis in inverse(self._owed(value)[1]))
             step = Move(shape, total)
-            moves = _real_rank(value) > 1
+            is_idle = "size-one-axes" in self.target.absorbs and not permuted(*step)
             self.execution.moves.append(
-                ExecutedMove(step if moves else Regroup(shape, step.result), value, self.graph)
+                ExecutedMove(Regroup(shape, step.result) if is_idle else step, value, self.graph)
             )
+
+
+_FIRST = {rank: inverse(channels_last_perm(rank)) for rank in range(3, 7)}
+"""For each rank, the perm from channels last to channels first."""
 
 
 def _rank(value: Value) -> int:
     return len(value.shape or ())
 
 
-def _real_rank(value: Value) -> int:
-    return _rank(value) - (value.shape or ()).count(1)
+def _split_axes(old: Shape, new: Shape) -> list[range] | None:
+    """For each old axis the new ones that it becomes, if a Reshape only splits axes."""
+    parts, start = [], 0
+    for dim in old:
+        ends = (end for end in range(start + 1, len(new) + 1) if numel(new[start:end]) == dim)
+        if (end := next(ends, None)) is None:
+            return None
+        parts.append(range(start, start := end))
+    return parts if start == len(new) > len(old) else None

@@ -15,7 +15,7 @@ from typing import Any
 import onnx
 
 from layoutopt.errors import OptionError
-from layoutopt.rules.traits import ABSORBED, ALL_REWRITES, TRAITS, WORKAROUNDS
+from layoutopt.rules.traits import ABSORBED, ALL_REWRITES, PUSHES, TRAITS, WORKAROUNDS
 from layoutopt.target.migration import from_version_1
 from layoutopt.target.model import FORBIDDEN, Rates, Target
 
@@ -155,7 +155,7 @@ def _setting(key: str, given: Any, base: Target) -> Any:
     if key in ("cpu_ops", "kernel_ops"):
         return tuple(map(_op, _list(key, given, str)))
     if key == "pushes_through":
-        return tuple(op if op == "elementwise" else _op(op) for op in _list(key, given, str))
+        return tuple(op if op in PUSHES else _op(op) for op in _list(key, given, str))
     if isinstance(getattr(base, key), tuple):
         return tuple(
             _one_of(f"entry of {key}", each, _CHOICES[key]) for each in _list(key, given, str)
