@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from layoutopt.ir.dims import Dim, Shape, divide, numel, static
+from layoutopt.ir.dims import Dim, Shape, divide, may_be_zero, numel, static
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
@@ -13,6 +13,9 @@ from layoutopt.rules.rule import Candidate, Context, Rule, itself
 from layoutopt.rules.shapes import same
 
 _HEADS_FIRST = "reads heads first at rank 4, or tokens first at rank 3"
+_NO_KERNEL_FROM = 25
+"""From this opset on, onnxruntime 1.32 runs Attention as the ops that define it. Unlike its kernel,
+those take empty operands, but only at rank 4."""
 
 
 def _heads(node: Node, index: int, count: str) -> Shape:
@@ -28,7 +31,8 @@ def _heads(node: Node, index: int, count: str) -> Shape:
 
 def _attention_shapes(node: Node, facts: Facts) -> list[Shape]:
     batch, heads, length, _ = _heads(node, 0, "q_num_heads")
-    facts.rule_out_zero(length)  # onnxruntime refuses a layer with no queries
+    if node.opset < _NO_KERNEL_FROM:  # the kernel refuses a layer with no queries
+        facts.rule_out_zero(length)
     presents = []
     for index in (1, 2):
         own = _heads(node, index, "kv_num_heads")
@@ -76,6 +80,9 @@ def _attention(node: Node, context: Context) -> Rule:
         raise Unknown("reads tokens first already")
     if shape_of(node.input(1), 4)[1] != shape_of(node.input(2), 4)[1]:
         raise Unknown("its keys and values differ in their number of heads")
+    dims = (*input_shape(node), *input_shape(node, 1))
+    if node.proto and node.opset >= _NO_KERNEL_FROM and any(map(may_be_zero, dims)):
+        raise Unknown("an operand may be empty, which onnxruntime then takes only at rank 4")
     return _tokens_first(node, (0, 1, 2), {"q_num_heads": 0, "kv_num_heads": 1})
 
 
