@@ -41,7 +41,6 @@ def copy_of(model: Model) -> Model:
         graph=scope(model.graph),
         functions={key: scope(function) for key, function in model.functions.items()},
         metadata=dict(model.metadata),
-        symbols=dict(model.symbols),
     )
 
 

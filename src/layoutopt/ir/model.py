@@ -194,8 +194,7 @@ class Model:
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
-    """The inputs' dynamic dims, by name or by input and axis. They outlast a shape inference, so
-    that what was worked out for them in one round is found again in the next."""
+    """The unknowns that shape inference gave the inputs' dims, by name or by input and axis."""
 
     def scopes(self) -> Iterator[Graph]:
         """The main graph, every function, and every body within them."""

@@ -68,6 +68,7 @@ def infer_shapes(
     constant of more bytes than `largest_constant` has its contents worked out.
     """
     options = options or Options()
+    model.symbols = {}  # what was proven of the old ones may rest on nodes that are gone
     for _ in range(_MAX_PASSES):
         inference = _Inference(model, options, visit, values.FoldingBudget(largest_constant))
         read_inputs(model, options.distinct_dims)
