@@ -29,10 +29,12 @@ class Flatten(OpRun):
         return (x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),)
 
 
-def _session(model, optimizer):
+def _session(model, optimizer, merges_grids):
     options = onnxruntime.SessionOptions()
     if not optimizer:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not merges_grids:
+        options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.enable_cpu_mem_arena = False
     serialized = model.SerializeToString()
@@ -103,10 +105,11 @@ def _spell_out(scope):
 class Runner:
     """onnxruntime, or onnx's own evaluator for an opset beyond it.
 
-    With `optimizer`, it is a default session, and gives only the model's own outputs.
+    With `optimizer`, it is a default session, and gives only the model's own outputs. Such a
+    session merges two quantizers in a row into one with a new scale, unless `merges_grids` is off.
     """
 
-    def __init__(self, model, in_onnxruntime=False, optimizer=False):
+    def __init__(self, model, in_onnxruntime=False, optimizer=False, merges_grids=True):
         exposed = onnx.ModelProto()
         exposed.CopyFrom(model)
         listed = {"", *(info.name for info in model.graph.output)}
@@ -118,7 +121,7 @@ class Runner:
             _spell_out(scope)
         try:
             if in_onnxruntime or model.opset_import[0].version <= newest_opset():
-                self._runtime = _session(exposed, optimizer)
+                self._runtime = _session(exposed, optimizer, merges_grids)
                 self._names = [
                     output.name
                     for output in self._runtime.get_outputs()

@@ -20,6 +20,7 @@ from layoutopt.ir.names import Namer
 from layoutopt.ir.operands import operand
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opset
 from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.miscompiled import PASSES_CODES
 
 NEWEST_LOADED = 28  # onnxruntime refuses any model of a later opset
 WITHOUT_KERNEL_FROM = {
@@ -95,7 +96,7 @@ def _limits(node: Node, users: dict[Value, set[str]], opset: int) -> Iterator[tu
         dims = shape[1:] if axis > 0 else shape  # the converter's Reshape misreads a 0 in these
         if axis not in (-1, len(shape) - 1) and not (shape and static(dims) and all(dims)):
             yield 13, "it would fail on an empty tensor, as it does not from opset 14 on"
-    elif op in ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+    elif op in PASSES_CODES and op != "Identity":
         source, after = data.producer, users.get(node.output(0) or data)
         codes = source.input(0) if source and source.op == "DequantizeLinear" else None
         if codes and codes.dtype == TensorProto.INT8 and after != {"QuantizeLinear"}:

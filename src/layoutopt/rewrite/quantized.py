@@ -10,9 +10,9 @@ from layoutopt.ir.model import Graph, Node, Value, readers_of
 from layoutopt.ir.names import moved
 from layoutopt.ops.registry import OPS, is_view
 from layoutopt.rewrite.builder import Builder
+from layoutopt.target.miscompiled import PASSES_CODES
 
 _CODES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
-_PASSES_CODES = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _EXACT_SCALES = 1e-30, 1e30  # within these, code * scale / scale rounds back to the code
 
 
@@ -57,7 +57,7 @@ def close_signed_groups(graph: Graph, builder: Builder) -> None:
     """From opset 21 on, gives onnxruntime no cause to write `output_dtype` on an int8 quantizer.
 
     Release 1.32 turns such a quantizer to uint8, leaves the attribute, and then fails to load. It
-    adds one itself where an op of `_PASSES_CODES` follows a DequantizeLinear and no QuantizeLinear
+    adds one itself where an op of `PASSES_CODES` follows a DequantizeLinear and no QuantizeLinear
     follows that. So that round trip, which changes no number, is written out here.
     """
     readers, nodes = readers_of(graph.nodes), list[Node]()
@@ -71,7 +71,7 @@ def close_signed_groups(graph: Graph, builder: Builder) -> None:
                 node = replace(node, edits={**(node.edits or {}), "output_dtype": None})
             elif node.op == "DequantizeLinear" and _grid(node):
                 grids[result] = node
-        elif source and result and node.op in _PASSES_CODES and not node.sealed:
+        elif source and result and node.op in PASSES_CODES and not node.sealed:
             grids[result] = source
             is_open = any(each.op != "QuantizeLinear" for each in readers[result])
             if node.op != "Identity" and (is_open or result in graph.outputs):

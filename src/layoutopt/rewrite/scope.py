@@ -14,8 +14,7 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Capture, Graph, Model, Node, Value
 from layoutopt.ir.names import Namer, moved
-from layoutopt.ir.operands import transpose_perm
-from layoutopt.ops.registry import OPS, is_view
+from layoutopt.ops.registry import OPS
 from layoutopt.plan.planner import Plan
 from layoutopt.plan.strip import KEPT, LayerGraph, Slot, Source
 from layoutopt.report import Renamed, Rewritten
@@ -33,7 +32,7 @@ from layoutopt.rewrite.quantized import (
 from layoutopt.rewrite.reshapes import reshape
 from layoutopt.rewrite.wiring import Wiring, WiringSite
 from layoutopt.rules.rule import Argument, In, Out, Recipe, Sizes, Step
-from layoutopt.target.miscompiled import miscompiled
+from layoutopt.target.miscompiled import nodes_to_hold
 
 _MOST_GROWTH, _SLACK_BYTES = 1.02, 1 << 15
 
@@ -62,26 +61,8 @@ def rewrite(stripped: LayerGraph, plan: Plan, namer: Namer) -> Rewrite:
         before, after = _stored_bytes(stripped.model), _stored_bytes(built)
         result.grows_too_much = after > _MOST_GROWTH * before + _SLACK_BYTES
         result.model = copy_of(built)
-        result.stuck = _newly_miscompiled(stripped.model, result.model)
+        result.stuck = nodes_to_hold(stripped.model, result.model)
     return result
-
-
-def _newly_miscompiled(old: Model, new: Model) -> set[Node]:
-    """The old nodes to leave alone, so that no Transpose comes to where a runtime goes wrong."""
-
-    def found(model: Model) -> dict[object, list[Node]]:
-        paths = miscompiled(model.nodes())
-        return {(id(n.proto), transpose_perm(path[-1])): [n, *path] for n, path in paths}
-
-    if not (after := found(new)):
-        return set()
-    before = found(old)
-    protos = {id(n.proto) for key, nodes in after.items() if key not in before for n in nodes}
-    held = [node for node in old.nodes() if node.proto and id(node.proto) in protos]
-    for node in held:  # it grows by the views that lead to those nodes
-        writers = (value.producer for value in node.reads())
-        held += [each for each in writers if each and is_view(each.op) and each not in held]
-    return set(held)
 
 
 def _built(stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite) -> Model:
