@@ -1,28 +1,35 @@
-"""`optimize`: the whole pipeline, from a model or a path to a result."""
+"""`optimize`, and the stages that lead from a model or a path to its result.
+
+A model is imported, its inputs are narrowed, its interface is turned, and its layouts are planned.
+`explain` calls these stages one by one, so that its trials can share the early ones.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 
-from layoutopt.driver import Progress, improve
+from layoutopt.driver import Outcome, Progress, improve
 from layoutopt.errors import InternalError, LayoutoptError, OptionError
 from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.branches import mend_bodies
-from layoutopt.interface.inputs import InputShapes, narrow_inputs
-from layoutopt.interface.layouts import change_layouts
+from layoutopt.interface.inputs import Dims, InputShapes, narrow_inputs
+from layoutopt.interface.layouts import Perms, Wanted, change_layouts
 from layoutopt.interface.opset import with_opset
 from layoutopt.interface.record import note_flags
 from layoutopt.interface.stale import inference_doubt, new_complaint, seal_for_stale_outputs
 from layoutopt.ir.copying import release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
-from layoutopt.options import Names, listed, resolve_options, unmatched
-from layoutopt.report import Report
-from layoutopt.report_builder import Start, measure, report_on, unchanged_report
+from layoutopt.options import Names, Options, listed, resolve_options, unmatched
+from layoutopt.plan.price import FREE
+from layoutopt.report import InterfaceChange, Report
+from layoutopt.report_builder import Start, measure, report_on
 from layoutopt.rules.rule import AxisRule
 from layoutopt.serde.exporter import draft_unchanged, export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
@@ -31,6 +38,8 @@ from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
+
+_UNPLANNED = "so the layouts within the model are unchanged"
 
 
 class Result(ModelOutput):
@@ -99,81 +108,188 @@ def optimize(
         OptionError: A keyword is malformed, or does not fit the model.
         InternalError: A bug in layoutopt.
     """
-    options = resolve_options(
+    request = resolve_request(
         target=target,
         rewrite_ops=rewrite_ops,
         skip_rewrite=skip_rewrite,
         max_rank=max_rank,
-        distinct_dims=distinct_dims,
+        channels_first=channels_first,
+        channels_last=channels_last,
+        permute=permute,
+        freeze_initializers=freeze_initializers,
+        input_shape=input_shape,
+        dim=dim,
+        opset=opset,
         include=include,
         exclude=exclude,
         exclude_op=exclude_op,
         keep=keep,
         elementwise=elementwise,
         rules=rules,
+        distinct_dims=distinct_dims,
     )
-    layouts = _tensors(channels_first), _tensors(channels_last), permute or None
     say = progress or (lambda line: None)
     say("reading the model")
     given = load(model, lazy=True)
-    try:
-        loaded = given if opset is None else with_opset(given, opset)
-        graph = import_model(loaded)
-        if reason := reason_to_leave(graph):
-            if loaded is not given or any((freeze_initializers, input_shape, dim, *layouts)):
-                raise OptionError(f"the flags cannot be honoured: {reason}")
-            infer_shapes(graph)
-            return Result(draft_unchanged(given), unchanged_report(graph, reason), model)
-        warnings = unmatched(options, graph)
-
+    with bugs_reported():
+        imported = import_at(given, opset)
         say("inferring shapes")
-        narrowed = narrow_inputs(graph, options, freeze_initializers, input_shape, dim)
-        check_invariants(graph, "import")
-        start = Start.of(graph, options, for_target=target is not None)
-        inlined, unfit = mend_bodies(graph, options, narrowed)
-        changes, notes = change_layouts(graph, *layouts) if any(layouts) else ([], [])
-        warnings += notes
-        check_invariants(graph, "interface")
-        if changes:
-            infer_shapes(graph, options)
-        if changes or dim:
-            note_flags(graph, input_shape=input_shape, dim=dim, layouts=layouts)
-        edited = loaded is not given or narrowed or bool(changes)
-        plain = export_model(graph) if edited else draft_unchanged(given)
-        if edited and (complaint := new_complaint(plain, given)):
-            raise OptionError(f"with these flags the model would not load: {complaint}")
-        counts = measure(graph) if edited else start.counts
-
-        def unplanned(reason: str) -> Result:
-            why = (*warnings, f"{reason}, so the layouts within the model are unchanged")
-            report = Report(start.counts, counts, False, start.nominal, warnings=why)
-            return Result(plain, replace(report, interface=tuple(changes), changed=edited), model)
-
-        if unfit:
-            return unplanned(f"{unfit} does not fit its data")
-        stale = seal_for_stale_outputs(graph)
-        outcome = improve(graph, options, say)
-        changed = edited or outcome.changed
-        report = report_on(outcome, start, options, changes, warnings, emptied=inlined and changed)
-        draft = export_model(outcome.model) if outcome.changed else plain
-        doubt = stale or inference_doubt(outcome.model)
-        release(graph)
+        prepared = turn_interface(narrow(imported, given, request), request)
+        require_loads(prepared)
+        prepared, outcome = plan_layouts(prepared, request, say)
+        report = report_of(prepared, outcome, request)
+        draft = export_model(outcome.model) if report.changed else draft_unchanged(given)
+        release(imported)
         release(outcome.model)
-        if outcome.changed and doubt and new_complaint(draft, given):
-            return unplanned(doubt)
-        return Result(draft, replace(report, changed=changed), model)
+        return Result(draft, report, model)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The keywords of `optimize`, once they have been checked. Planning reads only `options`."""
+
+    options: Options
+    names_target: bool
+    opset: int | None
+    freeze_initializers: bool
+    input_shape: InputShapes | None
+    dim: Dims | None
+    layouts: tuple[Wanted, Wanted, Perms | None]
+    """These are the settings of `channels_first`, `channels_last` and `permute`."""
+
+
+def resolve_request(
+    *,
+    channels_first: bool | Names | None = None,
+    channels_last: bool | Names | None = None,
+    permute: Perms | None = None,
+    freeze_initializers: bool = False,
+    input_shape: InputShapes | None = None,
+    dim: Dims | None = None,
+    opset: int | None = None,
+    **planning: Any,
+) -> Request:
+    """Raises OptionError for a keyword that makes no sense for any model."""
+    options, names_target = resolve_options(**planning), planning.get("target") is not None
+    layouts = _tensors(channels_first), _tensors(channels_last), permute or None
+    return Request(options, names_target, opset, freeze_initializers, input_shape, dim, layouts)
+
+
+def _tensors(given: bool | Names | None) -> Wanted:
+    return bool(given) if given is None or isinstance(given, bool) else listed(given)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model whose shapes are inferred, with all that the report must say of its preparation."""
+
+    given: Loaded
+    model: Model
+    start: Start
+    warnings: tuple[str, ...] = ()
+    interface: tuple[InterfaceChange, ...] = ()
+    is_edited: bool = False
+    """The caller's keywords have changed the model, whatever planning will do."""
+    lost_branches: bool = False
+    obstacle: str | None = None
+    """This says why the model must not be planned, if there is a reason."""
+
+
+def import_at(given: Loaded, opset: int | None) -> Model:
+    """Imports the model, after raising it to `opset` if that is given."""
+    return import_model(given if opset is None else with_opset(given, opset))
+
+
+def narrow(model: Model, given: Loaded, request: Request) -> Prepared:
+    """Freezes and pins the inputs, infers shapes and drops dead branches. It edits `model`."""
+    options, is_raised = request.options, model.proto is not given.proto
+    narrowing = request.freeze_initializers, request.input_shape, request.dim
+    if reason := _reason_to_leave(model):
+        if is_raised or any(narrowing) or any(request.layouts):
+            raise OptionError(f"the flags cannot be honoured: {reason}")
+        infer_shapes(model)
+        return Prepared(given, model, Start.of(model, options, for_target=False), obstacle=reason)
+    warnings = tuple(unmatched(options, model))
+    is_narrowed = narrow_inputs(model, options, *narrowing)
+    check_invariants(model, "import")
+    start = Start.of(model, options, for_target=request.names_target)
+    lost_branches, unfit = mend_bodies(model, options, is_narrowed)
+    obstacle = f"{unfit} does not fit its data, {_UNPLANNED}" if unfit else None
+    is_edited = is_raised or is_narrowed
+    return Prepared(given, model, start, warnings, (), is_edited, lost_branches, obstacle)
+
+
+def turn_interface(prepared: Prepared, request: Request) -> Prepared:
+    """Gives the inputs and outputs the layouts that were asked for. It edits the model."""
+    model, layouts = prepared.model, request.layouts
+    changes, warnings = change_layouts(model, *layouts) if any(layouts) else ([], [])
+    check_invariants(model, "interface")
+    if changes:
+        infer_shapes(model, request.options)
+    if changes or request.dim:
+        note_flags(model, input_shape=request.input_shape, dim=request.dim, layouts=layouts)
+    return replace(
+        prepared,
+        warnings=(*prepared.warnings, *warnings),
+        interface=tuple(changes),
+        is_edited=prepared.is_edited or bool(changes),
+    )
+
+
+def require_loads(prepared: Prepared) -> None:
+    """Raises OptionError if the caller's keywords have made a model that onnx refuses."""
+    complaint = prepared.is_edited and new_complaint(export_model(prepared.model), prepared.given)
+    if complaint:
+        raise OptionError(f"with these flags the model would not load: {complaint}")
+
+
+def plan_layouts(prepared: Prepared, request: Request, say: Progress) -> tuple[Prepared, Outcome]:
+    """Plans the model and carries the plan out on a copy. The outcome holds the model to write.
+
+    If onnx would refuse that copy, the preparation comes back with that as its obstacle.
+    """
+    model, given = prepared.model, prepared.given
+    outcome = Outcome(model, FREE, proven=False)
+    if not prepared.obstacle:
+        stale = seal_for_stale_outputs(model)
+        planned = improve(model, request.options, say)
+        doubt = planned.changed and (stale or inference_doubt(planned.model))
+        if doubt and new_complaint(export_model(planned.model), given):
+            prepared = replace(prepared, obstacle=f"{doubt}, {_UNPLANNED}")
+        else:
+            outcome = planned
+    if prepared.lost_branches and not (prepared.is_edited or outcome.changed):
+        outcome = replace(outcome, model=import_model(given))  # the file keeps its branches
+        infer_shapes(outcome.model, request.options)
+    return prepared, outcome
+
+
+def report_of(prepared: Prepared, outcome: Outcome, request: Request) -> Report:
+    start, changes, warnings = prepared.start, prepared.interface, prepared.warnings
+    changed = prepared.is_edited or outcome.changed
+    if prepared.obstacle:
+        warnings = (*warnings, prepared.obstacle)
+        counts = measure(outcome.model)
+        report = Report(start.counts, counts, False, start.nominal, warnings=warnings)
+        return replace(report, interface=changes, changed=changed)
+    emptied = prepared.lost_branches and changed
+    report = report_on(outcome, start, request.options, [*changes], [*warnings], emptied=emptied)
+    return replace(report, changed=changed)
+
+
+@contextmanager
+def bugs_reported() -> Iterator[None]:
+    """Turns any exception that layoutopt did not raise on purpose into an InternalError."""
+    try:
+        yield
     except (LayoutoptError, MemoryError):
         raise
     except Exception as error:
         raise InternalError("the graph", f"{type(error).__name__}: {error}") from error
 
 
-def _tensors(given: bool | Names | None) -> bool | tuple[str, ...]:
-    return bool(given) if given is None or isinstance(given, bool) else listed(given)
-
-
-def reason_to_leave(model: Model) -> str | None:
-    """Why the model as a whole must come back as it is."""
+def _reason_to_leave(model: Model) -> str | None:
+    """Says why the whole model must come back as it is, if there is a reason."""
     newest = onnx.defs.onnx_opset_version()
     opsets = [graph.opset for graph in (model.graph, *model.functions.values())]
     if max(opsets) > newest:

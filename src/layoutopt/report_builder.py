@@ -47,11 +47,6 @@ def _executed(model: Model, price: Price, options: Options) -> Executed:
     return Executed(price.transposes, price.bytes + price.absorbed, len(cancelled))
 
 
-def unchanged_report(model: Model, reason: str) -> Report:
-    counts = measure(model)
-    return Report(counts, counts, False, rests_on_nominal_sizes(model), warnings=(reason,))
-
-
 def report_on(
     outcome: Outcome,
     start: Start,

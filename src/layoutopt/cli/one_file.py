@@ -62,7 +62,7 @@ def optimize_file(
             from layoutopt.tools.html.page import render_html
 
             say("drawing the report")
-            page = render_html(original, result, keywords)
+            page = render_html(original, keywords)
         if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 

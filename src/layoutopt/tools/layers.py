@@ -1,4 +1,4 @@
-"""`layer_graph`: a model as a networkx graph."""
+"""`layer_graph` shows a model, or the planner's own graph of it, as a networkx graph."""
 
 from inspect import signature
 from typing import Any
@@ -22,7 +22,7 @@ from layoutopt.tools.graphs import scope_titles, shown_dims, shown_shape
 
 
 def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) -> nx.MultiDiGraph:
-    """The layers of a model as nodes, with an edge for each tensor that one hands to another.
+    """Gives the layers of a model as nodes, with an edge for each tensor that passes between two.
 
     A node goes by its name, made unique. It has the attributes `op`, `name`, `scope` (None in the
     main graph), and the `shapes` and `dtypes` of its outputs. Inputs and outputs are nodes too,
@@ -30,12 +30,12 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
     `dtype`. A dim is a size, a name or None, and an unknown shape or dtype is None. `dim` and
     `input_shape` fix sizes, as for `optimize`.
 
-    With `stripped`, it is the planner's view under the `keywords` of `optimize` that limit or
-    widen the plan. Transposes, Reshapes and lone activations have dissolved into the edges, which
-    gain `transposed` (the reader sees another order than was written), `perm` (None unless a plain
-    Transpose does that) and `planned_transposed` (so it is after the first round of planning).
-    Nodes and edges gain `region`, a number or None, and nodes gain `layouts`: the shapes in which
-    they could write their result, their own first.
+    With `stripped`, it shows the graph that the planner works on, under the `keywords` of
+    `optimize` that limit or widen the plan. Transposes, Reshapes and lone activations have
+    dissolved into the edges, which gain `transposed` (the reader sees another order than was
+    written), `perm` (None unless a plain Transpose does that) and `planned_transposed` (so it is
+    after the first round of planning). Nodes and edges gain `region`, a number or None, and nodes
+    gain `layouts`: the shapes in which they could write their result, their own first.
 
     Raises ModelError if the model cannot be read, and OptionError for a bad keyword. The argument
     is not changed.
@@ -55,6 +55,8 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
 
 
 class _View:
+    """Gives the vertices and edges of a graph the names and attributes that users see."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.graph, self.titles = model, nx.MultiDiGraph(), scope_titles(model)
         self.namer, self.keys = Namer([]), dict[object, str]()
@@ -72,20 +74,22 @@ class _View:
                     self._node(node, scope)
             for reader, value in reads:
                 if not value.weight:
-                    self._edge(value, reader, value, scope)
+                    self._edge(value.producer or value, reader, value, scope)
 
     def add_stripped(self, stripped: LayerGraph) -> None:
+        """Shows `stripped.graph`. There each tensor is a vertex between its writer and its readers,
+        and here it becomes an edge for each time that it is read."""
+        tensors = [vertex for vertex in stripped.graph if isinstance(vertex, Source)]
+        writers = {source: next(stripped.graph.predecessors(source)) for source in tensors}
         plan = make_plan(stripped, CostModel(stripped.options))
         regions = {s: i for i, region in enumerate(plan.regions) for s in region.sources}
-        sources = (vertex for vertex in stripped.graph if isinstance(vertex, Source))
-        for use in (use for source in sources for use in source.uses):
-            slot, value, source, own = use.slot, use.value, use.alias.source, use.layout
-            if not source.value.weight:
-                written = plan.made.get(source.value, natural(source.value))
-                self._edge(source.value, reader_at(slot), value, source.graph).update(
-                    transposed=bool(own.order),
-                    perm=as_perm(dims_of(source.value), own),
-                    planned_transposed=written.order != plan.wanted.get(slot, own).order,
+        for source, writer in writers.items():
+            written = plan.made.get(source.value, natural(source.value))
+            for use in () if source.value.weight else source.uses:
+                self._edge(writer, reader_at(use.slot), use.value, source.graph).update(
+                    transposed=bool(use.layout.order),
+                    perm=as_perm(dims_of(source.value), use.layout),
+                    planned_transposed=written.order != plan.wanted.get(use.slot, use.layout).order,
                     region=regions.get(source),
                 )
         for _, data in self.graph.nodes(data=True):
@@ -120,8 +124,8 @@ class _View:
             )
         return self.keys[item]
 
-    def _edge(self, written: Value, reader: Node | Slot, read: Value, scope: Graph) -> Any:
-        ends = self._node(written.producer or written, scope), self._node(reader, scope, read)
+    def _edge(self, writer: Node | Value, reader: Node | Slot, read: Value, scope: Graph) -> Any:
+        ends = self._node(writer, scope), self._node(reader, scope, read)
         key = self.graph.add_edge(
             *ends, tensor=read.name, shape=shown_shape(read), dtype=_dtype(read)
         )

@@ -8,6 +8,7 @@ import pytest
 import layoutopt
 from layoutopt.cli.main import main
 from models import MICROSOFT, codes, integers, needs_attention, parse
+from patterns.test_attention import spelled_out
 
 
 def decoder():
@@ -49,18 +50,23 @@ def test_each_fix_for_a_decoder_passes_the_check_and_keeps_its_promise(tmp_path)
         assert main([str(path), *flags]) == 0, fix
 
 
-def test_a_newer_opset_is_tried_alone_only_where_it_could_help_alone():
-    def tried(opset, **keywords):
-        model = parse(
-            """(float[2,3,4,5] x) => (float[2,3,4,5] y) { a = TO_LAST (x)
-            b = Softmax <axis = 3> (a) c = MatMul(b, k) y = TO_FIRST (c) }""",
-            opset=opset,
-            k=(3, 3),
-        )
-        return "--opset 23" in [each.flags for each in layoutopt.explain(model, **keywords).trials]
+@needs_attention
+@pytest.mark.parametrize(("opset", "left"), [(11, [("--rewrite-ops", "--opset 23")] * 2), (18, [])])
+def test_a_newer_opset_frees_an_old_softmax(opset, left):
+    model = parse(
+        """(float[2,3,4,5] x) => (float[2,3,4,5] y)
+        { a = TO_LAST (x) b = Softmax <axis = 3> (a) y = TO_FIRST (b) }""",
+        opset=opset,
+    )
+    explanation = layoutopt.explain(model)
+    assert [each.fixes for each in explanation.transposes] == left
 
-    assert (tried(11), tried(18)) == (True, False)
-    assert tried(18, rewrite_ops=True, exclude_op="MatMul")
+
+@needs_attention
+def test_attention_that_waits_for_the_opset_is_tried_with_it():
+    flags = [each.flags for each in layoutopt.explain(spelled_out(opset=17)).trials]
+    assert "--rewrite-ops --opset 23" in flags
+    assert "--opset 23" not in flags
 
 
 @pytest.mark.parametrize("rewrite_ops", [False, True])

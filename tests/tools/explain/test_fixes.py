@@ -7,6 +7,7 @@ import pytest
 import layoutopt
 from layoutopt.cli.main import main
 from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
+from tools.explain.test_causes import EXPORTS
 
 
 def fixes(model, **keywords):
@@ -158,3 +159,69 @@ def test_a_combination_holds_only_the_flags_that_are_needed():
     middle = "c = my.Odd(a)\n n = LayerNormalization(c, w)\n b = my.Even(n)"
     model = between_pools(middle, inputs=", float[3] w", w=(3,))
     assert fixes(model) == [("--rewrite-ops --elementwise my.Odd --elementwise my.Even",)] * 2
+
+
+def test_a_fix_that_brings_in_a_new_transpose_says_how_many_it_leaves():
+    model = build(f"""g (float[2,3,5,7] x, float[2,3,5,7] u) => (int64[4,?] y) {{
+        a = {TO_LAST}(x)
+        b = {TO_LAST}(u)
+        held = Add(a, b)
+        y = NonZero(held) }}""")
+    explanation = layoutopt.explain(model, exclude="held")
+    assert layoutopt.optimize(model).report.after.transposes == 1
+    assert len(explanation.transposes) == 2
+    for each in explanation.transposes:
+        assert "without --exclude" not in each.fixes
+        assert [(x.flags, x.transposes) for x in each.partial_fixes] == [("without --exclude", 1)]
+    assert "without --exclude, which brings in others but leaves only 1 in all" in str(explanation)
+
+
+def test_two_transposes_of_one_tensor_are_told_apart_by_their_readers():
+    model = build(
+        f"""g (float[2,3,5,7] x) => (int64[4,?] y, float[2,3,5,7] z) {{
+        pool = MaxPool <kernel_shape = [1, 1]> (x)
+        goes = {TO_LAST}(pool)
+        n = LayerNormalization(goes, w)
+        back = {TO_FIRST}(n)
+        z = MaxPool <kernel_shape = [1, 1]> (back)
+        stays = Transpose <perm = [0, 3, 1, 2]> (pool)
+        y = NonZero(stays) }}""",
+        w=(3,),
+    )
+    found = {each.name: each.fixes for each in layoutopt.explain(model).transposes}
+    assert found == {"goes": ("--rewrite-ops",), "back": ("--rewrite-ops",), "stays": ()}
+
+
+def test_sizes_are_not_pinned_once_every_transpose_has_a_fix():
+    model = between_pools("b = LayerNormalization(a, w)", w=(3,))
+    for end in (*model.graph.input, *model.graph.output):
+        end.type.tensor_type.shape.dim[0].dim_param = "n"
+    explanation = layoutopt.explain(model)
+    assert [each.fixes for each in explanation.transposes] == [("--rewrite-ops",)] * 2
+    assert "--input-shape" not in str(explanation)
+
+
+def test_many_inputs_turn_in_one_trial():
+    names = "abcde"
+    inputs, outputs = (
+        ", ".join(f"float[{dims}] {name}{suffix}" for name in names)
+        for dims, suffix in (("2,5,7,3", ""), ("2,3,5,7", "y"))
+    )
+    body = " ".join(
+        f"{x}t = {TO_FIRST}({x}) {x}y = MaxPool <kernel_shape = [1, 1]> ({x}t)" for x in names
+    )
+    assert (
+        fixes(build(f"g ({inputs}) => ({outputs}) {{ {body} }}"))
+        == [("--channels-first a b c d e",)] * 5
+    )
+
+
+@pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)
+def test_the_fixes_for_real_exports_keep_their_promise(path):
+    explanation = layoutopt.explain(path)
+    whole = [flags for each in explanation.transposes for flags in each.fixes]
+    for trial in explanation.trials:
+        assert whole.count(trial.flags) <= max(len(explanation.transposes) - trial.transposes, 0)
+        if trial.flags in whole:
+            limit = ["--max-transposes", str(trial.transposes)]
+            assert main([str(path), "--dry-run", "-q", *limit, *shlex.split(trial.flags)]) == 0

@@ -45,7 +45,7 @@ def test_the_argument_is_not_changed_and_progress_is_told():
     model, lines = pooled(), []
     layoutopt.explain(model, progress=lines.append)
     assert model == pooled()
-    assert "trying --channels-first x y" in lines
+    assert "trying --channels-first x" in lines
 
 
 def test_names_cannot_steer_a_terminal():

@@ -1,5 +1,7 @@
 """`explain`: optimizes a model, and accounts for each Transpose that is left."""
 
+from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 from layoutopt.driver import Progress
@@ -7,88 +9,84 @@ from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import transpose_perm
-from layoutopt.optimizer import Result, optimize, reason_to_leave
-from layoutopt.serde.importer import import_model
+from layoutopt.optimizer import bugs_reported, report_of, require_loads
+from layoutopt.patterns.matching import SAME_OPS, near_misses
+from layoutopt.plan.strip import LayerGraph
 from layoutopt.shapes.declared import shared_names
-from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.kernels import cancelled_transposes
 from layoutopt.tools.explain.blockers import BlockerFinder
-from layoutopt.tools.explain.near_misses import grouped_near_misses
-from layoutopt.tools.explain.option_changes import Keywords, changes_for, options_of, turns
-from layoutopt.tools.explain.places import Places
+from layoutopt.tools.explain.fixes import FixSearch
+from layoutopt.tools.explain.option_changes import (
+    Keywords,
+    OptionChange,
+    Wish,
+    first_changes,
+    last_resorts,
+    turns,
+)
+from layoutopt.tools.explain.provenance import Provenance
 from layoutopt.tools.explain.result import Explanation, NearMisses, Remaining
 from layoutopt.tools.explain.trials import Trials
-from layoutopt.tools.graphs import import_draft, shown_shape
+from layoutopt.tools.graphs import shown_shape
+from layoutopt.util.collector import collection_paused
 
 
 def explain(model: ModelSource, **keywords: Any) -> Explanation:
     """Says why each Transpose that `optimize` leaves is there, and what would remove it.
 
-    Every fix is tried by running the pass again, so this takes several times as long as
+    Every fix is tried by planning the model again, so this takes several times as long as
     `optimize`. It takes the same keywords, raises the same errors, and changes nothing.
     """
     say = keywords.pop("progress", None)
     # An iterator of names would be used up by the first run.
     keywords = {key: list(v) if hasattr(v, "__next__") else v for key, v in keywords.items()}
-    original = load(model, lazy=True)
-    return Inquiry(original, optimize(original, progress=say, **keywords), keywords, say).answer
+    return Analysis(load(model, lazy=True), keywords, say).explanation
 
 
-class Inquiry:
-    """The explanation of one result, with the graphs that it was drawn from."""
+class Analysis:
+    """Optimizes a model and explains the result. It keeps the graphs, for the HTML report."""
 
-    def __init__(
-        self, original: Loaded, result: Result, keywords: Keywords, say: Progress | None = None
-    ) -> None:
-        self.options = options_of(keywords)
-        self.given, self.optimized = import_model(original), import_draft(result._draft)
-        infer_shapes(self.optimized, self.options)
+    @collection_paused()
+    @bugs_reported()
+    def __init__(self, given: Loaded, keywords: Keywords, progress: Progress | None = None) -> None:
+        say = progress or (lambda line: None)
+        self.trials = trials = Trials(given, keywords)
+        request = trials.request(())
+        self.prepared, outcome = trials.run((), say)
+        require_loads(self.prepared)
+        self.options, self.optimized = request.options, outcome.model
+        self.report = report = report_of(self.prepared, outcome, request)
         self.cancelled = cancelled_transposes(self.optimized, self.options.target)
-        self.places = Places(self.given)
-        self.survey = self.places.survey(self.optimized, self.cancelled)
-        trials = Trials(original, keywords, self.places, self.survey, say or (lambda line: None))
-        self.remaining = self._account(result, trials) if self.survey.transposes else {}
-        report, kinds = result.report, self.options.rewrites | trials.rewrites
-        misses: tuple[NearMisses, ...] = ()
-        if not reason_to_leave(self.given):
-            misses = grouped_near_misses(original, keywords, self.options, kinds, report)
-        self.answer = Explanation(
+        as_given = Provenance(trials.imported(request.opset))
+        self.provenance = Provenance(self.optimized, as_given, self.cancelled)
+        search = FixSearch(trials, self.provenance, say)
+        self.remaining = self._account(search) if self.provenance.readers else {}
+        self.explanation = Explanation(
             given=report.before.transposes,
             transposes=tuple(self.remaining.values()),
             proven=report.proven,
             nominal_sizes=rests_on_nominal_sizes(self.optimized),
-            trials=tuple(trials.made),
-            warnings=(*report.warnings, *trials.caveats(report.warnings), *trials.warnings),
-            cancelled=tuple(
-                node.label for node in self.optimized.nodes() if node in self.cancelled
-            ),
+            trials=tuple(search.made),
+            warnings=(*report.warnings, *search.warnings),
+            cancelled=tuple(n.label for n in self.optimized.nodes() if n in self.cancelled),
             target=report.target,
             hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),
-            near_misses=misses,
+            near_misses=self._near_misses(),
         )
 
-    def _account(self, result: Result, trials: Trials) -> dict[Node, Remaining]:
-        """Each Transpose of the optimized model with its cause and fixes, the largest first."""
+    def _account(self, search: FixSearch) -> dict[Node, Remaining]:
+        """Finds the cause and the fixes of each Transpose that runs. The largest comes first."""
         model = self.optimized
         run = (entry for entry in transposes(model) if entry[0] not in self.cancelled)
         sizes = dict(sorted(run, key=lambda entry: -entry[1]))
         finder = BlockerFinder(model, self.options)
         conflicts = {node: finder.conflict(node) for node in sizes}
-        left_alone = reason_to_leave(model)
-        if not left_alone:
-            blockers = [
-                blocker for each in conflicts.values() for blocker in (each.before, each.after)
-            ]
-            turned = {change.name for change in result.report.interface}
-            changes = [
-                *turns(model.graph, finder.wishes, turned),
-                *changes_for(trials.original, trials.keywords, self.options, model),
-            ]
-            changes.sort(key=lambda change: change.keyword == "permute")  # the last resort
-            trials.search(changes, {blocker.op for blocker in blockers})
-        names = tuple(shared_names(model))
-        if_names_hold = {n for n, fixes in trials.fixes.items() if "--no-distinct" in str(fixes)}
-        titles = finder.reasons.titles
+        if not self.prepared.obstacle:
+            blocking_ops = {
+                end.op for each in conflicts.values() for end in (each.before, each.after)
+            }
+            self._search(search, finder.wishes, blocking_ops)
+        names, titles, fixes = tuple(shared_names(model)), finder.reasons.titles, search.fixes
         scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}
         return {
             node: Remaining(
@@ -99,9 +97,31 @@ class Inquiry:
                 bytes=sizes[node],
                 before=before,
                 after=after,
-                note=left_alone or note,
-                fixes=tuple(trials.fixes.get(node, ())),
-                shared_dims=names if node in if_names_hold else (),
+                note=self.prepared.obstacle or note,
+                fixes=tuple(x.flags for x, is_whole in fixes[node].items() if is_whole),
+                shared_dims=names if any("--no-distinct" in x.flags for x in fixes[node]) else (),
+                partial_fixes=tuple(x for x, is_whole in fixes[node].items() if not is_whole),
             )
             for node, (before, after, note) in conflicts.items()
         }
+
+    def _search(self, search: FixSearch, wishes: list[Wish], blocking_ops: set[str | None]) -> None:
+        model, keywords = self.optimized, self.trials.keywords
+        turned = turns(model.graph, wishes, {each.name for each in self.report.interface})
+        images = [change for change in turned if change.turns]
+        permutes = [change for change in turned if not change.turns]
+        first = (*images, *first_changes(model, keywords, blocking_ops))
+        search.run(first, chain(last_resorts(self.trials.narrowed(()).model), permutes))
+
+    def _near_misses(self) -> tuple[NearMisses, ...]:
+        """Looks at the model before it was planned, since other layouts can hide a pattern."""
+        narrowed, groups = self.trials.narrowed(()), defaultdict(list)
+        if narrowed.obstacle:
+            return ()
+        tried = [OptionChange("rewrite_ops", True)] if self.remaining else []
+        kinds = {SAME_OPS, *self.options.rewrites, *self.trials.request(tried).options.rewrites}
+        replaced_later = {(each.kind, each.node) for each in self.report.rewritten}
+        for kind, node, reason in near_misses(LayerGraph(narrowed.model, self.options), kinds):
+            if (kind, node.label) not in replaced_later:
+                groups[kind or None, node.op, reason].append(node.label)
+        return tuple(NearMisses(*key, tuple(nodes)) for key, nodes in groups.items())

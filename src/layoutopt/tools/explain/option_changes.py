@@ -1,22 +1,21 @@
-"""The changes of flags that are worth trying on a model."""
+"""Lists the changes to the caller's flags that are worth trying on a model."""
 
 from __future__ import annotations
 
 import shlex
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import signature
 from typing import Any
 
 import onnx
 
-from layoutopt.files.load import Loaded
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
 from layoutopt.ir.model import Graph, Model, Node
 from layoutopt.ir.names import Perm
 from layoutopt.ops.fixed import FIXED_DOMAINS
 from layoutopt.ops.registry import OPS
-from layoutopt.options import Options, listed, resolve_options
+from layoutopt.options import listed
 from layoutopt.shapes.declared import shared_names
 from layoutopt.tools.explain.static_shapes import fixed_shapes
 
@@ -26,9 +25,13 @@ _LIMITS = (
     *("include", "exclude", "exclude_op", "keep", "max_rank", "skip_rewrite"),
     *("channels_first", "channels_last", "permute"),
 )
-"""The caller's own keywords that can cost a Transpose."""
+"""These keywords can cost a Transpose, so a trial leaves out each one that the caller gave."""
 _ATTENTION_OPSET = 23
-_AXIS_OPSET = 13  # from which a Softmax works along one axis
+_MOST_TURNS = 4
+"""With more turns than this to try, all inputs turn in one trial and all outputs in another."""
+
+Wish = dict[str, Perm | None]
+"""The inputs and outputs that must turn to free a Transpose, each with its perm if it has one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +40,19 @@ class OptionChange:
 
     keyword: str
     setting: bool | int | tuple[str, ...] | dict[str, Any] | None
-    needs: str | None = None
-    """The keyword of another change, without which this one can remove nothing."""
+    alone: bool = True
+    """This is False if the change can help only once another one has removed a blocker."""
+    combines: bool = True
+    """This is False if the change is never tried together with others."""
+    within: OptionChange | None = None
+    """This other change allows all that this one does. If it removes nothing, neither will this."""
+
+    @property
+    def turns(self) -> bool:
+        return self.keyword in ("channels_first", "channels_last")
 
     def apply(self, keywords: Keywords) -> dict[str, Any]:
-        """`keywords` with this change. Names and shapes add to those that are there."""
+        """Returns `keywords` with this change. Names and shapes add to those that are there."""
         changed, setting = dict(keywords), self.setting
         present = changed.pop(self.keyword, None)
         if self.keyword == "target" and isinstance(setting, tuple):
@@ -70,93 +81,80 @@ class OptionChange:
             return " ".join(f"{flag} {shlex.quote(word)}" for word in words)
         return shlex.join([flag, *setting])
 
-    def parts(self) -> list[OptionChange]:
-        """A change for each tensor, if this one turns several."""
-        setting = self.setting
-        if isinstance(setting, tuple) and len(setting) > 1:
-            return [OptionChange(self.keyword, (name,)) for name in setting]
-        if isinstance(setting, dict) and len(setting) > 1 and self.keyword == "permute":
-            return [OptionChange(self.keyword, {name: perm}) for name, perm in setting.items()]
-        return []
-
-
-def options_of(keywords: Keywords) -> Options:
-    accepted = signature(resolve_options).parameters
-    return resolve_options(**{key: value for key, value in keywords.items() if key in accepted})
-
 
 def flags_of(changes: Sequence[OptionChange]) -> str:
-    """The flags to add, and then those to leave out."""
+    """Spells out the flags to add, and then those to leave out."""
     added = " ".join(str(change) for change in changes if change.setting is not None)
     return ", ".join(filter(None, [added, *(str(x) for x in changes if x.setting is None)]))
 
 
-def changes_for(
-    original: Loaded, keywords: Keywords, options: Options, optimized: Model
+def first_changes(
+    optimized: Model, keywords: Keywords, blocking_ops: Collection[str | None]
 ) -> Iterator[OptionChange]:
-    """Every change that bears on the model, but for those that turn its inputs and outputs."""
+    """Yields the changes that give the planner more freedom, and keep the inputs' sizes free."""
     graph = optimized.graph
     yield from (OptionChange(keyword, None) for keyword in _LIMITS if keywords.get(keyword))
     if any(value in graph.initializers for value in graph.inputs):
         yield OptionChange("freeze_initializers", True)
-    if shared_names(optimized):
-        yield OptionChange("distinct_dims", False)
     if not keywords.get("rewrite_ops"):
-        yield OptionChange("rewrite_ops", True)
+        yield (rewrite_ops := OptionChange("rewrite_ops", True))
         if keywords.get("target") is None:
-            yield OptionChange("target", ("fewest",))
-    if graph.opset < _ATTENTION_OPSET <= onnx.defs.onnx_opset_version() and _may_attend(optimized):
-        has_own_use = graph.opset < _AXIS_OPSET or "attention" in options.rewrites
-        yield OptionChange("opset", _ATTENTION_OPSET, None if has_own_use else "rewrite_ops")
-    for sizes in fixed_shapes(original, keywords):
-        by_name = all(isinstance(size, int) for size in sizes.values())
-        yield OptionChange("dim" if by_name else "input_shape", sizes)
+            yield OptionChange("target", ("fewest",), combines=False, within=rewrite_ops)
+    if graph.opset < _ATTENTION_OPSET <= onnx.defs.onnx_opset_version():
+        yield OptionChange("opset", _ATTENTION_OPSET, alone="Softmax" in blocking_ops)
     ruled = {*OPS, *listed(keywords.get("elementwise", ())), *(keywords.get("rules") or ())}
     unfit = {node.op for node in optimized.nodes() if not _may_be_elementwise(node)}
     for op in dict.fromkeys(node.op for node in optimized.nodes() if node.op not in unfit):
         if op not in ruled and op.rpartition(".")[0] not in ("", "com.microsoft", *FIXED_DOMAINS):
-            yield OptionChange("elementwise", (op,))
+            yield OptionChange("elementwise", (op,), alone=op in blocking_ops)
 
 
-def _may_attend(model: Model) -> bool:
-    softmaxes = (node.input(0) for node in model.nodes() if node.op == "Softmax")
-    return any(scores and len(scores.shape or ()) == 4 for scores in softmaxes)
+def last_resorts(model: Model) -> Iterator[OptionChange]:
+    """Yields the changes that rule out some sizes of input."""
+    found, pins = list(fixed_shapes(model)), []
+    for sizes in found:
+        keyword = "dim" if all(isinstance(size, int) for size in sizes.values()) else "input_shape"
+        pins.append(OptionChange(keyword, sizes, combines=sizes is found[-1]))
+    if shared_names(model):
+        yield OptionChange("distinct_dims", False, within=pins[-1] if pins else None)
+    yield from pins
 
 
 def _may_be_elementwise(node: Node) -> bool:
-    """Whether nothing speaks against it. onnxruntime's elementwise ops all have rules already."""
+    """Tells whether the operands and results of a custom op would suit an elementwise one."""
     if node.callee or node.bodies or len(node.outputs) != 1 or not node.reads():
         return False
     shapes = [value.shape for value in node.reads() if not value.weight and value.shape]
     return len({len(shape) for shape in shapes}) <= 1
 
 
-def turns(
-    graph: Graph, wishes: Mapping[str, Perm | None], turned: Collection[str]
-) -> list[OptionChange]:
-    """Changes that turn inputs and outputs, but for those that the caller has `turned`.
+def turns(graph: Graph, wishes: Sequence[Wish], turned: Collection[str]) -> list[OptionChange]:
+    """Lists changes that turn inputs and outputs, other than those that the caller has `turned`.
 
-    Those in `wishes` block a Transpose. Any other that is channels-last may lie behind a blocker.
+    Each wish gets a change. Any other image that is channels last may lie behind some blocker.
     """
-    finder = ChannelFinder(graph)
-    first, last, behind = list[str](), list[str](), list[str]()
-    perms: dict[str, Perm] = {}
-    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
-        name = value.name
-        if name in turned or value in graph.initializers:
-            continue
-        layout = finder.layout(value) if len(value.shape or ()) in IMAGE_RANKS else None
-        to_first, to_last = (layout and layout.perm_to(front) for front in (True, False))
-        if to_first:
-            (first if name in wishes else behind).append(name)
-        elif to_last and name in wishes:
-            last.append(name)
-        if (wish := wishes.get(name)) and wish != (to_first or to_last):
-            perms[name] = wish
-    changes = [
-        OptionChange("channels_first", tuple(first)),
-        OptionChange("channels_first", tuple(behind)),
-        OptionChange("channels_last", tuple(last)),
-        OptionChange("permute", perms),
-    ]
+    finder, inputs = ChannelFinder(graph), {value.name for value in graph.inputs}
+    ends = {v.name: v for v in (*graph.inputs, *graph.outputs) if v not in graph.initializers}
+    names = [name for name in ends if name not in turned]
+    images = [name for name in names if len(ends[name].shape or ()) in IMAGE_RANKS]
+    layouts = {name: layout for name in images if (layout := finder.layout(ends[name]))}
+    to_first, to_last = (
+        {name: perm for name, layout in layouts.items() if (perm := layout.perm_to(is_first))}
+        for is_first in (True, False)
+    )
+    groups, are_many = defaultdict[object, Wish](dict), len({*map(frozenset, wishes)}) > _MOST_TURNS
+    for wish in wishes:
+        groups[frozenset(name in inputs if are_many else name for name in wish)].update(wish)
+    changes = []
+    for wish in groups.values():
+        first = tuple(name for name in to_first if name in wish)
+        last = tuple(name for name in to_last if name in wish and name not in first)
+        usual = to_last | to_first
+        perms = {
+            name: wish[name] for name in names if wish.get(name) not in (None, usual.get(name))
+        }
+        changes += [OptionChange("channels_first", first), OptionChange("channels_last", last)]
+        changes.append(OptionChange("permute", perms, combines=False))
+    behind = tuple(name for name in to_first if not any(name in wish for wish in wishes))
+    changes.append(OptionChange("channels_first", behind, alone=False))
     return [change for change in changes if change.setting]

@@ -24,17 +24,19 @@ _WHOLE = "is not rewritten, so that its quantized group stays whole"
 
 
 class Reasons:
+    """Makes the blockers for one model, from what the search for candidates has found in it."""
+
     def __init__(self, candidates: CandidateSearch) -> None:
         self.candidates, self.stripped = candidates, candidates.stripped
         self.model = self.stripped.model
         self.titles = scope_titles(self.model)
         self.readers = readers_of(self.model.nodes())
         self.rewriting = copy(candidates)
-        """Tells what each layer would be allowed under ``--rewrite-ops``."""
+        """This search tells what each layer would be allowed under ``--rewrite-ops``."""
         self.rewriting.context = candidates.context._replace(rewrites=frozenset(REWRITES))
 
     def blocker(self, source: Source, use: Use | None, end: End | None, layout: Layout) -> Blocker:
-        """The writer of `source`, or the reader at `use`, which cannot take `layout`."""
+        """Says why the reader at `use`, or else the writer of `source`, cannot take `layout`."""
         value = source.value
         owner = use.reader if use else value.producer
         if value.weight and use is None:
@@ -59,7 +61,7 @@ class Reasons:
 
     @staticmethod
     def on_the_way(node: Node, end: Blocker) -> Blocker:
-        """A product that could follow only if an input or output turned too."""
+        """Blames a product that could follow only if the input or output `end` turned too."""
         need = OPS[node.op].needs(node) or "binds the axes of its operands"
         return _layer(node, f"{need}, unless the model's {end.kind}s turn too")
 
@@ -68,12 +70,8 @@ class Reasons:
         reason = "is also needed as it is, and is too large to store twice"
         return Blocker("weight", weight.name, None, reason)
 
-    @staticmethod
-    def unmergeable(transpose: Node, rank: int) -> Blocker:
-        return _layer(transpose, f"cannot absorb it, as no Transpose up to rank {rank} does both")
-
     def end(self, source: Source, use: Use | None, reason: str) -> Blocker:
-        """The writer of `source`, or the reader at `use`, with a reason."""
+        """Names the reader at `use`, or else the writer of `source`, as a blocker."""
         if use is None:
             return self._writer(source.value, reason)
         owner = use.reader
@@ -93,7 +91,7 @@ class Reasons:
         )
 
     def _fixed(self, node: Node) -> str:
-        """Why a node has no rule."""
+        """Says why a node has no rule."""
         if node.sealed:
             return "is left as it is, since something refers to its tensors by name"
         if not self.stripped.may_change(node):
@@ -110,7 +108,7 @@ class Reasons:
         return (self.candidates.reasons.get(node) or _BOUNDARY).removeprefix("it ")
 
     def _limit(self, node: Node, end: End, layout: Layout) -> str:
-        """Why a node that has a rule has no candidate with `layout` at this end."""
+        """Says why a node that has a rule has no candidate with `layout` at this end."""
         if node.callee or node.bodies:
             stacks = len({len(port.value.shape or ()) for port in end[0].ports}) > 1
             return "keeps the axis of its trips whole and first" if stacks else _BOUNDARY
@@ -138,7 +136,7 @@ class Reasons:
         return "has no candidate in the other layout that its other operands can reach"
 
     def _is_held_by_its_group(self, node: Node, end: End, layout: Layout) -> bool:
-        """Whether some rewrite would give it `layout`, were it not quantized."""
+        """Tells whether some rewrite would give the node `layout` if it were not quantized."""
         free, held = self.rewriting.context, self.rewriting.context_of(node)
         return (
             held != free
@@ -147,7 +145,7 @@ class Reasons:
         )
 
     def _offers(self, node: Node, end: End, layout: Layout, context: Context) -> list[Candidate]:
-        """What the node's rule has for `layout`, asked afresh and with no limits."""
+        """Asks the node's rule for its candidates with `layout`, and applies no limits to them."""
         layer, index = end
         order = between(layer.domain.views[index], layout.order)
         if order is None:
@@ -161,7 +159,7 @@ class Reasons:
         ]
 
     def neighbours(self, transpose: Node) -> tuple[Blocker, Blocker]:
-        """What lies on either side of a Transpose that takes no part in planning."""
+        """Names what lies on either side of a Transpose that takes no part in planning."""
         read, written = transpose.reads()[0], transpose.output(0)
         before, reads = self._writer(read, "gives its input"), "takes its result"
         if written and self.readers[written]:
@@ -172,7 +170,7 @@ class Reasons:
         return before, Blocker("tensor", name, None, "is its result")
 
     def unmoved(self, transpose: Node) -> str:
-        """Why a Transpose takes no part in planning."""
+        """Says why a Transpose takes no part in planning."""
         written = transpose.output(0)
         if not self.stripped.may_change(transpose):
             return self.stripped.kept.get(transpose, _EXCLUDED)
@@ -189,12 +187,6 @@ class Reasons:
             f"it cannot be merged with the Transpose before it within rank {self.stripped.max_rank}"
         )
 
-    @staticmethod
-    def stalemate(quantized: bool) -> str:
-        """Why a Transpose stays although one side of it is free."""
-        no_gain = "the planner found no way to move it that saves a Transpose and adds no bytes"
-        return no_gain + ", given that no node may enter a quantized group" * quantized
-
 
 def _is_integer_product(node: Node) -> bool:
     factors = map(node.input, OPS[node.op].weights if OPS[node.op].mult_adds else ())
@@ -202,7 +194,7 @@ def _is_integer_product(node: Node) -> bool:
 
 
 def _misfit(end: End, layout: Layout) -> str:
-    """Why an op that takes its axes in any order still cannot take `layout`."""
+    """Says why an op that takes its axes in any order still cannot take `layout`."""
     port = end[0].ports[end[1]]
     order = between(end[0].domain.views[end[1]], layout.order)
     if order is None or shape_after(dims_of(port.value), order) is None:

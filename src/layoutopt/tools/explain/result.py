@@ -1,4 +1,4 @@
-"""An explanation, as plain data that prints and serializes."""
+"""Holds an explanation as plain data, which can be printed and serialized."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,62 +12,22 @@ from layoutopt.util.text import human_bytes, printable, shape_text, some_of
 
 @dataclass(frozen=True)
 class Blocker:
-    """What holds one side of a Transpose to its layout."""
+    """A layer or tensor that holds one side of a Transpose to its layout."""
 
     kind: str
-    """``"layer"``, ``"input"``, ``"output"``, ``"weight"`` or ``"tensor"``."""
+    """This is ``"layer"``, ``"input"``, ``"output"``, ``"weight"`` or ``"tensor"``."""
     name: str
     op: str | None
-    """The op type of a layer."""
+    """This is the op type of a layer, and None for any other kind."""
     reason: str
 
     @property
     def cause(self) -> str:
-        """The same for blockers that are alike."""
+        """This text leaves out the name, so it is the same for blockers that are alike."""
         return f"{self.op or self.kind}: {self.reason}"
 
     def __str__(self) -> str:
         return f"{self.op or self.kind} {self.name!r}: {self.reason}"
-
-
-@dataclass(frozen=True)
-class Remaining:
-    """A Transpose of the optimized model."""
-
-    name: str
-    scope: str | None
-    """The body or function that holds it; None in the main graph."""
-    shape: DeclaredShape | None
-    """That of its input."""
-    perm: tuple[int, ...] | None
-    bytes: int
-    before: Blocker
-    after: Blocker
-    note: str | None = None
-    """What else keeps it there, where the two blockers are not the whole cause."""
-    fixes: tuple[str, ...] = ()
-    """The flags of each trial that removed it."""
-    shared_dims: tuple[str, ...] = ()
-    """The names that the inputs must agree in, if a fix is ``--no-distinct-dims``."""
-
-    @property
-    def move(self) -> str:
-        """Its shape before and after."""
-        if self.shape is None or self.perm is None or len(self.shape) != len(self.perm):
-            return "shape not known"
-        return f"{shape_text(self.shape)} -> {shape_text(self.shape[axis] for axis in self.perm)}"
-
-    def advice(self) -> list[str]:
-        """A line for each way to remove it, or one that says there is none."""
-        premises = {
-            "--elementwise": "that op works element by element",
-            "--no-distinct-dims": f"the dims named {some_of(self.shared_dims)} are always equal",
-        }
-        lines = []
-        for flags in self.fixes:
-            needed = " and ".join(premises[flag] for flag in premises if flag in flags.split())
-            lines.append(f"{flags}, if {needed}" if needed else flags)
-        return lines or ["nothing that was tried removes it"]
 
 
 @dataclass(frozen=True)
@@ -76,7 +36,52 @@ class Trial:
 
     flags: str
     transposes: int
-    """How many it left; with a target, how many that is expected to execute."""
+    """It left this many, or with a target, that is expected to execute this many."""
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """A Transpose of the optimized model."""
+
+    name: str
+    scope: str | None
+    """This names the body or function that holds it, and is None in the main graph."""
+    shape: DeclaredShape | None
+    """This is the shape of its input."""
+    perm: tuple[int, ...] | None
+    bytes: int
+    before: Blocker
+    after: Blocker
+    note: str | None = None
+    """This says what else keeps it there, if the two blockers are not the whole cause."""
+    fixes: tuple[str, ...] = ()
+    """These are the flags of each trial that removed it and put no other in its place."""
+    shared_dims: tuple[str, ...] = ()
+    """The inputs must agree in the dims of these names, if a fix has ``--no-distinct-dims``."""
+    partial_fixes: tuple[Trial, ...] = ()
+    """These trials removed it together with others, and put fewer new ones in their place."""
+
+    @property
+    def move(self) -> str:
+        """This text gives its shape before and after."""
+        if self.shape is None or self.perm is None or len(self.shape) != len(self.perm):
+            return "shape not known"
+        return f"{shape_text(self.shape)} -> {shape_text(self.shape[axis] for axis in self.perm)}"
+
+    def advice(self) -> list[str]:
+        """Gives a line for each way to remove it, or one line that says there is none."""
+        premises = {
+            "--elementwise": "that op works element by element",
+            "--no-distinct-dims": f"the dims named {some_of(self.shared_dims)} are always equal",
+        }
+        lines = []
+        gains = dict.fromkeys(self.fixes, "")
+        for fix in self.partial_fixes:
+            gains[fix.flags] = f", which brings in others but leaves only {fix.transposes:,} in all"
+        for flags, gain in gains.items():
+            needed = " and ".join(premises[flag] for flag in premises if flag in flags.split())
+            lines.append(f"{flags}{gain}, if {needed}" if needed else flags + gain)
+        return lines or ["nothing that was tried removes it"]
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,11 @@ class NearMisses:
     """The places that look like one pattern, and that were not replaced for one reason."""
 
     kind: str | None
-    """The kind of rewrite; None for a pattern that needs no flag."""
+    """This is the kind of rewrite, or None for a pattern that needs no flag."""
     op: str
     reason: str
     nodes: tuple[str, ...]
-    """One node of the type `op` for each place, by its name in the model as it was given."""
+    """These name a node of the type `op` at each place, in the model as it was given."""
 
     def __str__(self) -> str:
         what = f"{self.kind} at {self.op}" if self.kind else self.op
@@ -97,35 +102,35 @@ class NearMisses:
 
 @dataclass(frozen=True)
 class Explanation(Serializable):
-    """Why each Transpose is left after optimizing, and what would remove it. Made by `explain`."""
+    """Says why each Transpose is left, and what would remove it. `explain` makes it."""
 
     given: int
-    """The Transposes in the model as it was given."""
+    """The model had this many Transposes as it was given."""
     transposes: tuple[Remaining, ...]
-    """Those that optimizing leaves, the largest first."""
+    """Optimizing leaves these Transposes. The largest comes first."""
     proven: bool
     nominal_sizes: bool = False
     trials: tuple[Trial, ...] = ()
     warnings: tuple[str, ...] = ()
     cancelled: tuple[str, ...] = ()
-    """The Transposes of the result that the target cancels. They are not among `transposes`."""
+    """The target cancels these Transposes of the result. They are not among `transposes`."""
     target: TargetReport | None = None
     hints: tuple[str, ...] = ()
-    """What would spare the target the Transposes that it adds by itself."""
+    """These say what would spare the target the Transposes that it adds by itself."""
     near_misses: tuple[NearMisses, ...] = ()
-    """Why patterns were not replaced, for the rewrites that the run or a trial could use."""
+    """These say why patterns were not replaced, for each rewrite that some run could use."""
 
     @property
     def groups(self) -> list[list[Remaining]]:
-        """The Transposes that share a perm, a cause and their fixes, by their largest member."""
+        """The Transposes of a group share a perm, a cause and their fixes. The largest is first."""
         groups: dict[object, list[Remaining]] = {}
         for each in self.transposes:
-            key = each.perm, each.before.cause, each.after.cause, each.note, each.fixes
+            key = each.perm, each.before.cause, each.after.cause, each.note, *each.advice()
             groups.setdefault(key, []).append(each)
         return list(groups.values())
 
     def to_dict(self) -> dict[str, Any]:
-        """What ``--json`` prints, as Python data. Each Transpose also has its `group`."""
+        """Returns what ``--json`` prints, as Python data. Each Transpose also has its `group`."""
         data = super().to_dict()
         numbers = {id(each): index for index, group in enumerate(self.groups) for each in group}
         for each, entry in zip(self.transposes, data["transposes"]):
@@ -133,7 +138,7 @@ class Explanation(Serializable):
         return data
 
     def verdict(self) -> list[str]:
-        """How many Transposes go and stay, and whether fewer could."""
+        """Says how many Transposes go and stay, and whether fewer could."""
         lines, run = self._on_the_file(), self.target
         if run and (run.before.transposes, run.after.transposes) != (
             self.given,

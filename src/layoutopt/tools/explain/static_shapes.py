@@ -1,38 +1,31 @@
 """Finds sizes for a model's dynamic dims, with which to try ``--input-shape``."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import onnx
 
 from layoutopt.errors import ModelError
-from layoutopt.files.load import Loaded
 from layoutopt.interface.declarations import declared_shape, with_shape
 from layoutopt.interface.inputs import pin_input_shapes, pinned
-from layoutopt.serde.importer import import_model
+from layoutopt.ir.copying import copy_of
+from layoutopt.ir.model import Model
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.runtime.input_shapes import Decoder, Shapes, candidate_shapes
 
 _MAX_TRIES = 24
 
 
-def fixed_shapes(
-    original: Loaded, keywords: Mapping[str, Any]
-) -> Iterator[dict[str, int] | Shapes]:
-    """Sizes for the dims that are still dynamic, at which the graph can run as far as shapes tell.
+def fixed_shapes(model: Model) -> Iterator[dict[str, int] | Shapes]:
+    """Yields sizes for the dims that are still dynamic, at which shape inference finds no fault.
 
-    They go by dim name if every dim has one and there are several inputs. For a decoder, the sizes
-    for one new token follow.
+    The sizes go by dim name if every dim has one and there are several inputs. For a decoder, a
+    second set follows, with one new token. The shapes of `model` must have been inferred.
     """
-    model = import_model(original)
-    pin_input_shapes(model, keywords.get("input_shape"), keywords.get("dim"))
     graph = model.graph
     fed = [
         (v, info) for v, info in zip(graph.inputs, graph.input_types) if v not in graph.initializers
     ]
-    if any(declared_shape(info) is None for _, info in fed):
-        infer_shapes(model)  # a Transpose may tell the rank
     ranked = [
         info if declared_shape(info) else with_shape(info, (None,) * len(value.shape or ()))
         for value, info in fed
@@ -43,7 +36,7 @@ def fixed_shapes(
     length = dynamic.get(decoder.tokens, (0, 0))[1] if decoder else None
     for dims in ({}, {length: 1}) if isinstance(length, str) else ({},) if dynamic else ():
         tried = islice(candidate_shapes(pinned(ranked, None, dims), {}), _MAX_TRIES)
-        if shapes := next((each for each in tried if _can_run(original, each)), None):
+        if shapes := next((each for each in tried if _can_run(model, each)), None):
             pairs = {
                 pair
                 for name, own in dynamic.items()
@@ -64,8 +57,8 @@ def _is_dynamic(info: onnx.ValueInfoProto) -> bool:
     return info.type.HasField("tensor_type") and not fixed
 
 
-def _can_run(original: Loaded, shapes: Shapes) -> bool:
-    model = import_model(original)
+def _can_run(given: Model, shapes: Shapes) -> bool:
+    model = copy_of(given)
     pin_input_shapes(model, shapes)
     try:
         infer_shapes(model)

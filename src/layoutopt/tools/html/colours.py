@@ -8,7 +8,7 @@ from layoutopt.ops.registry import OPS
 
 
 def layouts_of(graph: Graph) -> dict[Value, str]:
-    """``"first"``, ``"last"`` or ``"other"`` for each tensor that has a channel axis.
+    """Gives ``"first"``, ``"last"`` or ``"other"`` for each tensor that has a channel axis.
 
     Where the convolutions that a tensor reaches disagree, the nearest one decides.
     """

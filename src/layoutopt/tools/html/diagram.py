@@ -1,26 +1,24 @@
 """Lines up the graphs before and after, row by row, as the data that the page draws."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from layoutopt.ir.counting import transposes
 from layoutopt.ir.dtypes import nominal_bytes
-from layoutopt.ir.model import Graph, Model, Node
+from layoutopt.ir.model import Model, Node
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import is_view
-from layoutopt.tools.explain.explainer import Inquiry
-from layoutopt.tools.explain.places import Survey
+from layoutopt.tools.explain.explainer import Analysis
+from layoutopt.tools.explain.provenance import Provenance, exchanges
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.graphs import scope_titles, shown_shape
-from layoutopt.tools.html.boxes import Box, boxes_of, is_fixed, node_key
+from layoutopt.tools.html.boxes import Box, boxes_of, is_fixed
 from layoutopt.util.text import human_bytes, printable, shape_text
 
 Row = tuple[Box | None, Box | None]
 Data = dict[str, Any]
-
-_MAX_VIEWS = 16  # how far to look past Reshapes and Transposes for a layer
 
 
 class Fact(NamedTuple):
@@ -29,27 +27,25 @@ class Fact(NamedTuple):
     label: str
     text: str
     name: str = ""
-    """The layer or tensor that it is about."""
+    """The line is about the layer or tensor of this name."""
 
 
 class Diagram:
     """`rows` holds a title for each scope, and then its pairs of boxes."""
 
-    def __init__(self, inquiry: Inquiry) -> None:
+    def __init__(self, given: Model, analysis: Analysis) -> None:
         """Pairs the boxes of both models, whose shapes must have been inferred."""
-        given, optimized = inquiry.given, inquiry.optimized
-        old, new = inquiry.places.survey(given), inquiry.survey
-        self.remaining, self.cancelled = inquiry.remaining, inquiry.cancelled
-        self.successors = inquiry.places.successors(old, new)
+        optimized, new = analysis.optimized, analysis.provenance
+        old = Provenance(given, new.given)
+        self.remaining, self.cancelled = analysis.remaining, analysis.cancelled
+        self.exchanges = {node: each for each in exchanges(old, new) for node in each.old}
         self.sizes = dict(transposes(given))
         self.rows: list[Row | str] = []
-        titles, later = scope_titles(given), dict(_scopes(optimized, new))
-        for key, graph in _scopes(given, old):
-            after = boxes_of(later.pop(key), new) if key in later else []
+        titles, later = scope_titles(given), {id(each.proto): each for each in optimized.scopes()}
+        for graph in (given.graph, *titles):
+            twin = later.get(id(graph.proto))  # the pass makes no scope, but may drop one
+            after = boxes_of(twin, new) if twin else []
             self.rows += [titles.get(graph, "main graph"), *_aligned(boxes_of(graph, old), after)]
-        titles = scope_titles(optimized)
-        for graph in later.values():
-            self.rows += [titles[graph], *_aligned([], boxes_of(graph, new))]
 
         pairs = [(index, row) for index, row in enumerate(self.rows) if not isinstance(row, str)]
         self.index = {box: index for index, row in pairs for box in row if box}
@@ -65,7 +61,7 @@ class Diagram:
                 self.readers[source].append(box)
 
     def data(self) -> Data:
-        """The rows, and the rows of the remaining Transposes from the largest down."""
+        """Returns the rows, and the rows of the remaining Transposes from the largest down."""
         return {
             "rows": [
                 {"title": printable(row)} if isinstance(row, str) else self._row(*row)
@@ -94,11 +90,12 @@ class Diagram:
         if node and node in self.cancelled:
             why = Fact("Why", "The target runs the op beside it channels last, so it never runs.")
             return data | _marked("cancelled", nominal_bytes(node.reads()[0]), [why], [])
-        if node in self.successors:
-            return data | {"mark": "stays", "successor": self.node_rows[self.successors[node]]}
-        if node in self.sizes:
-            return data | self._removed(box, node)
-        return data
+        if node not in self.exchanges:
+            return data
+        old, new = self.exchanges[node]
+        if len(old) == len(new) == 1:
+            return data | {"mark": "stays", "successor": self.node_rows[new[0]]}
+        return data | self._removed(box, node)
 
     def _remaining(self, node: Node) -> Data:
         each = self.remaining[node]
@@ -130,6 +127,11 @@ class Diagram:
             if end:
                 facts.append(Fact(label, f"{end.op}: {self._fate(end)}", end.name))
         why = "Its two sides now agree on a layout, or share a Transpose that remains."
+        old, new = self.exchanges[node]
+        if new:
+            why = (
+                f"The layers around it changed layout, which traded {len(old)} for {len(new)} new."
+            )
         if is_fixed(node.reads()[0]):
             why = "It read a constant, which is now stored in the layout that is needed."
         facts.append(Fact("Why", why))
@@ -138,14 +140,11 @@ class Diagram:
 
     def _layer(self, box: Box, forward: bool) -> Box | None:
         """Finds the nearest box before or after `box` that is not a Reshape or another view."""
-        for _ in range(_MAX_VIEWS):
-            near = self.readers[box] if forward else box.sources
-            if not near:
-                return None
+        while near := self.readers[box] if forward else box.sources:
             box = near[0]
             if not is_view(box.op):
-                break
-        return box
+                return box
+        return None
 
     def _fate(self, box: Box) -> str:
         twin = self.twins.get(box)
@@ -169,22 +168,6 @@ def _differ(before: Box, after: Box) -> bool:
         (box.op, box.value and box.value.name, shown_shape(box.value)) for box in (before, after)
     )
     return old != new
-
-
-def _scopes(model: Model, survey: Survey) -> Iterator[tuple[Hashable, Graph]]:
-    """Yields each scope after its parent, with a key that identifies it in both models."""
-    pending: list[tuple[Hashable, Graph]] = [*reversed(model.functions.items()), ((), model.graph)]
-    while pending:
-        key, graph = pending.pop()
-        yield key, graph
-        owners = [node for node in graph.nodes if node.bodies]
-        keys = [node_key(node, survey) for node in owners]
-        bodies = [
-            ((key, keys[number], keys[:number].count(keys[number]), index), body)
-            for number, node in enumerate(owners)
-            for index, body in enumerate(node.bodies)
-        ]
-        pending += reversed(bodies)
 
 
 def _aligned(before: Sequence[Box], after: Sequence[Box], views: bool = False) -> Iterator[Row]:

@@ -13,37 +13,39 @@ from layoutopt import __version__
 from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded
 from layoutopt.interface.inputs import pin_input_shapes
+from layoutopt.ir.copying import copy_of
 from layoutopt.ir.model import Model
-from layoutopt.optimizer import Result
 from layoutopt.report import Report
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.tools.explain.explainer import Inquiry
+from layoutopt.tools.explain.explainer import Analysis
 from layoutopt.tools.explain.option_changes import Keywords
 from layoutopt.tools.html.diagram import Diagram
 from layoutopt.util.text import printable
 
 
-def render_html(original: Loaded, result: Result, keywords: Keywords) -> str:
-    """Makes a self-contained page about `result`, which `keywords` made from `original`."""
-    inquiry = Inquiry(original, result, keywords)
-    pin_input_shapes(inquiry.given, keywords.get("input_shape"), keywords.get("dim"))
-    infer_shapes(inquiry.given, inquiry.options)
-    answer, script = inquiry.answer, _asset("page.js")
+def render_html(original: Loaded, keywords: Keywords) -> str:
+    """Makes a self-contained page about what `optimize` does to `original` with `keywords`."""
+    analysis = Analysis(original, keywords)
+    given = copy_of(analysis.trials.imported(keywords.get("opset")))
+    pin_input_shapes(given, keywords.get("input_shape"), keywords.get("dim"))
+    infer_shapes(given, analysis.options)
+    answer, report, script = analysis.explanation, analysis.report, _asset("page.js")
+    diagram = Diagram(given, analysis)
     notes = [
-        *result.report.notes(),
+        *report.notes(),
         *map(str, answer.near_misses),
-        *(f"warning: {each}" for each in answer.warnings if each not in result.report.warnings),
+        *(f"warning: {each}" for each in answer.warnings if each not in report.warnings),
     ]
     tried = [(trial.flags, f"{trial.transposes:,}") for trial in answer.trials]
     return Template(_asset("page.html")).substitute(
         title=_text(_title(original)),
         version=__version__,
         verdict=_text(" ".join(answer.verdict())),
-        figures="".join(_figures(result.report)),
-        ops=_table_rows(_op_counts(inquiry.given, inquiry.optimized)),
+        figures="".join(_figures(report)),
+        ops=_table_rows(_op_counts(analysis.trials.imported(None), analysis.optimized)),
         tried=_table_rows(tried),
         notes="".join(f"<li>{_text(note)}</li>" for note in notes),
-        data=json.dumps(Diagram(inquiry).data(), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(diagram.data(), separators=(",", ":")).replace("<", "\\u003c"),
         style=_asset("page.css"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
