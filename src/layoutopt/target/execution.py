@@ -136,9 +136,9 @@ class _Pusher:
     def _perm_past_reshape(self, data: Value, result: Value) -> Perm | None:
         """The layout of a Reshape's result, if the consumer lets its input stay as it is stored."""
         listed, perm = self.target.pushes_through, self._owed(data)[1]
-        old, new, leads = dims_of(data), dims_of(result), result in self.leading
-        if data not in self.owed or len(new) not in _FIRST or len(old) not in _FIRST:
+        if data not in self.owed or _rank(result) not in _FIRST or _rank(data) not in _FIRST:
             return None
+        old, new, leads = dims_of(data), dims_of(result), result in self.leading
         either_way = "pixel-reshape" in listed and leads and old[0] == new[0]
         to_tokens = "pixel-merge" in listed and leads and old[0] == new[0] and len(new) == 3
         if (either_way or to_tokens) and perm == _FIRST[len(old)] and old[1] == new[1]:
