@@ -65,6 +65,15 @@ def test_the_total_of_the_solver_is_the_price_of_the_written_model(keywords):
     assert compared >= 25
 
 
+@pytest.mark.parametrize(("kernel_ops", "blocks"), [(("Conv",), 1), (("DepthToSpace",), 0)])
+def test_no_transpose_becomes_a_block_move_that_the_consumer_would_turn(kernel_ops, blocks):
+    model = parse(
+        """(float[3,3,5,7] x) => (float[5,3,7,3] y) { y = Transpose <perm = [2, 0, 3, 1]> (x) }"""
+    )
+    target = replace(load_target("webgpu"), kernel_ops=kernel_ops)
+    assert ops(optimized(model, target=target).model)["DepthToSpace"] == blocks
+
+
 def softmax_between_transposes(rows):
     return parse(
         f"""(float[2,{rows},5] x) => (float[2,{rows},5] y) {{

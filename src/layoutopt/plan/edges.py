@@ -115,7 +115,8 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
         rank = min(rank, usual)
     is_image = rank >= 4 and source.value.dtype == TensorProto.FLOAT
     blocks = is_image and "depth-to-space" in options.rewrites
-    return Limits(rank, usual, options.target.cpu_perms, source.graph.opset if blocks else 0)
+    opset = source.graph.opset if blocks else 0
+    return Limits(rank, usual, options.target.cpu_perms, opset, options.target.turned_ops)
 
 
 def _rank_in_use(source: Source) -> int:

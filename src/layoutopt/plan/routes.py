@@ -23,6 +23,8 @@ class Limits(NamedTuple):
     barred_perms: tuple[Perm, ...] = ()
     block_opset: int = 0
     """The opset for DepthToSpace and SpaceToDepth; 0 if they are not to be used."""
+    turned_ops: tuple[str, ...] = ()
+    """The consumer would put Transposes of its own round these, so no route holds one."""
 
 
 class Route(NamedTuple):
@@ -51,9 +53,9 @@ def route(written: Layout, read: Layout, limits: Limits) -> Route | None:
 def _steps(written: Layout, read: Layout, limits: Limits) -> tuple[Move | BlockMove, ...] | None:
     if not (order := between(written.order, read.order)):
         return None
-    if limits.block_opset and (
-        blocks := block_move(order, written.shape, read.shape, limits.block_opset)
-    ):
+    opset = limits.block_opset
+    blocks = block_move(order, written.shape, read.shape, opset) if opset else None
+    if blocks and blocks.op not in limits.turned_ops:
         return (blocks,)
     step = move(written, read)
     if step and len(step.perm) <= limits.rank and step.perm not in limits.barred_perms:
