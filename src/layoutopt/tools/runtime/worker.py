@@ -16,6 +16,7 @@ from typing import Any
 
 def _onnxruntime(model: bytes | str, folder: str | None = None, mode: str = "default") -> Any:
     import onnxruntime
+    from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(3)  # some kernels warn past the session's own logger
@@ -36,7 +37,7 @@ def _onnxruntime(model: bytes | str, folder: str | None = None, mode: str = "def
         options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             return start(model, options)
-        except onnxruntime.capi.onnxruntime_pybind11_state.Fail:  # 1.32, on a shared zero point
+        except (errors.Fail, errors.RuntimeException):  # on a zero point that weights share
             options.add_session_config_entry("session.x64quantprecision", "0")
             return start(model, options, disabled_optimizers=["QDQSelectorActionTransformer"])
     return start(model, options)
