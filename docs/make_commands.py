@@ -24,6 +24,8 @@ def flags(command):
         word = action.metavar or " or ".join(action.choices or [action.dest.upper()])
         value = {0: "", "?": f"[{word}]", "*": f"[{word} ...]"}.get(action.nargs, word)
         spelling = f"{', '.join(action.option_strings)} {value}".strip()
+        if isinstance(action, argparse.BooleanOptionalAction):  # only Python 3.10 adds this
+            action.help = action.help.removesuffix(" (default: %(default)s)")
         if action.help != argparse.SUPPRESS:
             found[spelling] = action.help % vars(action)
     return found

@@ -21,7 +21,7 @@ def between_swaps(layer, **keywords):
 def test_a_scale_for_each_row_holds_a_fused_product(shape, wanted):
     scales = (np.arange(np.prod(shape), dtype="f").reshape(shape) + 1) / 50
     layer = "com.microsoft.DynamicQuantizeMatMul(a, w, s)"
-    model = between_swaps(layer, imports=MICROSOFT, w=codes(4, 5), s=np.asarray(scales))
+    model = between_swaps(layer, imports=MICROSOFT, w=codes(4, 5), s=np.asarray(scales, "f"))
     assert left(model) == wanted
 
 
