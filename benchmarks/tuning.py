@@ -5,7 +5,7 @@ from a fresh comparison with the original, made as in latency.py.
 """
 
 import argparse
-import sys
+import os
 import tempfile
 from pathlib import Path
 
@@ -29,8 +29,10 @@ def for_time(path, runtime, inputs, args):
 
 
 def for_traffic(path, npu, inputs, args):
-    command = [sys.executable, common.HERE / "consumers" / "measure.py", npu, "{model}"]
-    report = layoutopt.tune(path, run=command, inputs=inputs, budget=args.budget).report
+    python = Path(os.environ["CONSUMERS"], npu, "bin/python")
+    report = layoutopt.tune(
+        path, runtime=npu, python=python, inputs=inputs, budget=args.budget
+    ).report
     figures = {each.name: each.figure for each in report.candidates}
     original = figures[latency.ORIGINAL]
     return report, f"{figures[report.best] / original:.2f}" if original else "only it compiles"

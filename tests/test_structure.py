@@ -8,7 +8,7 @@ import layoutopt
 ORDER = [
     *("errors", "util", "files", "ir", "rules", "ops", "target", "options", "report", "serde"),
     *("shapes", "plan", "patterns", "rewrite", "interface", "driver", "strategy"),
-    *("report_builder", "optimizer"),
+    *("report_builder", "optimizer", "runtimes"),
     *("tools", "testing", "ir_pass", "cli", "__main__"),
 ]
 

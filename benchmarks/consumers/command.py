@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from consumer import CONSUMERS, HERE
+from consumer import CONSUMERS, ENVIRONMENTS, HERE
 
 sys.path.append(str(HERE.parent))
 
@@ -36,7 +36,8 @@ def add_consumers_argument(parser):
 
 
 def require_installed(home, names):
-    for environment in {CONSUMERS[name].environment for name in names} if home else ():
+    needed = {ENVIRONMENTS.get(CONSUMERS[name].runtime, "runtimes") for name in names}
+    for environment in needed if home else ():
         if not (home / environment / "ready").exists():
             sys.exit(
                 f"{environment} is not installed; run: {HERE / 'install'} {home} {environment}"

@@ -1,30 +1,36 @@
-"""Hands a model to a real runtime or compiler, in a process of its own since they may crash."""
+"""Hands a model to a real runtime or compiler, and judges its numbers against onnxruntime's."""
 
 import atexit
-import json
-import os
-import re
-import signal
-import subprocess
-import sys
 import tempfile
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
 
-import drivers
+from layoutopt.files.load import Loaded
+from layoutopt.runtimes.catalog import RUNTIMES, About
+from layoutopt.runtimes.process import Refusal
+from layoutopt.runtimes.runtime import Job, Runtime, pin
 
 HERE = Path(__file__).resolve().parent
+ENVIRONMENTS = {
+    "litert": "tflite",
+    "litert-gpu": "tflite",
+    "qnn": "qnn",
+    "rknn": "rknn",
+    "coreml": "coreml",
+}
+"""The folders that `install` makes. All other runtimes share the one named "runtimes"."""
 
 
 class Consumer(NamedTuple):
     title: str
-    environment: str
-    """Its folder among those that `install` makes."""
+    runtime: str
     target: str
     figure: str
     """The one that is compared. Lower is better."""
@@ -34,12 +40,12 @@ class Consumer(NamedTuple):
 CONSUMERS = {
     "qnn": Consumer("Qualcomm", "qnn", "qnn", "traffic_bytes", "on-chip traffic"),
     "rknn": Consumer("Rockchip", "rknn", "rknn", "traffic_bytes", "traffic"),
-    "onnx2tf": Consumer("onnx2tf", "tflite", "tflite", "layout_bytes", "bytes transposed"),
-    "webgpu": Consumer("WebGPU", "runtimes", "webgpu", "layout_bytes", "bytes transposed"),
-    "mnn": Consumer("MNN", "runtimes", "mnn", "layout_bytes", "bytes copied"),
-    "ncnn": Consumer("ncnn", "runtimes", "ncnn", "layout_bytes", "bytes permuted"),
-    "opencv": Consumer("OpenCV", "runtimes", "opencv", "layout_ops", "layout layers"),
-    "tract": Consumer("tract", "runtimes", "portable", "layout_ops", "axis moves"),
+    "onnx2tf": Consumer("onnx2tf", "litert", "tflite", "layout_bytes", "bytes transposed"),
+    "webgpu": Consumer("WebGPU", "webgpu", "webgpu", "layout_bytes", "bytes transposed"),
+    "mnn": Consumer("MNN", "mnn", "mnn", "layout_bytes", "bytes copied"),
+    "ncnn": Consumer("ncnn", "ncnn", "ncnn", "layout_bytes", "bytes permuted"),
+    "opencv": Consumer("OpenCV", "opencv", "opencv", "layout_ops", "layout layers"),
+    "tract": Consumer("tract", "tract", "portable", "layout_ops", "axis moves"),
 }
 NPUS = ("qnn", "rknn")
 """These only compile, so their figures are estimates and their numbers are not checked."""
@@ -57,85 +63,60 @@ def consume(name, model, feeds, expected, home=None, timeout=1200):
 
     `home` is the folder that `install` filled. Without it, the consumer must be installed here.
     """
-    outputs = [value.name for value in model.graph.output]
+    runtime = opened(CONSUMERS[name].runtime, home)
+    expected = dict(zip((value.name for value in model.graph.output), expected, strict=True))
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        onnx.save(pinned(model, feeds), folder / drivers.MODEL)
-        np.savez(folder / drivers.INPUTS, *feeds.values())
-        job = {"inputs": list(feeds), "outputs": outputs, "timeout": timeout}
-        (folder / drivers.JOB).write_text(json.dumps(job))
-        if fault := _run_job(_driver(name, home), folder):
-            return Outcome(fault=fault)
-        figures = json.loads((folder / drivers.FIGURES).read_text())
-        if name in NPUS:
-            return Outcome(figures)
-        with np.load(folder / drivers.OUTPUTS) as saved:
-            results = list(saved.values())
+        job = Job(Path(scratch, "model.onnx"), feeds, timeout)
+        onnx.save(pinned(model, feeds), job.model)
+        try:
+            results = runtime.run(job, like=expected) if "run" in runtime.abilities else {}
+            figures = _figures(runtime.inspect(job))
+        except Refusal as refusal:
+            return Outcome(fault=str(refusal))
     # One flipped rounding step spreads through a quantized model.
     tolerance = 0.1 if any("Quantize" in node.op_type for node in model.graph.node) else 2e-3
-    for output, got, want in zip(outputs, results, expected, strict=True):
-        may_be_turned = name == "onnx2tf" and got.ndim > 2  # it makes outputs channels-last too
-        readings = [got, np.moveaxis(got, -1, 1)] if may_be_turned else [got]
-        if not any(_agree(each, want, tolerance) for each in readings):
-            return Outcome(figures, f"wrong numbers in {output}")
-    return Outcome(figures)
+    wrong = [name for name, got in results.items() if not _agree(got, expected[name], tolerance)]
+    return Outcome(figures, f"wrong numbers in {wrong[0]}" if wrong else "")
 
 
 def pinned(model, feeds):
     """A copy whose inputs have the sizes of `feeds`, as the converters and compilers need."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    graph, sizes = copy.graph, {}
-    for value in graph.input:
-        for dim, size in zip(_dims(value), np.shape(feeds.get(value.name))):
-            if dim.dim_param:
-                sizes[dim.dim_param] = size
-            dim.dim_value = size
-    for value in (*graph.value_info, *graph.output):
-        for dim in _dims(value):
-            if dim.dim_param in sizes:
-                dim.dim_value = sizes[dim.dim_param]
-    return copy
+    return pin(Loaded(deepcopy(model)), feeds).proto
 
 
-def _dims(value):
-    return value.type.tensor_type.shape.dim
+def environment(runtime, home):
+    """The interpreter that has a runtime, and the variables that it needs there."""
+    variables = {}
+    if runtime == "tract":
+        variables["PYTHONPATH"] = str(HERE)
+    if home and "gpu" in runtime:
+        variables["VK_ICD_FILENAMES"] = str(next(home.glob("lavapipe/share/vulkan/icd.d/*.json")))
+        variables["LD_LIBRARY_PATH"] = str(home / "lavapipe/lib")
+    return home and home / ENVIRONMENTS.get(runtime, "runtimes") / "bin/python", variables
 
 
 @cache
-def _driver(name, home):
-    """The process that serves a consumer, until this one exits."""
-    python = home / CONSUMERS[name].environment / "bin/python" if home else Path(sys.executable)
-    variables = os.environ | {
-        "OMP_NUM_THREADS": "1",  # threads do not survive a fork
-        "ORT_DISABLE_TELEMETRY": "1",
-        "PYTHONPATH": str(HERE),
-        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",  # onnx2tf calls other programs
-    }
-    if name == "webgpu":
-        variables["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
-        if home and (vulkan := next(home.glob("lavapipe/share/vulkan/icd.d/*.json"), None)):
-            variables["VK_ICD_FILENAMES"] = str(vulkan)
-            variables["LD_LIBRARY_PATH"] = str(home / "lavapipe/lib")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    process = subprocess.Popen([python, "-m", "drivers", name], cwd=HERE, env=variables, **pipes)
-    atexit.register(process.communicate)
-    return process
+def opened(name, home):
+    """A runtime that stays open until this process exits. tract's driver is in this folder."""
+    python, variables = environment(name, home)
+    tract = About("tract_driver:Tract", "portable", ("run", "kernels"), "tract", converts=True)
+    with mock.patch.dict(RUNTIMES, tract=tract):
+        runtime = Runtime(name, python=python, env=variables)
+    atexit.register(runtime.close)
+    return runtime
 
 
-def _run_job(driver, folder):
-    """Returns what went wrong, if anything did."""
-    print(folder, file=driver.stdin, flush=True)
-    if not (answer := driver.stdout.readline()):
-        raise RuntimeError(f"{driver.args[0]} cannot import {driver.args[-1]}; is it installed?")
-    if (code := int(answer)) <= 0:
-        return {0: "", -signal.SIGALRM: "timed out"}.get(code, f"crashed with signal {-code}")
-    printed = (folder / drivers.LOG).read_text(errors="replace")
-    errors = re.findall(r"^[\w.]*(?:[Ee]rror|Exception|Fail)\w*: .*", printed, re.MULTILINE)
-    return errors[-1][:200] if errors else f"exit code {code}"
+def _figures(found):
+    if found.estimates:
+        return {**found.estimates, "partitions": found.partitions, "on_cpu": list(found.refused)}
+    if not found.kernels:
+        return {}
+    moves = [*(found.transposes or ()), *found.reorders]
+    sizes = [kernel.bytes for kernel in moves]
+    return {"layout_ops": len(moves)} | ({} if None in sizes else {"layout_bytes": sum(sizes)})
 
 
 def _agree(got, want, tolerance):
-    got, want = (np.squeeze(each).astype(float) for each in (got, want))  # runtimes drop dims of 1
+    got, want = got.astype(float), want.astype(float)
     slack = tolerance * np.abs(want).max(initial=0)
     return got.shape == want.shape and np.allclose(got, want, rtol=0, atol=slack)

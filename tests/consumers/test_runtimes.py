@@ -25,12 +25,12 @@ UNSUPPORTED = {
     "tract": ["keras_convlstm", "group-integer-reshapes"],
 }
 
-# Forms for each way to go wrong: other numbers, a crash and an error.
+# Forms for each way to go wrong: other numbers, and a crash or an error.
 FAULTS = [
     ("opencv", "nearest-resize-channels-last", "wrong numbers"),
-    ("opencv", "shield-quantized-gemm", "cv2.error"),
+    ("opencv", "shield-quantized-gemm", "opencv failed"),
     ("mnn", "gemm-transposes-first", "wrong numbers"),
-    ("mnn", "linear-enlarge-channels-last", "crashed"),
+    ("mnn", "linear-enlarge-channels-last", "mnn "),
     ("ncnn", "prelu-channels-last", "wrong numbers"),
     ("ncnn", "high-rank-transpose", "could not load"),
 ]

@@ -2,8 +2,10 @@ import json
 import random
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -171,17 +173,13 @@ def test_the_original_gets_a_second_try_and_a_warning_after_that(failures):
     assert any("not compared with the original" in w for w in report.warnings) == (failures == 2)
 
 
-def test_an_interrupted_check_keeps_the_winner_and_says_so(monkeypatch):
+def test_a_plan_whose_check_is_interrupted_does_not_win(monkeypatch):
     def interrupted(*models, **keywords):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tuner, "check_models", interrupted)
     report = layoutopt.tune("m.onnx", measure=layoutopt.count_transposes, target="mnn").report
-    assert (report.best != "original", report.checked, report.stopped) == (
-        True,
-        False,
-        "interrupted",
-    )
+    assert (report.best, report.stopped) == ("original", "interrupted")
 
 
 @pytest.mark.parametrize("original_wins", [False, True])
@@ -227,3 +225,19 @@ def test_no_plan_is_told_anything_about_dim_names_that_the_user_did_not_say(monk
     layoutopt.tune(model, measure=layoutopt.count_transposes, **statement)
     assert len(told) > 1
     assert all(each == statement for each in told)
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
+@pytest.mark.parametrize("is_given", [False, True])
+def test_openvino_is_fed_whatever_it_calls_the_inputs(is_given):
+    model = parse(
+        """(float[4] w, float[2,3] x, float[5] unused, float[3,4] z) => (float[2,4] y)
+        { d = Dropout(x)  p = MatMul(d, z)  y = Mul(p, w) }""",
+        w=(4,),
+    )
+    shapes = {"z": (3, 4), "w": 4, "unused": 5, "x": (2, 3)}
+    inputs = {name: np.ones(shape, "f") for name, shape in shapes.items()} if is_given else None
+    report = layoutopt.tune(
+        model, runtime="openvino", budget=0.01, timeout=60, inputs=inputs
+    ).report
+    assert report.candidates[0].figure > 0

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import chain, islice, takewhile
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.inputs import InputShapes, requested_shapes
 from layoutopt.interface.record import perms_between
+from layoutopt.runtimes.runtime import Runtime
 from layoutopt.tools.check.compare import compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
-from layoutopt.tools.check.result import CheckResult, Comparison
+from layoutopt.tools.check.result import CheckResult, Comparison, Difference, inputs_text
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
+from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.feeds import required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
-from layoutopt.tools.runtime.remote import Mode
-from layoutopt.tools.runtime.runner import ONNXRUNTIME, runtime_name
+from layoutopt.tools.runtime.runner import ONNXRUNTIME, Mode, runtime_name
 from layoutopt.tools.runtime.subject import Subject, Tensors
 from layoutopt.util.text import some_of
 
 _OPTIMIZED = "with onnxruntime's optimizer on, as in a default session"
-_BATCHES = (0, 8, 8, 16, 16)
+_BATCHES = (8, 8, 16, 16)
 """How many more runs are measured each time that an output still differs."""
+
+Outputs = tuple[Comparison, ...]
 
 
 def check(
@@ -39,6 +44,10 @@ def check(
     atol: float | None = None,
     seed: int = 0,
     distinct_dims: bool = True,
+    runtime: str | None = None,
+    provider: str | None = None,
+    python: str | None = None,
+    budget: float = 300,
     progress: Callable[[str], None] | None = None,
 ) -> CheckResult:
     """Runs two models, or model files, on the same inputs and compares their outputs.
@@ -50,7 +59,9 @@ def check(
 
     An element passes within ``atol + rtol * abs(expected)``, and by default `atol` is measured from
     how far rounding moves the outputs of `a`. If `a` works with onnxruntime's optimizer on, then
-    `b` must too. `progress` is called with a line of text before each long step.
+    `b` must too. With a `runtime`, both run there instead, as for `profile`, and `b` may be off by
+    about as much as `a` is. No step may take longer than `budget` seconds, and after that long no
+    more inputs are tried. `progress` is called with a line of text before each long step.
 
     The result is true only if the outputs are equal and could have differed. Raises RunError if
     a model cannot be run, ModelError if it cannot be read, and OptionError for a bad option.
@@ -62,51 +73,39 @@ def check(
         )
     if seed < 0:
         raise OptionError(f"the seed must not be negative: {seed}")
-    say = progress or (lambda _: None)
+    say, clock = progress or (lambda _: None), Clock(budget)
     old, new = load(a), load(b)
     first = Subject(old, "the first model", {})
     second = Subject(new, "the second model", perms_between(old.proto, new.proto))
-    tolerance = Tolerance(rtol, atol)
-
-    warnings = list(_interface_warnings(first, second))
-    if inputs is None:
-        search = RandomTrials(first, seed, say)
-        given = requested_shapes(required_inputs(first.graph), input_shape, dim)
-        trials = search.find(second, given, distinct_dims)
-        warnings += search.warnings
-    else:
-        trials = [given_trial(first, given_feeds(first.graph, inputs), seed)]
-
-    say(f"running {second.label}")
-    judged = _as_written(first, second, trials, tolerance)
-    outputs, difference = tuple(map(worst, zip(*judged))), None
-    if overall(outputs) == "differs":
-        failed = trials[len(judged) - 1]
-        if failed.unequal_dims:
-            warnings.append(failed.disagreement)
-        say("looking for the first tensor that differs")
-        try:
-            difference = first_difference(first, second, failed.feeds, judged[-1], tolerance)
-        except RunError as error:
-            warnings.append(f"the inner tensors could not be compared: {error}")
-    elif runtime_name() == ONNXRUNTIME:
-        say("running both models with onnxruntime's optimizer on")
-        faults = {}
-        try:
-            faults = _optimized(first, second, trials, tolerance, "default")
-            ran = any(fault.max_abs_error for fault in faults.values())
-            if ran and not _optimized(first, second, trials, tolerance, "precise"):
-                faults = {}
-                warnings.append(f"{_OPTIMIZED}, {second.label} gets a less precise integer kernel")
-        except RunError as error:
-            warnings.append(f"{_OPTIMIZED}, {error}")
-        outputs = tuple(faults.get(output.name, output) for output in outputs)
+    first.timeout = second.timeout = budget
+    tolerance, warnings = Tolerance(rtol, atol), list(_interface_warnings(first, second))
+    is_named = provider or python or runtime not in (None, runtime_name())
+    with Runtime(runtime or ONNXRUNTIME, provider, python) if is_named else nullcontext() as named:
+        if named and "run" not in named.abilities:
+            raise OptionError(f"{named.name} only compiles, so it cannot check a model's numbers")
+        if inputs is None:
+            search = RandomTrials(first, seed, clock, say)
+            given = requested_shapes(required_inputs(first.graph), input_shape, dim)
+            trials = search.find(second, given, distinct_dims)
+            warnings += search.warnings
+        else:
+            trials = [given_trial(first, given_feeds(first.graph, inputs))]
+        judge = _Judge(first, second, trials, tolerance, clock, say, warnings)
+        outputs, difference = judge.verdict(named)
+    if clock.ran_out:
+        warnings.append(f"the --budget of {budget:g} s ran out, so some runs were left out")
     defaults = {value.name for value in first.graph.initializers} if inputs is None else ()
-    fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in trials]
-    shapes = {tuple(each.items()): each for each in fed}
-    return CheckResult(
-        overall(outputs), outputs, difference, runtime_name(), (*shapes.values(),), (*warnings,)
+    fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in judge.covered]
+    shapes = (*{tuple(each.items()): each for each in fed}.values(),)
+    found = (
+        overall(outputs),
+        outputs,
+        difference,
+        judge.runtime,
+        shapes,
+        (*dict.fromkeys(warnings),),
     )
+    return CheckResult(*found, len(fed), inputs is not None)
 
 
 def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
@@ -122,72 +121,131 @@ def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
             yield f"only {second.label} has the output {value.name!r}, so it was not compared"
 
 
-def _as_written(
-    first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance
-) -> list[list[Comparison]]:
-    """Compares the outputs with the runtime's optimizer off, until a trial differs."""
-    runner, shaken = second.start(), Shaken(first)
-    judged: list[list[Comparison]] = []
-    for trial in trials:
+@dataclass
+class _Judge:
+    """Runs the models on the trials, first as they are written and then as a user would."""
+
+    first: Subject
+    second: Subject
+    trials: list[Trial]
+    tolerance: Tolerance
+    clock: Clock
+    say: Callable[[str], None]
+    warnings: list[str]
+    runtime: str = field(default_factory=runtime_name)
+    covered: list[Trial] = field(default_factory=list)
+    """The trials that were compared in `runtime`."""
+
+    def verdict(self, named: Runtime | None) -> tuple[Outputs, Difference | None]:
+        outputs = self._as_written()
+        if overall(outputs) == "differs":
+            return outputs, self._locate(outputs)
+        if named:
+            self.runtime = named.name
+            return self._deployed(named, f"in {named.name}"), None
+        if self.runtime == ONNXRUNTIME:
+            covered = self.covered
+            try:
+                if overall(found := self._deployed("default", _OPTIMIZED)) == "differs":
+                    ran = any(one.max_abs_error for one in found)
+                    if not ran or overall(self._deployed("precise", _OPTIMIZED)) == "differs":
+                        return found, None
+                    self.warnings.append(
+                        f"{_OPTIMIZED}, {self.second.label} gets a less precise integer kernel"
+                    )
+            except RunError as error:
+                self.warnings.append(f"{_OPTIMIZED}, {error}")
+            self.covered = covered
+        return outputs, None
+
+    def _each(self, trials: list[Trial], judge: Callable[[Trial], list[Comparison]]) -> Outputs:
+        """Each output at its worst. Stops when a trial differs, or when the time is up."""
+        judged, self.covered = list[list[Comparison]](), []
+        for trial in trials:
+            if judged and (overall(judged[-1]) == "differs" or not self.clock.has_time()):
+                break
+            self.covered.append(trial)
+            judged.append(judge(trial))
+        return tuple(map(worst, zip(*judged)))
+
+    def _as_written(self) -> Outputs:
+        runner, shaken = self.second.start(), Shaken(self.first)
+
+        def judge(trial: Trial) -> list[Comparison]:
+            self.say(f"running {self.second.label} on {inputs_text(trial.shapes)}")
+            try:
+                actual = self.second.run(runner, trial.feeds)
+            except RunError as error:
+                if trial.unequal_dims:
+                    raise RunError(f"{trial.disagreement}: {error}") from error
+                raise
+            runs = shaken.runs(trial.feeds) if self.tolerance.atol is None else iter(())
+            return self._compare(trial, actual, runs)
+
+        return self._each(self.trials, judge)
+
+    def _locate(self, outputs: Outputs) -> Difference | None:
+        if (failed := self.covered[-1]).unequal_dims:
+            self.warnings.append(failed.disagreement)
+        self.say("looking for the first tensor that differs")
         try:
-            actual = second.run(runner, trial.feeds)
+            return first_difference(
+                self.first, self.second, failed.feeds, outputs, self.tolerance, self.clock
+            )
         except RunError as error:
-            if trial.unequal_dims:
-                raise RunError(f"{trial.disagreement}: {error}") from error
-            raise
-        runs = shaken.runs(trial.feeds) if tolerance.atol is None else iter(())
-        judged.append(_judge(trial, actual, tolerance, runs))
-        if overall(judged[-1]) == "differs":
-            break
-    return judged
+            self.warnings.append(f"the inner tensors could not be compared: {error}")
+            return None
 
+    def _deployed(self, mode: Mode, where: str) -> Outputs:
+        """Compares with the runtime's optimizer on. Raises RunError if both models fail there."""
+        start = cache(lambda subject: subject.start(mode=mode))
+        shaken = Shaken(self.first, least=0 if isinstance(mode, str) else mode.about.rounding)
 
-def _optimized(
-    first: Subject, second: Subject, trials: list[Trial], tolerance: Tolerance, mode: Mode
-) -> dict[str, Comparison]:
-    """Finds the outputs that differ with the optimizer on. Raises RunError if `first` fails."""
-    runner, other, shaken = first.start(mode=mode), None, Shaken(first)
-    for trial in trials:
-        if trial.unequal_dims:
-            continue  # such a session takes dims of one name to be equal
-        own = first.run(runner, trial.feeds)
-        try:
-            other = other or second.start(mode=mode)
-            actual = second.run(other, trial.feeds)
-            found = _judge(trial, actual, tolerance, shaken.runs(trial.feeds), [own])
-        except RunError as error:
-            found = [Comparison(name, "differs", reason=str(error)) for name in own]
-        if wrong := [one for one in found if one.status == "differs"]:
-            return {one.name: replace(one, reason=f"{_OPTIMIZED}, {one.reason}") for one in wrong}
-    return {}
+        def judge(trial: Trial) -> list[Comparison]:
+            self.say(f"running both models {where}, on {inputs_text(trial.shapes)}")
+            results, errors = [], {}
+            for subject in (self.first, self.second):
+                try:
+                    results.append(subject.run(start(subject), trial.feeds, trial.expected))
+                except RunError as error:
+                    errors[subject] = error
+            if not results or (self.first in errors and isinstance(mode, str)):
+                raise errors[self.first]
+            if self.second in errors:
+                return [
+                    Comparison(n, "differs", reason=str(errors[self.second])) for n in results[0]
+                ]
+            self.warnings += map(str, errors.values())
+            return self._compare(trial, results.pop(), shaken.runs(trial.feeds), results)
 
+        # Such a session takes dims of one name to be equal, and converters make defaults constant.
+        trials = [trial for trial in self.trials if not trial.unequal_dims]
+        if isinstance(mode, Runtime):
+            trials = [trial for trial in trials if trial.feeds.keys() == trials[0].feeds.keys()]
+        found = self._each(trials, judge)
+        return tuple(replace(one, reason=one.reason and f"{where}, {one.reason}") for one in found)
 
-def _judge(
-    trial: Trial,
-    actual: Tensors,
-    tolerance: Tolerance,
-    runs: Iterator[Tensors],
-    known: Sequence[Tensors] = (),
-) -> list[Comparison]:
-    """Compares each output, and measures the first model's rounding only as far as needed.
+    def _compare(
+        self, trial: Trial, actual: Tensors, runs: Iterator[Tensors], known: Sequence[Tensors] = ()
+    ) -> list[Comparison]:
+        """Compares each output, and measures the first model's rounding only as far as needed.
 
-    `runs` and `known` hold results of the first model from runs that rounded differently.
-    """
-    lost = "the second model has no output of that name"
-    found = {name: Comparison(name, "differs", reason=lost) for name in trial.expected}
-    pending = [name for name in trial.expected if name in actual]
-    samples: list[Tensors] = []
-    for batch in _BATCHES:
-        samples += islice(runs, batch)
-        if batch and not samples:
-            break
-        for name in pending:
-            expected, contrast = trial.expected[name], trial.contrast.get(name)
-            own = [run[name] for run in (*known, *samples)]
-            found[name] = compare(name, expected, actual[name], contrast, tolerance, own)
-        pending = [name for name in pending if found[name].status == "differs"]
-        # Only a near miss is worth the longer batches: it may be a step that is seldom crossed.
-        near = any((found[name].max_abs_error or 0) < (found[name].atol or 0) for name in pending)
-        if not pending or (len(samples) > 8 and not near):
-            break
-    return [*found.values()]
+        `known` and `runs` hold results of the first model from runs that rounded differently.
+        """
+        lost = "the second model has no output of that name"
+        found = {name: Comparison(name, "differs", reason=lost) for name in trial.expected}
+        pending = [name for name in trial.expected if name in actual]
+        samples: list[Tensors] = []
+        runs = chain(known, takewhile(lambda _: self.clock.has_time(), runs))
+        for batch in (0, len(known), *_BATCHES):
+            samples += islice(runs, batch)
+            for name in pending:
+                expected, contrast = trial.expected[name], trial.contrast.get(name)
+                own = [run[name] for run in samples]
+                found[name] = compare(name, expected, actual[name], contrast, self.tolerance, own)
+            pending = [name for name in pending if found[name].status == "differs"]
+            # Only a near miss is worth the longer batches: it may be a step that is seldom crossed.
+            near = any((found[n].max_abs_error or 0) < (found[n].atol or 0) for n in pending)
+            if not pending or (len(samples) > 8 + len(known) and not near):
+                break
+        return [*found.values()]

@@ -18,7 +18,7 @@ _CHAOS = 8
 
 _PRECEDENCE: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
 
-_CHAOTIC = "it is off, but rounding alone moves it too far to tell whether that is a fault"
+CHAOTIC = "it is off, but rounding alone or the first model's error is too large to tell a fault"
 
 
 @np.errstate(all="ignore")  # the gap between two float64 can overflow
@@ -38,7 +38,7 @@ def compare(
     alike = [sample for sample in samples if not _mismatch(expected, sample)]
     if mismatch := _mismatch(expected, actual):
         if len(alike) < len(samples):
-            return Comparison(name, "inconclusive", reason=_CHAOTIC)
+            return Comparison(name, "inconclusive", reason=CHAOTIC)
         return Comparison(name, "differs", reason=mismatch)
     want = _numbers(expected)
     if not (finite := np.isfinite(want)).any():
@@ -77,7 +77,7 @@ def overall(comparisons: Sequence[Comparison]) -> Status:
     too sensitive to rounding to be judged.
     """
     statuses: list[Status] = ["inconclusive", *(one.status for one in comparisons)]
-    if "differs" not in statuses and any(one.reason == _CHAOTIC for one in comparisons):
+    if "differs" not in statuses and any(CHAOTIC in str(one.reason) for one in comparisons):
         return "inconclusive"
     return max(statuses, key=_PRECEDENCE.__getitem__)
 
@@ -122,7 +122,7 @@ def _change(values: Array, contrast: Array | None) -> Array:
 def _why_inconclusive(change: Array, least: Array, deviations: list[Array]) -> str | None:
     """Says why a wrong model might have passed too, or returns None if it would have failed."""
     if any(_CHAOS * np.abs(each).mean() > change.mean() for each in deviations):
-        return _CHAOTIC
+        return CHAOTIC
     if np.any(change > _MARGIN * least):
         return None
     if not change.any():

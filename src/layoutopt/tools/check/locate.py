@@ -4,7 +4,7 @@ A tensor of the second model is paired with the one of the first that has its na
 name derives from (see `layoutopt.ir.names`).
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -20,6 +20,7 @@ from layoutopt.tools.check.compare import compare
 from layoutopt.tools.check.result import Comparison, Difference
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
+from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.feeds import Feeds
 from layoutopt.tools.runtime.subject import Subject, Tensors
 
@@ -41,7 +42,12 @@ class _Pair:
 
 
 def first_difference(
-    first: Subject, second: Subject, feeds: Feeds, results: list[Comparison], tolerance: Tolerance
+    first: Subject,
+    second: Subject,
+    feeds: Feeds,
+    results: Sequence[Comparison],
+    tolerance: Tolerance,
+    clock: Clock,
 ) -> Difference | None:
     """Finds the earliest tensor that differs on `feeds` and leads to a wrong output.
 
@@ -53,6 +59,8 @@ def first_difference(
     # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
     inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None)
     for batch in _batches(_pairs(first, second, outputs)):
+        if not clock.has_time():
+            return None
         originals = [pair.original for pair in batch]
         expected = first.run(first.start(originals), feeds)
         runs = list(islice(Shaken(first, originals).runs(feeds), _SHAKEN_RUNS))

@@ -56,6 +56,9 @@ class CheckResult(Serializable):
     input_shapes: tuple[dict[str, tuple[int, ...]], ...]
     """The shapes that the first model was fed, for each size that was tried."""
     warnings: tuple[str, ...] = ()
+    runs: int = 0
+    """How many sets of inputs were compared in `runtime`."""
+    given_inputs: bool = False
 
     def __bool__(self) -> bool:
         return self.status == "equal"
@@ -72,7 +75,8 @@ class CheckResult(Serializable):
     def notes(self) -> list[str]:
         """The lines that follow the table, safe to print. The last is the verdict."""
         sizes = " and on ".join(inputs_text(shapes) or "no input" for shapes in self.input_shapes)
-        lines = [f"ran in {self.runtime} on {sizes}"]
+        draws = "the inputs given" if self.given_inputs else f"random inputs, {self.runs} in all"
+        lines = [f"ran in {self.runtime} on {sizes} ({draws})"]
         if self.runtime == REFERENCE:
             lines.append("note: onnxruntime is not installed; 'layoutopt[check]' brings it")
         lines += [f"warning: {warning}" for warning in self.warnings]

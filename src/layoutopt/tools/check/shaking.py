@@ -40,12 +40,14 @@ _PITCH = "layoutopt_pitch"
 class Shaken:
     """A copy of `original` with noise in its float tensors, made when it is first run."""
 
-    def __init__(self, original: Subject, expose: Iterable[str] = ()) -> None:
-        self.original, self.expose = original, expose
+    def __init__(self, original: Subject, expose: Iterable[str] = (), least: float = 0) -> None:
+        """`least` is the smallest share by which elements move, for a runtime that is coarser."""
+        self.original, self.expose, self.least = original, expose, least
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(_shaken(self.original.loaded), self.expose)
+        copy = _shaken(self.original.loaded, self.least)
+        return Runner(copy, self.expose, timeout=self.original.timeout)
 
     def runs(self, feeds: Feeds) -> Iterator[Tensors]:
         """Yields results for `feeds`, each with different noise, until the copy fails to run."""
@@ -57,7 +59,7 @@ class Shaken:
                 yield {name: as_array(result) for name, result in results.items()}
 
 
-def _shaken(loaded: Loaded) -> Loaded:
+def _shaken(loaded: Loaded, least: float) -> Loaded:
     copy = Loaded(deepcopy(loaded.proto), loaded.folder)
     model = import_model(copy)
     infer_shapes(model)
@@ -77,7 +79,7 @@ def _shaken(loaded: Loaded) -> Loaded:
                     if value and value not in exact and value.dtype in _SHARES:
                         if value not in names:
                             names[value] = f"layoutopt_shaken{len(names)}"
-                            nodes += _shake(value, names[value])
+                            nodes += _shake(value, names[value], least)
                         node.proto.input[place] = names[value]
             nodes.append(node.proto)
     for graph, nodes in reversed(scopes.items()):  # a node's bodies are copied with it
@@ -86,12 +88,12 @@ def _shaken(loaded: Loaded) -> Loaded:
     return copy
 
 
-def _shake(value: Value, name: str) -> list[onnx.NodeProto]:
+def _shake(value: Value, name: str, least: float) -> list[onnx.NodeProto]:
     """Adds ``x * share * sin(pitch * (x - floor(x)))`` to x, so whole numbers stay exact."""
     text = f"""shake () => () {{
         _x = Cast <to = 1> (source)  _finite = Clip(_x)  _whole = Floor(_finite)
         _part = Sub(_finite, _whole)  _angle = Mul(_part, {_PITCH})  _noise = Sin(_angle)
-        _share = Constant <value = float {{{_SHARES[value.dtype]}}}> ()
+        _share = Constant <value = float {{{max(_SHARES[value.dtype], least)}}}> ()
         _most = Mul(_finite, _share)  _step = Mul(_most, _noise)  _sum = Add(_x, _step)
         {name} = Cast <to = {value.dtype}> (_sum) }}"""
     nodes = list(onnx.parser.parse_graph(re.sub(r"\b_", f"{name}_", text)).node)

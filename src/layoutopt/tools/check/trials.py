@@ -15,17 +15,12 @@ from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.tools.check.compare import compare, overall
 from layoutopt.tools.check.result import inputs_text
 from layoutopt.tools.check.tolerance import Tolerance
-from layoutopt.tools.runtime.feeds import (
-    SIGNED,
-    Feeds,
-    input_dtype,
-    random_feeds,
-    required_inputs,
-    textured,
-)
+from layoutopt.tools.runtime.clock import Clock
+from layoutopt.tools.runtime.feeds import SIGNED, Feeds, input_dtype, random_feeds, required_inputs
+from layoutopt.tools.runtime.given import Inputs, given_feeds
 from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes, unequal_namesakes
 from layoutopt.tools.runtime.subject import Subject, Tensors
-from layoutopt.util.text import shape_text, some_of
+from layoutopt.util.text import some_of
 
 _SIZES = 2
 _SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))
@@ -56,60 +51,61 @@ class Trial:
         )
 
 
-def given_trial(first: Subject, feeds: Feeds, seed: int) -> Trial:
-    """Makes a trial of the caller's own inputs."""
-    runner = first.start()
-    expected = first.run(runner, feeds)
-    contrast: Tensors = {}
-    with suppress(RunError):  # a model may take no data but the real thing
-        contrast = first.run(runner, _disturbed(feeds, seed))
-    # An output of one repeated value hides any change of layout, however it varies elsewhere.
-    flat = {
-        name: array
-        for name, array in expected.items()
-        if array.size > 1 and np.all(array == array.flat[0])
-    }
-    return Trial(feeds, expected, contrast | flat)
+def given_trial(first: Subject, feeds: Feeds) -> Trial:
+    """Makes a trial of the caller's own inputs. It has no contrast, as no others may be run."""
+    return Trial(feeds, first.run(first.start(), feeds), {})
 
 
 class RandomTrials:
     """Finds random inputs that the first model takes, at two sizes if its dims are dynamic."""
 
-    def __init__(self, first: Subject, seed: int, progress: Callable[[str], None]) -> None:
-        self.first, self.seed, self.progress = first, seed, progress
+    def __init__(self, first: Subject, seed: int, clock: Clock, say: Callable[[str], None]) -> None:
+        self.first, self.seed, self.clock, self.say = first, seed, clock, say
         self.runner = first.start()
         self.warnings: list[str] = []
 
     def find(self, second: Subject, given: InputShapes, distinct_dims: bool) -> list[Trial]:
         """Makes two trials for each size. Raises RunError if the model accepts no size tried."""
         inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
+        trials = self.at_sizes(inputs, given, _SIZES)
+        if distinct_dims:  # also try inputs that disagree on dims of one name, if they run
+            free = pinned(inputs, given)
+            for names, shapes in unequal_namesakes(free, trials[0].shapes, trials[-1].shapes):
+                with suppress(RunError):
+                    if self.clock.has_time():
+                        trials.append(replace(self._pair(shapes)[0], unequal_dims=names))
+        return trials + self._overriding(trials[0], second)
+
+    def at_sizes(
+        self, inputs: list[onnx.ValueInfoProto], given: InputShapes, count: int
+    ) -> list[Trial]:
+        """Makes two trials for each of the first `count` sizes at which the model runs."""
         integral = any(input_dtype(info).kind in "iu" for info in inputs)
         candidates = list(candidate_shapes(inputs, given))
-        trials, failures = list[Trial](), []
+        if len(candidates) > 1:  # a model may never finish on a size that it was not made for
+            self.runner.timeout = self.clock.budget / 10
+        trials, failures = list[Trial](), list[tuple[Shapes, RunError]]()
         for integers in _INTEGERS if integral else _INTEGERS[:1]:
+            self.integers = integers
             for shapes in candidates:
-                sizes = ", ".join(map(shape_text, shapes.values()))
-                self.progress(f"running {self.first.label} on {sizes}")
+                if len(trials) == 2 * count or ((trials or failures) and not self.clock.has_time()):
+                    break
+                self.say(f"running {self.first.label} on {inputs_text(shapes)}")
                 try:
-                    trials += self._pair(shapes, integers)
+                    trials += self._pair(shapes)
                 except RunError as error:
                     failures.append((shapes, error))
-                if len(trials) == 2 * _SIZES:
-                    break
+                    if trials and getattr(error.__cause__, "kind", "") == "timed out":
+                        break
             if trials:
                 break
         else:
             shapes, cause = failures[0]
             flags = "--dim, --input-shape or --inputs" if len(candidates) > 1 else "--inputs"
             raise RunError(f"{cause} (on random {inputs_text(shapes)}; {flags} may help)")
-        if len(trials) == 2 and len(candidates) > 1:
+        if len(trials) < 2 * count and len(candidates) > 1:
             self.warnings.append("the dims are dynamic, but only one of the sizes tried would run")
-        if distinct_dims:  # also try inputs that disagree on dims of one name, if they run
-            free = pinned(inputs, given)
-            for names, shapes in unequal_namesakes(free, trials[0].shapes, trials[-1].shapes):
-                with suppress(RunError):
-                    trials.append(replace(self._pair(shapes, integers)[0], unequal_dims=names))
-        return trials + self._overriding(trials[0], second)
+        return trials
 
     def _overriding(self, trial: Trial, second: Subject) -> list[Trial]:
         """Makes trials that override the inputs with a default: first floats, then the others."""
@@ -133,14 +129,14 @@ class RandomTrials:
                 )
         return found
 
-    def _pair(self, shapes: Shapes, integers: range) -> list[Trial]:
+    def _pair(self, shapes: Shapes) -> list[Trial]:
         """Makes two trials that contrast, from the first span of values that moves the outputs."""
         # Any change will do here. The check itself reports one that is too small.
         unbounded = Tolerance(atol=0)
         pairs = []
         for span in _SPANS:
             seeds = (2 * self.seed, 2 * self.seed + 1)
-            feeds = [random_feeds(self.first.graph, shapes, seed, span, integers) for seed in seeds]
+            feeds = [random_feeds(self.first.graph, shapes, s, span, self.integers) for s in seeds]
             one, other = (self.first.run(self.runner, fed) for fed in feeds)
             pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
             to_itself = [compare(n, one[n], one[n], other[n], unbounded) for n in one]
@@ -176,16 +172,15 @@ def _nudged(default: Array, rng: np.random.Generator) -> Array:
     return np.asarray(default * factors if default.any() else factors - 1, default.dtype)
 
 
-def _disturbed(feeds: Feeds, seed: int) -> Feeds:
-    """Makes similar inputs: floats are drawn from the same range, and others are shuffled."""
-    rng = np.random.default_rng(seed)
-    disturbed = {}
-    for name, array in feeds.items():
-        finite = array[np.isfinite(array)] if array.dtype.kind == "f" else ()
-        if len(finite):
-            low, high = float(np.min(finite)), float(np.max(finite))
-            other = textured(rng, array.shape, (low, high if high > low else low + 1))
-        else:
-            other = rng.permutation(array.ravel()).reshape(array.shape)
-        disturbed[name] = np.asarray(other, array.dtype)
-    return disturbed
+def sample_feeds(
+    model: Subject, inputs: Inputs | None, given: InputShapes, say: Callable[[str], None]
+) -> Feeds:
+    """Inputs to measure a model on: the caller's, or random ones of the first size that runs."""
+    if inputs is not None:
+        return given_feeds(model.graph, inputs)
+    declared = required_inputs(model.graph)
+    first, *others = candidate_shapes(declared, given)
+    if others:
+        with suppress(RunError):  # the model may run only in the caller's own runtime
+            return RandomTrials(model, 0, Clock(120), say).at_sizes(declared, given, 1)[0].feeds
+    return random_feeds(model.graph, first)

@@ -1,16 +1,19 @@
-"""Runs a model in onnxruntime, by default with its optimizer off, or else in onnx.reference."""
+"""Runs a loaded model: in onnxruntime or else onnx.reference, or in a runtime of the user's."""
 
+import atexit
+import os
 import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import onnx
 from google.protobuf.message import EncodeError
 
-from layoutopt.errors import RunError
 from layoutopt.files.draft import SMALLEST_EXTERNAL
 from layoutopt.files.folder import Folder, locate
 from layoutopt.files.load import Loaded, load
@@ -18,83 +21,89 @@ from layoutopt.files.save import save
 from layoutopt.files.walk import contents, tensors
 from layoutopt.files.wire import merge_into
 from layoutopt.ops.registry import OPS
+from layoutopt.runtimes.drivers import Arrays
+from layoutopt.runtimes.runtime import Job, Runtime
 from layoutopt.serde.exporter import draft_unchanged
-from layoutopt.tools.runtime.remote import Mode, RemoteSession
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "onnx.reference"
 
-_LONGEST_MESSAGE = 400
-
-_Session = Callable[[list[str], dict[str, Any]], list[Any]]
+Mode = Literal["as written", "default", "precise"] | Runtime
+"""onnxruntime's optimizer is off, on, or on without the kernels that trade precision for speed.
+Or else the model runs in another runtime."""
 
 
 def runtime_name() -> str:
-    """The runtime that `Runner` uses: onnxruntime if it is installed."""
-    try:
-        import onnxruntime  # noqa: F401
-    except ImportError:
-        return REFERENCE
-    return ONNXRUNTIME
+    return ONNXRUNTIME if find_spec(ONNXRUNTIME) else REFERENCE
+
+
+@cache
+def _shared(name: str, process_id: int) -> Runtime:
+    """One worker serves all runners of a process, as it is slow to start."""
+    atexit.register((runtime := Runtime(name, threads=0)).close)
+    return runtime
 
 
 class Runner:
-    """A model that is ready to run. The model itself is never changed.
+    """A model that is ready to run, with the same random numbers each time. It is not changed.
 
-    `expose` names inner tensors of the main graph to return with the outputs. External data is
-    read from where it lies. With `repeatable`, random ops draw the same numbers in every run.
-    Raises RunError if the runtime refuses the model.
+    `expose` names inner tensors of the main graph to return with the outputs. Raises RunError if
+    the runtime refuses the model, or takes more than `timeout` seconds for a step.
     """
 
     def __init__(
         self,
         loaded: Loaded,
         expose: Iterable[str] = (),
-        repeatable: bool = True,
         mode: Mode = "as written",
+        timeout: float = 1e6,
     ) -> None:
-        self._mode = mode
+        self._is_random = any(map(_is_random, _all_nodes(loaded.proto)))
+        loaded = Loaded(_seeded(loaded.proto), loaded.folder) if self._is_random else loaded
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        weakref.finalize(self, scratch.cleanup)
+        path, self.timeout = Path(scratch.name, "model.onnx"), timeout
+        if isinstance(mode, Runtime):
+            save(draft_unchanged(loaded), path)
+            self._runtime, self._job = mode, Job(path)
+            return
+        if (serialized := _serialized(loaded)) is None:
+            save(draft_unchanged(loaded), path)
+            serialized = _with_small_tensors(loaded := load(path)).SerializeToString()
         outputs = dict.fromkeys(info.name for info in loaded.proto.graph.output)
-        self._extra = [name for name in dict.fromkeys(expose) if name not in outputs]
-        self._names = [*outputs, *self._extra]
-        self._random = repeatable and any(map(_is_random, _all_nodes(loaded.proto)))
-        self._loaded = Loaded(_seeded(loaded.proto), loaded.folder) if self._random else loaded
-        self._session: _Session | None = self._open()
+        extra = [name for name in dict.fromkeys(expose) if name not in outputs]
+        # Protobuf merges messages that follow one another, so this adds outputs without a copy.
+        more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra])
+        path.write_bytes(serialized + onnx.ModelProto(graph=more).SerializeToString())
+        folder = os.path.abspath(loaded.folder or path.parent)
+        options = {"outputs": [*outputs, *extra], "mode": mode, "data_folder": folder}
+        self._runtime, self._job = (
+            _shared(runtime_name(), os.getpid()),
+            Job(path, {}, timeout, options),
+        )
+        self._runtime.load(self._job)
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: Arrays, like: Arrays | None = None) -> Arrays:
         """Each output and exposed tensor by name. Raises RunError if the model fails on `feeds`."""
-        session = self._session
-        if session is None or (isinstance(session, RemoteSession) and not session.worker.is_alive):
-            session = self._session = self._open()
-        if self._random:
-            self._session = None  # only a new session starts its generators afresh
-        with _as_run_error():
-            return dict(zip(self._names, session(self._names, dict(feeds))))
+        job = self._job
+        if not job.options and _shapes(job.feeds) != _shapes(feeds):
+            job = self._job = replace(job, feeds=feeds)  # a converter needs to know the sizes
+        job.timeout = self.timeout
+        if self._is_random:
+            self._job = replace(
+                job
+            )  # only a model that is loaded anew starts its generators afresh
+        return self._runtime.run(job, feeds, None if job.options else like)
 
-    def _open(self) -> _Session:
-        with _as_run_error():
-            if runtime_name() == REFERENCE:
-                return _reference_session(self._loaded)
-            return _onnxruntime_session(self._loaded, self._extra, self._mode)
+
+def _shapes(feeds: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in feeds.items()}
 
 
 def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """The nodes of the main graph, the functions, and every body within them."""
     scopes = (item for item in contents(model) if not isinstance(item, onnx.TensorProto))
     return (node for scope in scopes for node in scope.node)
-
-
-def _onnxruntime_session(loaded: Loaded, extra: list[str], mode: Mode) -> _Session:
-    serialized = _serialized(loaded)
-    if serialized is None:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.onnx")
-            save(draft_unchanged(loaded), path)
-            return _onnxruntime_session(load(path), extra, mode)
-    # Protobuf merges messages that follow one another, so this adds outputs without a copy.
-    more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra])
-    serialized += onnx.ModelProto(graph=more).SerializeToString()
-    return RemoteSession(serialized, loaded.folder, mode)
 
 
 def _serialized(loaded: Loaded) -> bytes | None:
@@ -130,16 +139,6 @@ def _with_small_tensors(loaded: Loaded) -> onnx.ModelProto:
     return model
 
 
-def _reference_session(loaded: Loaded) -> _Session:
-    """The evaluator returns any tensor that it is asked for, so none needs declaring."""
-    from onnx.reference import ReferenceEvaluator
-
-    model = loaded.proto if loaded.folder is None else draft_unchanged(loaded).build()
-    run: Any = ReferenceEvaluator(model).run
-    session: _Session = run
-    return session
-
-
 def _is_random(node: onnx.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2
     return not node.domain and (OPS[node.op_type].random or may_train)
@@ -157,18 +156,3 @@ def _seeded(model: onnx.ModelProto) -> onnx.ModelProto:
             seed = 1 if node.op_type == "Dropout" else 1.0
             node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return copy
-
-
-@contextmanager
-def _as_run_error() -> Iterator[None]:
-    """Neither runtime has a base class for its errors, and the reference warns of every NaN."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except Exception as error:
-        message = " ".join(str(error).split()) or type(error).__name__
-        if len(message) > _LONGEST_MESSAGE:
-            half = _LONGEST_MESSAGE // 2
-            message = f"{message[:half]} ... {message[-half:]}"
-        raise RunError(message) from error

@@ -14,8 +14,7 @@ from layoutopt.interface.declarations import transposed
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.feeds import Feeds
-from layoutopt.tools.runtime.remote import Mode
-from layoutopt.tools.runtime.runner import Runner
+from layoutopt.tools.runtime.runner import Mode, Runner
 from layoutopt.util.text import shape_text
 
 Tensors = dict[str, Array]
@@ -26,6 +25,7 @@ class Subject:
 
     def __init__(self, loaded: Loaded, label: str, perms: Mapping[str, Perm]) -> None:
         self.loaded, self.label, self.perms = loaded, label, perms
+        self.timeout = 1e6
         self.model = import_model(loaded)
         self.graph = self.model.graph
 
@@ -41,22 +41,22 @@ class Subject:
     def start(self, expose: Iterable[str] = (), mode: Mode = "as written") -> Runner:
         """Raises RunError, saying which model it is, if the runtime refuses it."""
         with self._blamed():
-            return Runner(self.loaded, expose, mode=mode)
+            return Runner(self.loaded, expose, mode, self.timeout)
 
-    def run(self, runner: Runner, feeds: Feeds) -> Tensors:
-        """Feeds and results are in the first model's layout."""
-        own = {}
-        for value in self.graph.inputs:
-            if (array := feeds.get(value.name)) is not None:
-                perm = self._perm(value.name, array.ndim)
-                own[value.name] = np.ascontiguousarray(array.transpose(perm)) if perm else array
+    def run(self, runner: Runner, feeds: Feeds, like: Tensors | None = None) -> Tensors:
+        """Feeds, results and the expected ones in `like` are in the first model's layout."""
+        own = {value.name: feeds[value.name] for value in self.graph.inputs if value.name in feeds}
         with self._blamed():
-            results = {name: as_array(result) for name, result in runner.run(own).items()}
+            results = runner.run(self.turned(own), self.turned(like or {}))
+        return self.turned({name: as_array(each) for name, each in results.items()}, back=True)
+
+    def turned(self, arrays: Tensors, back: bool = False) -> Tensors:
+        """Takes arrays from the first model's layout to this one's, or back."""
         return {
-            name: array.transpose(inverse(perm))
+            name: array.transpose(inverse(perm) if back else perm)
             if (perm := self._perm(name, array.ndim))
             else array
-            for name, array in results.items()
+            for name, array in arrays.items()
         }
 
     def _perm(self, name: str, rank: int) -> Perm | None:

@@ -18,12 +18,12 @@ def with_rewrite_ops(target: Target) -> Target:
     )
 
 
-def starting_points(given: Target | None) -> list[Target]:
-    """The likeliest winners come first, in case the budget is short."""
+def starting_points(given: Target | None, own: str) -> list[Target]:
+    """The likeliest winners come first, in case the budget is short. `own` is the runtime's."""
     if given:
         return [given, with_rewrite_ops(given)]
-    first = [load_target("portable"), with_rewrite_ops(load_target("fewest"))]
-    return first + [load_target(name) for name in builtin_names() if name != "portable"]
+    first, *others = map(load_target, dict.fromkeys([own, "portable", *builtin_names()]))
+    return [first, with_rewrite_ops(load_target("fewest")), *others]
 
 
 def single_changes(target: Target, keep_prohibitions: bool) -> Iterator[Target]:

@@ -17,7 +17,9 @@ from layoutopt.files.save import save
 from layoutopt.optimizer import Result
 from layoutopt.report import Report
 from layoutopt.target.model import Target
-from layoutopt.tools.tune.candidates import single_changes, starting_points
+from layoutopt.tools.check.result import CheckResult
+from layoutopt.tools.runtime.clock import Clock
+from layoutopt.tools.tune.candidates import single_changes
 from layoutopt.tools.tune.duel import challenger_wins
 from layoutopt.tools.tune.result import Candidate
 
@@ -25,24 +27,6 @@ Measure = Callable[[Path], float]
 
 _LARGEST_HASHED = 1 << 16
 _LONGEST_ERROR = 240
-_LEAST_SECONDS = 5
-
-
-class Clock:
-    """The budget of a search, and the time limit of each run in it."""
-
-    def __init__(self, budget: float, timeout: float | None) -> None:
-        for flag, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
-            if not 0 < seconds < 1e9:
-                raise OptionError(f"the {flag} must be a positive number of seconds, not {seconds}")
-        self.end, self.timeout, self.longest = time.monotonic() + budget, timeout, 0.0
-
-    def has_time(self) -> bool:
-        return time.monotonic() < self.end
-
-    def limit(self) -> float:
-        """By default what is left, but so much that an ordinary run is not cut short."""
-        return self.timeout or max(self.end - time.monotonic(), 3 * self.longest, _LEAST_SECONDS)
 
 
 @dataclass
@@ -66,27 +50,23 @@ class Entry:
         )
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        plan: Callable[[Target], Result],
-        measure: Measure,
-        clock: Clock,
-        folder: Path,
-        progress: Callable[[str], None],
-    ) -> None:
-        self.plan, self.measure, self.clock = plan, measure, clock
-        self.folder, self.progress = folder, progress
-        self.entries: list[Entry] = []
-        self.champions: list[Entry] = []
-        """Each beat the one before it."""
-        self.warnings: list[str] = []
-        self._by_content: dict[bytes, Entry] = {}
+    plan: Callable[[Target], Result]
+    measure: Measure
+    check: Callable[[Path, Path], CheckResult] | None
+    clock: Clock
+    folder: Path
+    progress: Callable[[str], None]
+    entries: list[Entry] = field(default_factory=list)
+    champions: list[Entry] = field(default_factory=list)
+    """Each beat the one before it, and passed the check."""
+    warnings: list[str] = field(default_factory=list)
+    _by_content: dict[bytes, Entry] = field(default_factory=dict)
 
-    def run(self, original: Entry, given: Target | None) -> bool:
+    def run(self, original: Entry, points: list[Target], keep_prohibitions: bool) -> bool:
         """Whether the search came to its end within the budget."""
         self._enter(original, _fingerprint(original.draft))
-        points = starting_points(given)
         if not self._try(points, are_named=True):
             return False
         if not self.champions:
@@ -95,7 +75,7 @@ class Search:
         # If the original is still the best, a change to the first plan may yet beat it.
         while (best := self.champions[-1].target or points[0]) is not explored:
             explored = best
-            if not self._try(single_changes(best, given is not None), are_named=False):
+            if not self._try(single_changes(best, keep_prohibitions), are_named=False):
                 return False
         return True
 
@@ -129,6 +109,7 @@ class Search:
         try:
             self._measure_first(entry)
             wins = not self.champions or self._beats(entry, self.champions[-1])
+            wins = wins and self._is_right(entry)
         except RunError:  # the entry's own failure, or one that leaves the duel undecided
             wins = False
         if wins:
@@ -158,6 +139,20 @@ class Search:
         return entry.figures[0] < statistics.median(champion.figures[-5:]) and challenger_wins(
             champion.figures, entry.figures, again, self.clock.has_time
         )
+
+    def _is_right(self, entry: Entry) -> bool:
+        if entry is self.entries[0] or not self.check:
+            return True
+        self._say(f"checking {entry.name}")
+        try:
+            status: str = self.check(self.entries[0].path, entry.path).status
+        except RunError as error:
+            status = str(error)
+        if status != "equal":
+            entry.error = f"the check did not pass ({status})"
+            advice = "" if status == "differs" else "; --inputs or --no-check may help"
+            self.warnings.append(f"{entry.name} measured better, but {entry.error}{advice}")
+        return status == "equal"
 
     def _excuse(self, entry: Entry) -> None:
         """Turns the failure of an entry that stays in the search into a warning."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,21 @@ from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.optimizer import optimize
 from layoutopt.options import listed
+from layoutopt.runtimes.command import Command
+from layoutopt.runtimes.runtime import Job, Runtime
 from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.target.loader import TargetSource, load_target
 from layoutopt.target.model import Target
 from layoutopt.tools.check.checker import check as check_models
+from layoutopt.tools.check.trials import sample_feeds
 from layoutopt.tools.count import count_transposes
+from layoutopt.tools.runtime.clock import Clock
+from layoutopt.tools.runtime.feeds import Feeds
 from layoutopt.tools.runtime.given import Inputs
-from layoutopt.tools.tune.measures import Command, Latency
+from layoutopt.tools.runtime.subject import Subject
+from layoutopt.tools.tune.candidates import starting_points
 from layoutopt.tools.tune.result import ORIGINAL, Tuned, TuneReport
-from layoutopt.tools.tune.search import Clock, Entry, Measure, Search
+from layoutopt.tools.tune.search import Entry, Measure, Search
 
 _INTERFACE = (
     *("input_shape", "dim", "channels_first", "channels_last", "permute"),
@@ -56,7 +63,9 @@ def tune(
     Args:
         measure: Takes the path of a model and returns a number. Lower is better.
         run: Instead, a command that prints the number last. ``{model}`` in it stands for the path.
-        runtime: Instead, ``"onnxruntime"`` or ``"openvino"``, for milliseconds on this CPU.
+        runtime: Instead, a runtime that can time a model or estimate its traffic. The search
+            begins from its target, and the check runs in it. The keywords `provider`, `python` and
+            `threads` go with it, as for `profile`.
         pattern: A regular expression that finds the number in what `run` prints. The first group
             of the last match counts.
         budget: The seconds after which no new plan is tried.
@@ -76,38 +85,55 @@ def tune(
         raise OptionError("say what to measure, by exactly one of --runtime, --run and measure=")
     if pattern is not None and run is None:
         raise OptionError("--pattern needs --run")
+    provider, python = keywords.pop("provider", None), keywords.pop("python", None)
+    threads = keywords.pop("threads", 1)
+    if (provider or python) and runtime is None:
+        raise OptionError("--provider and --python need --runtime")
     if keywords.get("rewrite_ops"):
         raise OptionError("tune tries the plan of --rewrite-ops by itself, so leave that flag out")
     say, clock = progress or (lambda _: None), Clock(budget, timeout)
     given = None if target is None else load_target(target)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with ExitStack() as stack:
-            if run is not None:
-                measure = Command(run, pattern, clock.limit)
-            elif runtime is not None:
-                measure = stack.enter_context(closing(Latency(runtime, inputs, clock.limit)))
-            assert measure is not None
-            loaded = load(model, lazy=True)
-            search = Search(
-                lambda each: optimize(loaded, target=each, **keywords),
-                measure,
-                clock,
-                Path(folder),
-                say,
-            )
-            try:
-                stopped = "done" if search.run(_original(loaded, keywords), given) else "budget"
-            except KeyboardInterrupt:
-                if not search.champions:
-                    raise
-                stopped = "interrupted"
+    checking = {"inputs": inputs, "distinct_dims": keywords.get("distinct_dims", True)}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        loaded, own = load(model, lazy=True), "portable"
+        original = _original(loaded, keywords)
+        if run is not None:
+            measure = _cost_in(Command(run, pattern), dict, clock)
+        elif runtime is not None:
+            opened = stack.enter_context(Runtime(runtime, provider, python, threads))
+            if not {"time", "estimate"} & {*opened.abilities}:
+                raise OptionError(f"{runtime} can neither time a model nor estimate its cost")
+            own = opened.target
+            if "run" in opened.abilities:
+                checking |= {"runtime": runtime, "provider": provider, "python": python}
+            else:  # no check would show a form that this compiler gets wrong
+                given = given or load_target(own)
+
+            def feeds() -> Feeds:
+                return sample_feeds(Subject(load(original.path), "the model", {}), inputs, {}, say)
+
+            measure = _cost_in(opened, cache(feeds), clock)
+        assert measure is not None
+        search = Search(
+            lambda each: optimize(loaded, target=each, **keywords),
+            measure,
+            partial(check_models, **checking) if check else None,
+            clock,
+            Path(folder),
+            say,
+        )
         try:
-            checking = {"inputs": inputs, "distinct_dims": keywords.get("distinct_dims", True)}
-            best, warnings = _winner(search, checking if check else None, say)
+            ended = search.run(original, starting_points(given, own), given is not None)
+            stopped = "done" if ended else "budget"
         except KeyboardInterrupt:
-            best = next(each for each in reversed(search.champions) if not each.error)
-            warnings, stopped, check = ["the check was interrupted"], "interrupted", False
-    if error := search.entries[0].error:
+            if not search.champions:
+                raise
+            stopped = "interrupted"
+    if not search.champions:
+        errors = {entry.error: f"on {entry.name}, {entry.error}" for entry in search.entries[::-1]}
+        raise RunError(f"no candidate is usable: {'; '.join([*errors.values()][::-1][:2])}")
+    best, warnings = search.champions[-1], list[str]()
+    if error := original.error:
         warnings.append(f"the winner was not compared with the original, on which {error}")
     if best.target is None and keywords.get("max_rank"):
         warnings.append("the original won, so its ranks were not lowered")
@@ -123,6 +149,18 @@ def tune(
     )
     settings = best.target and _with_limits(best.target, keywords)
     return Tuned(best.draft, model, report, settings, best.file)
+
+
+def _cost_in(runtime: Runtime | Command, feeds: Callable[[], Feeds], clock: Clock) -> Measure:
+    """The runtime keeps the last few models loaded, since a duel measures two in turn."""
+    job_for = lru_cache(3)(lambda path: Job(path, feeds()))
+
+    def cost(path: Path) -> float:
+        job = job_for(path)
+        job.timeout = clock.limit()
+        return runtime.cost(job)
+
+    return cost
 
 
 def _with_limits(target: Target, keywords: dict[str, Any]) -> Target:
@@ -151,28 +189,3 @@ def _whole_file(loaded: Loaded) -> Path | None:
         return None
     with path.open("rb") as file:
         return None if formats.text_form(file.read(formats.HEAD)) else path
-
-
-def _winner(
-    search: Search, checking: dict[str, Any] | None, say: Callable[[str], None]
-) -> tuple[Entry, list[str]]:
-    """The last champion that passes the check, and why each later one did not."""
-    original, warnings = search.entries[0], list[str]()
-    if not search.champions:
-        count = len(search.entries)
-        which = "the only candidate" if count == 1 else f"all {count} candidates"
-        raise RunError(f"the measure failed on {which}; on the original, {original.error}")
-    for entry in reversed(search.champions):
-        if entry is original or checking is None:
-            return entry, warnings
-        say(f"checking {entry.name}")
-        try:
-            status: str = check_models(original.path, entry.path, **checking).status
-        except RunError as error:
-            status = str(error)
-        if status == "equal":
-            return entry, warnings
-        entry.error = f"the check did not pass ({status})"
-        advice = "; --inputs or --no-check may help" * (status != "differs")
-        warnings.append(f"{entry.name} measured better, but {entry.error}{advice}")
-    raise RunError(f"the measure failed on the original, and {warnings[0]}")

@@ -1,20 +1,17 @@
-"""The command and the runtimes that `tune` measures with."""
+"""A command of the user's gives a number, and leaves no process behind."""
 
 import os
 import signal
 import subprocess
 import sys
 import tracemalloc
-from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import layoutopt
 from layoutopt.errors import RunError
-from layoutopt.tools.tune import measures
-from layoutopt.tools.tune.measures import Command
+from layoutopt.runtimes.command import Command
+from layoutopt.runtimes.runtime import Job
 from models import parse
 from processes import eventually, has_ended, needs_linux
 
@@ -44,18 +41,17 @@ def all_have_ended():
 
 @needs_linux
 def test_no_child_outlives_a_command_that_ends():
-    assert Command(python(f"{CHILDREN}print(7)"), None, lambda: 60)(Path()) == 7
+    assert Command(python(f"{CHILDREN}print(7)"), None).cost(Job(Path())) == 7
     eventually(all_have_ended)
 
 
 @needs_linux
 def test_no_child_outlives_a_command_that_times_out():
-    def limit():
-        eventually(Path("pids").exists)
-        return 0.01
+    class Late(Job):
+        timeout = property(lambda _: eventually(Path("pids").exists) or 0.01, lambda *_: None)
 
     with pytest.raises(RunError, match="timed out"):
-        Command(python(f"{CHILDREN}time.sleep(600)"), None, limit)(Path())
+        Command(python(f"{CHILDREN}time.sleep(600)")).cost(Late(Path()))
     eventually(all_have_ended)
 
 
@@ -73,14 +69,14 @@ def test_no_child_outlives_tune(name):
 
 @pytest.mark.parametrize(("pattern", "figure"), [(None, 7), (r"cost: (\d+)", 5), (r"(\d+) ms", 3)])
 def test_little_is_kept_of_a_huge_output(monkeypatch, pattern, figure):
-    monkeypatch.setattr(measures, "_BLOCK", 1 << 12)
+    monkeypatch.setattr("layoutopt.runtimes.command._BLOCK", 1 << 12)
     code = """import sys
 print("cost: 4, cost: 5"); print("3 ms", file=sys.stderr)
 for stream in sys.stdout, sys.stderr: print("log\\n" * 250_000, "." * 1_000_000, file=stream)
 print(7, "\\n" * 100_000)"""
-    command = Command(python(code), pattern, lambda: 60)
+    command = Command(python(code), pattern)
     tracemalloc.start()
-    found = command(Path())
+    found = command.cost(Job(Path()))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert found == figure
@@ -89,23 +85,7 @@ print(7, "\\n" * 100_000)"""
 
 @pytest.mark.parametrize("pattern", [None, r"(\d+)$"])
 def test_a_number_is_read_whole_wherever_a_block_ends(monkeypatch, pattern):
-    monkeypatch.setattr(measures, "_BLOCK", 8)
+    monkeypatch.setattr("layoutopt.runtimes.command._BLOCK", 8)
     for length in range(8):
         code = f"print('.' * {length}); print(' ' * 9, 123456)"
-        assert Command(python(code), pattern, lambda: 60)(Path()) == 123456
-
-
-@pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
-@pytest.mark.parametrize("is_given", [False, True])
-def test_openvino_is_fed_whatever_it_calls_the_inputs(is_given):
-    model = parse(
-        """(float[4] w, float[2,3] x, float[5] unused, float[3,4] z) => (float[2,4] y)
-        { d = Dropout(x)  p = MatMul(d, z)  y = Mul(p, w) }""",
-        w=(4,),
-    )
-    shapes = {"z": (3, 4), "w": 4, "unused": 5, "x": (2, 3)}
-    inputs = {name: np.ones(shape, "f") for name, shape in shapes.items()} if is_given else None
-    report = layoutopt.tune(
-        model, runtime="openvino", budget=0.01, timeout=60, inputs=inputs
-    ).report
-    assert report.candidates[0].figure > 0
+        assert Command(python(code), pattern).cost(Job(Path())) == 123456
