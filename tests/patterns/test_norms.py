@@ -62,3 +62,18 @@ def test_a_near_miss_stays_as_it_is(tmp_path, old, new):
 def test_constants_that_are_merely_close_do_not_cancel(tmp_path):
     shifted = "a = Sub(larger, large) b = Mul(a, bias) y = Add(w, b)"
     assert fused(tmp_path, CENTRED.replace("y = Add(w, bias)", shifted))["LayerNormalization"] == 1
+
+
+def test_a_norm_in_a_branch_is_fused_with_the_weights_that_it_captures(tmp_path):
+    model = parse(
+        f"""(bool c, float[2,5,384] x) => (float[2,5,384] z) {{ z = If(c) <
+        then_branch = one () => (float[2,5,384] y) {{ {CENTRED} }},
+        else_branch = other () => (float[2,5,384] n) {{ n = Neg(x) }}> }}""",
+        axes=integers(-1),
+        two=np.float32(2),
+        eps=np.float32(0.01),
+        gain=(384,),
+        bias=(384,),
+    )
+    result = optimized(model, target=target_file(tmp_path, "rewrites = ['fuse-norm']"))
+    assert [each.kind for each in result.report.rewritten] == ["fuse-norm"]

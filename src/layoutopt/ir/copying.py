@@ -12,7 +12,7 @@ def copy_of(model: Model) -> Model:
 
     def value(old: Value, producer: Node | None = None) -> Value:
         new = Value(old.name, old.weight, old.dtype, old.shape, old.data, producer, old.described)
-        copies[old] = new
+        copies[old], new.outer = new, old.outer
         return new
 
     def scope(old: Graph) -> Graph:

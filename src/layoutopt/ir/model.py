@@ -46,6 +46,8 @@ class Value:
     producer: Node | None = None
     described: bool = False
     """Made by the pass in place of a tensor that had a `value_info` entry."""
+    outer: Value | None = None
+    """The value of an enclosing scope that it stands for in a body. Shape inference sets it."""
 
     def __repr__(self) -> str:
         return f"{self.name}{'' if self.shape is None else list(self.shape)}"

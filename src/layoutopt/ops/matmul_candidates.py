@@ -59,7 +59,8 @@ class Suggestions:
             m,
             n,
             operand(node, 0).dtype,
-            weighted=is_constant(node.input(weight_index(node))),
+            weighted=is_constant(weight := node.input(weight_index(node))),
+            captured=bool(weight and weight.outer),
             scaled=any(node.attribute(name, 1.0) != 1 for name in gains),
             context=context,
         )

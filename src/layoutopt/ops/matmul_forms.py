@@ -74,6 +74,8 @@ class MatrixProduct(NamedTuple):
     m: int
     n: int
     dtype: int
+    captured: bool
+    """Its second factor belongs to an enclosing scope, where it keeps its rank."""
     weighted: bool
     """The second factor is a constant."""
     scaled: bool
@@ -170,7 +172,7 @@ def _matmul(product: MatrixProduct, parts: Parts, swapped: bool) -> ProductForm 
         return None
     rewrites = ("swap-matmul",) * swapped
     if product.n in spilled:
-        if not (product.weighted and product.is_float):
+        if product.captured or not (product.weighted and product.is_float):
             return None
         rewrites += ("fold-heads",)
     if swapped:
@@ -219,7 +221,8 @@ def _is_batched(product: MatrixProduct) -> bool:
 
 
 def _conv(product: MatrixProduct, parts: Parts) -> ProductForm | None:
-    if product.op != "Conv" and not (product.weighted and product.dtype in _CONV_TYPES):
+    has_kernel = product.weighted and not product.captured and product.dtype in _CONV_TYPES
+    if product.op != "Conv" and not has_kernel:
         return None
     lead, spatial = list(parts.result), list[Axis]()
     while lead and product.role(lead[-1]) in (LEFT, UNIT):

@@ -132,9 +132,9 @@ _MOST_WRAPPERS = 32  # so that a long line of Casts takes linear time
 
 
 def is_constant(value: Value | None) -> bool:
-    """Whether `value` is a weight, perhaps behind a few ops that only convert or rearrange it."""
+    """Whether `value` is a weight of any scope, perhaps behind ops that convert or rearrange it."""
     steps = 0
-    while value and not value.weight and value.data is None:
+    while value and not (value := value.outer or value).weight and value.data is None:
         node, steps = value.producer, steps + 1
         if node is None or not OPS[node.op].wraps or steps > _MOST_WRAPPERS:
             return False

@@ -8,6 +8,7 @@ from layoutopt.ops.registry import OPS
 
 
 def has_contents(value: Value) -> bool:
+    value = value.outer or value
     if value.data is not None:
         return not value.data.dtype.hasobject
     return bool(value.weight and value.weight.readable and value.dtype in NUMPY_TYPES)
@@ -15,6 +16,7 @@ def has_contents(value: Value) -> bool:
 
 def contents(value: Value) -> Array:
     """Reads the elements of a value that `has_contents`."""
+    value = value.outer or value
     if value.data is not None:
         return value.data
     assert value.weight is not None
@@ -27,4 +29,5 @@ def scalar(value: Value) -> float | None:
 
 
 def is_quantized(node: Node) -> bool:
-    return any(v.producer and OPS[v.producer.op].dequantizes for v in node.reads())
+    writers = ((value.outer or value).producer for value in node.reads())
+    return any(writer and OPS[writer.op].dequantizes for writer in writers)

@@ -71,6 +71,7 @@ def require(condition: object, reason: str) -> None:
 
 def require_own(weight: Value, site: Site) -> None:
     require(has_contents(weight), "its weight is quantized, computed or cannot be read")
+    require(not weight.outer, "its weight belongs to an enclosing scope")
     require(site.is_private(weight), "its weight is needed elsewhere")
 
 

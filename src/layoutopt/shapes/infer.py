@@ -158,6 +158,7 @@ class _Inference:
             value.data = values.unknown_data(value)
         for outer, inner in body.captures:
             _pass(outer, inner)
+            inner.outer = outer.outer or outer
         if node and node.op == "Loop" and not node.opaque:
             for initial, state, result in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:]):
                 if initial and behind_identities(result) is state:
