@@ -1,6 +1,8 @@
 """Makes docs/traits.md from the lists of traits and rewrites, and from the built-in targets."""
 
-from layoutopt.rules.traits import ABSORBED, REWRITES, TARGET_REWRITES, TRAITS, WORKAROUNDS
+from layoutopt.rules.traits import ABSORBED, PUSHES, REWRITES, TARGET_REWRITES, TRAITS, WORKAROUNDS
+from layoutopt.target.features import FEATURES
+from layoutopt.target.limits import CONDITIONS
 from layoutopt.target.loader import builtin_names, load_target
 
 INTRO = """\
@@ -41,6 +43,7 @@ def page():
         (f"`{t.name}`", t.description, t.objective, t.kernel_layout, t.measured_with)
         for t in targets
     ]
+    conditions = {name: each.reason for name, each in CONDITIONS.items()}
     kinds = ["Kind", "What changes", "Used by", "Forbidden by"]
     return "\n".join(
         [
@@ -51,5 +54,8 @@ def page():
             section("Traits", ["Trait", "Meaning", "Forbidden by"], rows(TRAITS, forbids)),
             section("Workarounds", ["Name", "Meaning", "Used by"], rows(WORKAROUNDS, uses)),
             section("Absorbed Transposes", ["Name", "Meaning", "Used by"], rows(ABSORBED, uses)),
+            section("Pushes", ["Name", "Meaning"], rows(PUSHES)),
+            section("Conditions", ["Name", "It holds for a node if"], rows(conditions)),
+            section("Rates", ["Name", "It is charged for"], rows(FEATURES)),
         ]
     )

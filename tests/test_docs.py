@@ -19,7 +19,7 @@ import pytest
 import layoutopt
 from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names
-from layoutopt.target.model import Rates, Target
+from layoutopt.target.model import Refusal, Target
 from models import ops, optimized, parse
 
 ROOT = Path(__file__).parents[1]
@@ -199,8 +199,8 @@ def test_the_generated_pages_are_current():
 
 
 def test_every_built_in_target_and_key_is_described():
-    described = set(re.findall(r"`\[?(\w+)\]?`", read("docs/targets.md")))
-    keys = [each.name for each in (*fields(Target), *fields(Rates))]
+    described = set(re.findall(r"`\[?([\w-]+)\]?`", read("docs/targets.md")))
+    keys = [each.name for each in (*fields(Target), *fields(Refusal))]
     assert not {*builtin_names(), *keys} - described
 
 

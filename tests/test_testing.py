@@ -57,6 +57,6 @@ def test_a_rank_that_is_too_high_names_its_nodes():
     )
     testing.assert_max_rank(model, 5)
     with pytest.raises(
-        AssertionError, match=r"^Unsqueeze 'up': the rank is 5.*\nSqueeze 'down'.*$"
+        AssertionError, match=r"^Unsqueeze 'up': its rank is above.*\nSqueeze 'down'.*$"
     ):
         testing.assert_max_rank(model, 4)

@@ -73,6 +73,7 @@ class OffAccelerator:
     node: str
     op: str
     reason: str
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class TargetReport:
     before: Executed
     after: Executed
     off_accelerator: tuple[OffAccelerator, ...] = ()
+    unit: str = "time"
+    """What `Report.expected_time` compares. For an NPU it is the compiler's estimate of traffic."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Report(Serializable):
     """None unless a target was named."""
     changed: bool = False
     """The result is not the model that was given."""
+    expected_time: float | None = None
+    """The result's time as a share of the original's, as a calibrated target estimates it."""
 
     @property
     def transposes_run(self) -> int:
@@ -146,9 +151,14 @@ class Report(Serializable):
             lines.append("note: the count rose for the sake of the target's limits or costs")
         leaving = self.target.off_accelerator if self.target else ()
         for (op, reason), nodes in _grouped(
-            ((each.op, each.reason), each.node) for each in leaving
+            ((each.op, f"{each.reason}; {each.advice}"), each.node) for each in leaving
         ):
             lines.append(f"off the accelerator: {_named(op, nodes)}: {reason}")
+        if self.expected_time is not None:
+            gain = 1 - self.expected_time
+            unit = self.target.unit if self.target else "time"
+            amount = f"about {gain:.0%} less {unit}" if gain >= 0.01 else f"no gain in {unit}"
+            lines.append(f"estimate: {amount}; 'layoutopt profile' measures it")
         lines += [f"risk: {risk}" for risk in self.risks]
         if not self.proven:
             lines.append("note: the count is not proven to be the least among the layouts tried")

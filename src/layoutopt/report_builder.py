@@ -14,7 +14,7 @@ from layoutopt.options import Options
 from layoutopt.plan.price import CostModel, Price
 from layoutopt.report import Counts, Executed, InterfaceChange, OffAccelerator, Report, TargetReport
 from layoutopt.target.kernels import cancelled_transposes
-from layoutopt.target.limits import refusal
+from layoutopt.target.limits import advice_for, reason_for, refusal
 from layoutopt.target.loader import builtin_names, load_target
 from layoutopt.target.model import Target
 from layoutopt.util.text import some_of
@@ -35,11 +35,13 @@ class Start(NamedTuple):
     nominal: bool
     executed: Executed | None
     """What the target runs, if the report is to say."""
+    price: Price
 
     @classmethod
     def of(cls, model: Model, options: Options, for_target: bool) -> Start:
-        run = _executed(model, CostModel(options).price_of(model), options) if for_target else None
-        return cls(measure(model), rests_on_nominal_sizes(model), run)
+        price = CostModel(options).price_of(model) if for_target else Price()
+        run = _executed(model, price, options) if for_target else None
+        return cls(measure(model), rests_on_nominal_sizes(model), run, price)
 
 
 def _executed(model: Model, price: Price, options: Options) -> Executed:
@@ -62,7 +64,9 @@ def report_on(
     if start.executed:
         after = _executed(model, outcome.price, options)
         leaving = off_accelerator(model, costs.target)
-        target = TargetReport(options.target.name, start.executed, after, tuple(leaving))
+        target = TargetReport(
+            options.target.name, start.executed, after, tuple(leaving), costs.target.unit
+        )
     elif options.max_rank and (
         left := [*off_accelerator(model, Target(max_rank=options.max_rank))]
     ):
@@ -84,13 +88,16 @@ def report_on(
         risks=tuple(_risks(outcome.traits, options.target)),
         target=target,
         changed=outcome.changed,
+        expected_time=round(outcome.price.cost / start.price.cost, 3)
+        if costs.prices_layers and start.price.cost
+        else None,
     )
 
 
 def off_accelerator(model: Model, target: Target) -> Iterator[OffAccelerator]:
     for node in model.nodes():
-        if reason := refusal(node, target):
-            yield OffAccelerator(node.label, node.op, reason)
+        if found := refusal(node, target):
+            yield OffAccelerator(node.label, node.op, reason_for(found), advice_for(found, node))
 
 
 def _risks(traits: Counter[str], target: Target) -> Iterator[str]:

@@ -16,6 +16,7 @@ from layoutopt.files.load import load
 from layoutopt.interface.opset import with_opset
 from layoutopt.ir.dims import never_negative
 from layoutopt.options import resolve_options
+from layoutopt.plan.price import CostModel
 from layoutopt.rules.traits import TARGET_REWRITES
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
@@ -162,7 +163,7 @@ def _options(case):
 def _may_pay_more(case):
     """Whether a limit is set, which is worth any number of Transposes to keep."""
     options = _options(case)
-    return bool(options.max_rank or options.target.axes)
+    return CostModel(options).has_limits
 
 
 def _counts_the_file(case):

@@ -55,7 +55,7 @@ def test_what_cannot_be_lowered_is_listed(tmp_path):
     assert "'pool'" in warning
     report = optimized(model, target=target_file(tmp_path, "max_rank = 4")).report
     assert {each.node: each.reason for each in report.target.off_accelerator}["pool"] == (
-        "the rank is 5, and the limit is 4"
+        "its rank is above 4"
     )
 
 
@@ -101,11 +101,13 @@ def test_the_report_lists_what_leaves_the_accelerator(tmp_path):
     )
     text = "cpu_ops = ['Erf', 'Neg']\ncpu_perms = [[0, 2, 3, 1]]\naxes.Softmax = [-1]"
     report = optimized(model, target=target_file(tmp_path, text), exclude=["held", "turn"]).report
-    assert [line for line in report.notes() if line.startswith("off")] == [
+    lines = [line.split("; ") for line in report.notes() if line.startswith("off")]
+    assert [reason for reason, _ in lines] == [
         "off the accelerator: Erf 'erf': the target has no kernel for it",
-        "off the accelerator: Softmax 'held': the op may work only along the axes [-1]",
-        "off the accelerator: Transpose 'turn': the target has no kernel for the perm [0, 2, 3, 1]",
+        "off the accelerator: Softmax 'held': it works along other axes than [-1]",
+        "off the accelerator: Transpose 'turn': its perm is [0, 2, 3, 1]",
     ]
+    assert all("before exporting" in advice for _, advice in lines)
 
 
 def test_layers_between_kernels_of_too_high_a_rank_are_not_wrapped_in_reshapes():

@@ -9,7 +9,7 @@ import pytest
 from layoutopt import OptionError
 from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names, load_target, target_text
-from layoutopt.target.model import FORBIDDEN, Rates, Target
+from layoutopt.target.model import FORBIDDEN, Refusal, Target
 from models import target_file
 
 VERSION_1 = Path(__file__).with_name("version_1.toml")
@@ -31,11 +31,16 @@ def test_a_file_of_the_first_format_keeps_its_meaning():
         rewrites=("fuse-norm", "swap-matmul"),
         absorbs=("matmul-operand",),
         mishandles=("prelu-channels-last",),
-        cpu_ops=("Erf", "com.acme.Odd"),
-        cpu_perms=((1, 0, 2, 3),),
-        rates=Rates(transpose=512, reshape=64, reshape_byte=0.25),
+        refuses=(
+            Refusal("Erf"),
+            Refusal("com.acme.Odd"),
+            Refusal("Transpose", perm=(1, 0, 2, 3)),
+            Refusal("Softmax", axes=(-1,)),
+            Refusal("Concat", axes=(1,)),
+            Refusal("com.acme.Odd", axes=(0, 2)),
+        ),
+        rates={"transpose": 512, "transpose_byte": 1, "reshape": 64, "reshape_byte": 0.25},
         traits={"layer-moved": 0.5, "batch-axis-moved": FORBIDDEN, "separate-bias": 0},
-        axes={"Softmax": (-1,), "Concat": (1,), "com.acme.Odd": (0, 2)},
     )
 
 
@@ -58,7 +63,8 @@ def test_a_printed_target_reads_back_the_same(tmp_path, source):
 
 
 def test_any_text_survives_printing(tmp_path):
-    target = Target("npu", description='"a\\b"\n\t\x7f \U0001f600', axes={"my.Öp\U0001f600": (1,)})
+    refuses = Refusal("my.Öp\U0001f600", axes=(1,)), Refusal(constant=0, wrong=True)
+    target = Target("npu", description='"a\\b"\n\t\x7f \U0001f600', refuses=refuses)
     assert load_target(target_file(tmp_path, target_text(target))) == target
 
 
@@ -84,8 +90,9 @@ def test_tables_add_to_those_of_the_base_and_all_else_replaces(tmp_path):
         traits.batch-axis-moved = 2
         axes.Concat = [3]"""
     target = load_target(target_file(tmp_path, text))
-    assert (target.max_rank, target.cpu_ops, target.consumer) == (None, ("Tanh",), "")
-    assert target.rates == Rates(512, 7, 0.25)
+    assert (target.max_rank, target.consumer) == (None, "")
+    assert [each.op for each in target.refuses if each == Refusal(each.op)] == ["Tanh"]
+    assert (target.rates["transpose"], target.rates["reshape"]) == (512, 7)
     assert (target.price("layer-moved"), target.price("batch-axis-moved")) == (0.5, 2)
     assert (target.axes["Softmax"], target.axes["Concat"]) == ((-1,), (3,))
 
@@ -110,8 +117,11 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding, newline):
         ("max_rank = '4'", "max_rank must be a whole number"),
         ("max_rank = -1", "max_rank must be a rank"),
         ("kernel_layout = 'channels_last'", "the nearest is 'channels-last'"),
-        ("kernel_layout = 'NHWC'", "'channels-first' or 'channels-last'"),
+        ("kernel_layout = 'NHWC'", "there is no kernel_layout 'NHWC'"),
         ("rewrites = ['fuse-nrom']", "the nearest is 'fuse-norm'"),
+        ("refuses = [{ op = 'erf' }]", "the nearest is 'Erf'"),
+        ("refuses = [{ when = 'steps' }]", "the nearest is 'stepped'"),
+        ("refuses = [{}]", "needs a key"),
         ("cpu_ops = 'Erf'", "cpu_ops must be a list"),
         ("cpu_ops = ['softmax']", "the nearest is 'Softmax'"),
         ("cpu_ops = ['LRN', 'lstm']", "the nearest is 'LSTM'"),

@@ -39,6 +39,10 @@ def is_packed(dtype: int) -> bool:
     return _BITS.get(dtype, 32) < 8
 
 
+def element_bytes(dtype: int) -> float:
+    return _BITS.get(dtype, 32) / 8
+
+
 def nominal_bytes(value: Value) -> int:
     """The size of a tensor, with unknown dims at their nominal size. 0 if its rank is unknown."""
     return 0 if value.shape is None else _bytes(value.dtype, value.shape)
@@ -46,7 +50,7 @@ def nominal_bytes(value: Value) -> int:
 
 @lru_cache(maxsize=1 << 12)
 def _bytes(dtype: int, shape: Shape) -> int:
-    size = _BITS.get(dtype, 32) / 8
+    size = element_bytes(dtype)
     for dim in shape:
         size *= nominal(dim)
     return round(min(abs(size), IMPOSSIBLE_BYTES))

@@ -44,30 +44,32 @@ class Layout:
     True
     """
 
-    __slots__ = ("__weakref__", "order", "shape")
+    __slots__ = ("__weakref__", "is_blocked", "order", "shape")
     order: Order
     shape: Shape
+    is_blocked: bool
+    """A runtime holds it in blocks of channels, which no file can say. `order` is channels last."""
 
-    def __new__(cls, order: Order, shape: Shape) -> "Layout":
-        return _layout(order, shape)
+    def __new__(cls, order: Order, shape: Shape, is_blocked: bool = False) -> "Layout":
+        return _layout(order, shape, is_blocked)
 
-    def __reduce__(self) -> tuple[type, tuple[Order, Shape]]:
-        return Layout, (self.order, self.shape)
+    def __reduce__(self) -> tuple[type, tuple[Order, Shape, bool]]:
+        return Layout, (self.order, self.shape, self.is_blocked)
 
     def __repr__(self) -> str:
         return f"Layout({self.order}, {self.shape})"
 
 
-_in_use = WeakValueDictionary[tuple[Order, Shape], Layout]()
+_in_use = WeakValueDictionary[tuple[Order, Shape, bool], Layout]()
 _in_use_lock = Lock()
 
 
 @_cached
-def _layout(order: Order, shape: Shape) -> Layout:
+def _layout(order: Order, shape: Shape, is_blocked: bool = False) -> Layout:
     new = object.__new__(Layout)
-    new.order, new.shape = order, shape
+    new.order, new.shape, new.is_blocked = order, shape, is_blocked
     with _in_use_lock:
-        return _in_use.setdefault((order, shape), new)
+        return _in_use.setdefault((order, shape, is_blocked), new)
 
 
 class Move(NamedTuple):

@@ -51,6 +51,14 @@ def plain_rule(node: Node) -> Rule | None:
 _PLAIN = Context(frozenset(), max_rank=8)
 
 
+def named_axes(node: Node) -> list[int]:
+    """The axes that a node works along, counted among those of its operand of the highest rank."""
+    if (rule := plain_rule(node)) is None or (signature := rule.signature) is None:
+        return []
+    labels = max((operand.labels for operand in signature.operands), key=len)
+    return [axis for axis, label in enumerate(labels) if label in signature.named]
+
+
 def ports_of(node: Node, rule: Rule) -> list[Value]:
     values = (*map(node.input, rule.inputs), *map(node.output, rule.outputs))
     return [value for value in values if value]

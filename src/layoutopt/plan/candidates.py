@@ -33,7 +33,8 @@ from layoutopt.plan.strip import LayerGraph, Slot, Source, is_known
 from layoutopt.plan.trial import candidate_nodes
 from layoutopt.rules.rule import Candidate, Context, Recipe, Rule
 from layoutopt.rules.traits import Traits
-from layoutopt.target.kernels import is_turned, turned
+from layoutopt.target.features import work_of
+from layoutopt.target.kernels import can_stay_blocked, is_turned, turned
 
 _ANY_RANK = 99
 _EDIT = Price(edits=1)
@@ -54,6 +55,8 @@ class Verdict(NamedTuple):
     turned_ports: tuple[int, ...] = ()
     lower_rank: int | None = None
     """The rank at which it is worth asking for again, with axes merged."""
+    nodes: Sequence[Node] = ()
+    """What the layer would become, if the price depends on that."""
 
 
 class CandidateSearch:
@@ -73,10 +76,11 @@ class CandidateSearch:
         """For each node that was asked, why its layout is fixed; None if it has a rule."""
         self._ends: dict[Source, list[End]] = {}
         self._asked: set[object] = set()
+        self._looks: dict[Node, object] = {}
         self._judged: dict[object, Verdict] = {}
         self._first_domains: dict[object, Domain] = {}
         self._answers: dict[tuple[Domain, int, Layout], tuple[Domain, _Spread]] = {}
-        if stripped.seeds or costs.has_limits:
+        if stripped.seeds or costs.has_limits or costs.prices_layers:
             self._add_scope_links()
             self._spread()
             self._ends.clear()  # only a cache, and the planner needs the memory
@@ -173,7 +177,13 @@ class CandidateSearch:
         if (domain := self._first_domains.get(look)) is None:
             price = self.costs.layer_cost(node, runs) if node else FREE
             turns = _turned_ports([node] if node in self.stripped.turned else [], values)
-            domain = Domain.of(Priced(Candidate(own, Recipe), price, turns), views, constant)
+            entries = self._variants(
+                [node] if node else [], Priced(Candidate(own, Recipe), price, turns), constant
+            )
+            first, *others = reversed(entries) if node in self.stripped.blocked else entries
+            domain = Domain.of(first, views, constant, self.costs.target.is_blocked)
+            for entry in others:
+                domain.add(entry)
             if look:
                 self._first_domains[look] = domain
         layer = Layer(node, tuple(ports), rule, domain, runs)
@@ -188,8 +198,22 @@ class CandidateSearch:
         """What the verdict on a candidate depends on, besides its layouts and traits."""
         if node is None or not (self.costs.by_rates or self.costs.sees_layers):
             return node and node.op
-        pushed = self.stripped.execution.pushed.get(node)
-        return node.op, node.stored, node.reads()[-1].dtype, node.reads()[0].dtype, runs, pushed
+        if node not in self._looks:
+            held = self.stripped.execution.pushed.get(node), node in self.stripped.blocked
+            work = work_of(node, (), False) if self.costs.prices_layers else None
+            types = node.reads()[-1].dtype, node.reads()[0].dtype
+            self._looks[node] = node.op, node.stored, types, runs, held, work
+        return self._looks[node]
+
+    def _variants(
+        self, nodes: Sequence[Node], entry: Priced, constant: Sequence[bool]
+    ) -> list[Priced]:
+        """The entry, and then the same on blocked tensors if the runtime can run it so."""
+        stays = nodes and all(can_stay_blocked(node, self.costs.target) for node in nodes)
+        if entry.turned_ports or not stays:
+            return [entry]
+        ports = tuple(port for port, fixed in enumerate(constant) if not fixed)
+        return [entry, entry._replace(turned_ports=ports)]
 
     def _spread(self) -> None:
         """Each layout that one end of a source can have is proposed to its other ends.
@@ -315,7 +339,8 @@ class CandidateSearch:
             node and OPS[node.op].mult_adds and "matmul-to-conv" in self.context.rewrites
         )
         may_turn = node and target.turned_ops and (node.op in target.turned_ops or may_become_one)
-        return [layout, back] if may_turn and (back := turned(layout, back=True)) else [layout]
+        back = turned(layout, back=True) if may_turn or layout.is_blocked else None
+        return [layout, back] if back else [layout]
 
     def _take_offers(self, layer: Layer, index: int, layout: Layout) -> None:
         """Takes what the rule has for `layout`. If the target forbids that, axes are merged."""
@@ -337,7 +362,9 @@ class CandidateSearch:
             verdict = self._judged[offer] = self.judge(layer, candidate)
         if verdict.price and verdict.price.violations <= domain.entries[0].price.violations:
             candidate = Candidate(layouts, recipe, verdict.traits)
-            domain.add(Priced(candidate, verdict.price, verdict.turned_ports))
+            entry = Priced(candidate, verdict.price, verdict.turned_ports)
+            for each in self._variants(verdict.nodes, entry, domain.constant):
+                domain.add(each)
         return verdict
 
     def judge(self, layer: Layer, candidate: Candidate) -> Verdict:
@@ -356,11 +383,11 @@ class CandidateSearch:
         if surcharge is None:
             return Verdict(traits, None, lower_rank=lower_rank)
         nodes = candidate_nodes(node, layer.rule, candidate) if node and costs.sees_layers else []
-        price = total([_EDIT, surcharge, *(costs.node_cost(each, layer.runs) for each in nodes)])
+        doubt = costs.doubt([node] if node else [], nodes, layer.runs)
+        price = total([_EDIT, surcharge, doubt, *(costs.node_cost(n, layer.runs) for n in nodes)])
         kernels = [each for each in nodes if is_turned(each, costs.target)]
-        return Verdict(
-            traits, price, _turned_ports(kernels, [p.value for p in layer.ports]), lower_rank
-        )
+        turns = _turned_ports(kernels, [port.value for port in layer.ports])
+        return Verdict(traits, price, turns, lower_rank, nodes)
 
     def _is_pushed_there(self, node: Node, layout: Layout) -> bool:
         """Whether the consumer would give the node's result this layout by itself."""

@@ -15,6 +15,7 @@ from layoutopt.plan.strip import EdgeOps, LayerGraph, Source, Use
 from layoutopt.rules.traits import LARGE_BYTES, Traits
 from layoutopt.target.execution import step_of
 from layoutopt.target.fusions import is_fused_pair, is_in_dynamic_kernel, is_signed_pair
+from layoutopt.target.kernels import unblocked
 
 _RESHAPE_EDITS, _COMPUTED_TARGET_EDITS = 2, 4
 
@@ -51,6 +52,7 @@ def conversion(
 
     Unless the pair of layouts `is_new`, the route brings in no trait.
     """
+    written, read, reorders = unblocked(written, read)
     if (found := route(written, read, tensor.limits)) is None:
         return None
     steps, transposes, reshapes = found
@@ -68,7 +70,9 @@ def conversion(
     on_reshapes = costs.surcharge(parted, tensor.data)
     if on_steps is None or on_reshapes is None:
         return None
-    reordering = [on_steps, *(costs.move_cost(step, tensor.data) for step in steps)]
+    reordering = [on_steps, *(costs.move_cost(step, tensor.data) for step in (*steps, *reorders))]
+    if is_new and costs.prices_layers:
+        reordering.append(Price(surcharge=round(costs.target.margin * total(reordering).cost)))
     reshaping = [on_reshapes, *(costs.move_cost(step, tensor.data) for step in reshapes)]
     return Conversion(total(reordering), total([*reshaping, Price(edits=edits) if edits else FREE]))
 
@@ -116,7 +120,7 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     is_image = rank >= 4 and source.value.dtype == TensorProto.FLOAT
     blocks = is_image and "depth-to-space" in options.rewrites
     opset = source.graph.opset if blocks else 0
-    return Limits(rank, usual, options.target.cpu_perms, opset, options.target.turned_ops)
+    return Limits(rank, usual, options.target.refused_perms, opset, options.target.turned_ops)
 
 
 def _rank_in_use(source: Source) -> int:

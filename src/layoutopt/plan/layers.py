@@ -58,6 +58,8 @@ class Domain:
     constant: tuple[bool, ...]
     sees_all: tuple[bool, ...]
     """For each port, whether it has as many axes of real size as any other."""
+    is_blocked: bool
+    """Whether the consumer holds the ports that it turns in blocks."""
     entries: list[Priced] = field(default_factory=list)
     layouts: list[Layouts] = field(default_factory=list)
     """For each entry, the layout in which each port is held, relative to its source."""
@@ -65,10 +67,12 @@ class Domain:
     _by_port: list[Layouts] | None = None
 
     @classmethod
-    def of(cls, own: Priced, views: tuple[Order, ...], constant: tuple[bool, ...]) -> Domain:
+    def of(
+        cls, own: Priced, views: tuple[Order, ...], constant: tuple[bool, ...], is_blocked: bool
+    ) -> Domain:
         ranks = [len(each.shape) - each.shape.count(1) for each in own.candidate.layouts]
         most = max(ranks)
-        domain = cls(views, constant, tuple([rank == most for rank in ranks]))
+        domain = cls(views, constant, tuple([rank == most for rank in ranks]), is_blocked)
         if not domain.add(own):  # the view and the consumer's own Transpose do not compose
             domain.add(own._replace(turned_ports=()))
         return domain
@@ -80,11 +84,12 @@ class Domain:
 
     def copy(self) -> Domain:
         lists = self.entries.copy(), self.layouts.copy(), self._orders.copy()
-        return Domain(self.views, self.constant, self.sees_all, *lists)
+        return Domain(self.views, self.constant, self.sees_all, self.is_blocked, *lists)
 
     def add(self, entry: Priced) -> bool:
         """Holds a candidate, unless it cannot be reached or its layouts are known more cheaply."""
-        if (layouts := held(self.views, entry.candidate.layouts, entry.turned_ports)) is None:
+        layouts = held(self.views, entry.candidate.layouts, entry.turned_ports, self.is_blocked)
+        if layouts is None:
             return False
         if layouts in self.layouts:
             index = self.layouts.index(layouts)
@@ -142,11 +147,16 @@ def _shared(layouts: Layouts) -> Layouts:
 
 @_cached
 def _without_shapes(layouts: Layouts) -> Layouts:
-    return tuple([Layout(each.order, ()) for each in layouts])
+    return tuple([Layout(each.order, (), each.is_blocked) for each in layouts])
 
 
 @_cached
-def held(views: tuple[Order, ...], layouts: Layouts, turns: tuple[int, ...] = ()) -> Layouts | None:
+def held(
+    views: tuple[Order, ...],
+    layouts: Layouts,
+    turns: tuple[int, ...] = (),
+    is_blocked: bool = False,
+) -> Layouts | None:
     """The layouts of a layer's ports relative to their sources, with those in `turns` turned."""
     if not any(views) and not turns:
         return layouts
@@ -154,7 +164,7 @@ def held(views: tuple[Order, ...], layouts: Layouts, turns: tuple[int, ...] = ()
     for port, (view, layout) in enumerate(zip(views, layouts)):
         order = compose(view, layout.order)
         found = None if order is None else Layout(order, layout.shape)
-        if found is None or (port in turns and (found := turned(found)) is None):
+        if found is None or (port in turns and (found := turned(found, is_blocked)) is None):
             return None
         relative.append(found)
     return tuple(relative)

@@ -23,6 +23,7 @@ from layoutopt.plan.strip import EdgeOps, LayerGraph, Slot, Source
 from layoutopt.report import Rewritten
 from layoutopt.rules.rule import Recipe
 from layoutopt.target.execution import ExecutedMove, step_of
+from layoutopt.target.kernels import inherits
 
 _MOST_WEIGHT, _LEAST_WEIGHT = 2.0 * ONE_TRANSPOSE, 2.0**-16
 """What a Transpose may weigh, as a multiple of all the bytes that a region moves. At the first, the
@@ -88,7 +89,9 @@ def make_plan(stripped: LayerGraph, costs: CostModel) -> Plan:
         changes += [reached, _negated(each.now)]
     for each in searches:
         each.record(plan)
-    if costs.target.pushes_through:  # it would cancel these itself, so removing them gains nothing
+    if (
+        costs.target.pushes_transposes
+    ):  # it would cancel these itself, so removing them gains nothing
         plan.rebuilt.update(filter(_has_idle_transposes, stripped.sources))
     plan.change = total(changes)
     return plan
@@ -163,10 +166,16 @@ class _RegionSearch:
         self.has_known_bytes = not any(degrees) and all(e.tensor.data.runs == 1 for e in self.edges)
         """Whether at most a batch is dynamic. Other bytes cannot be traded between regions."""
         self.sources_now = [total([*now[e.source], *e.activations[:1]]) for e in self.edges]
-        self.now = total([*self.sources_now, *(x.domain.entries[0].price for x in self.layers)])
+        self.now = total([*self.sources_now, *map(self._price_now, self.layers)])
         self.problem = Problem(self.layers, self.edges, self.costs)
         self.fewest = self._solve(_MOST_WEIGHT) or Solution((), self.now, proven=False)
         self.best: Solution | None = None
+
+    def _price_now(self, layer: Layer) -> Price:
+        pushed = self.search.stripped.execution.pushed
+        if layer.node and layer.node in pushed:
+            return self.costs.layer_cost(layer.node, layer.runs, pushed[layer.node])
+        return layer.domain.entries[0].price
 
     def _edges(self, source: Source, may_transpose: bool) -> Edges:
         search, stripped = self.search, self.search.stripped
@@ -175,11 +184,11 @@ class _RegionSearch:
             allowed = allowance(use, stripped)
             allowed = allowed if may_transpose else min(allowed, EdgeOps.RESHAPE)
             own = own_conversion(use, allowed, tensor, self.costs, stripped.absorbed)
-            readers.append(
-                Endpoint(*_endpoint(search.readers.get(use.slot), use.held), allowed, own)
-            )
+            end = _endpoint(search.readers.get(use.slot), use.held)
+            readers.append(Endpoint(*end, allowed, own, inherits(use.reader, self.costs.target)))
         writer = Endpoint(*_endpoint(search.writers.get(source.value), source.layout))
-        nodes = [n for n in source.nodes if OPS[n.op].activation] if self.costs.has_limits else []
+        minds_shapes = self.costs.has_limits or self.costs.target.tile
+        nodes = [n for n in source.nodes if OPS[n.op].activation] if minds_shapes else []
         activations = []
         for layout in writer.layouts if nodes else ():
             value = replace(source.value, shape=real_dims(layout.shape))
@@ -229,7 +238,7 @@ class _RegionSearch:
     def _only_tidies(self, price: Price) -> bool:
         """Whether a plan removes from the file what the consumer would have removed by itself."""
         sources = [edges.source for edges in self.edges]
-        if not self.costs.target.pushes_through or price.rank[:2] > self.now.rank[:2]:
+        if not self.costs.target.pushes_transposes or price.rank[:2] > self.now.rank[:2]:
             return False
         if any(s.is_turned or any(use.is_turned for use in s.uses) for s in sources):
             return False

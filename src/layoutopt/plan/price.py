@@ -8,7 +8,9 @@ changes, which is no part of the written model's price.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,11 +18,23 @@ from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Model, Node, Value
+from layoutopt.ir.names import Perm
 from layoutopt.ir.orders import Move, Regroup
+from layoutopt.ops.registry import OPS
 from layoutopt.options import Options
 from layoutopt.rules.traits import Traits
-from layoutopt.target.execution import Execution, Step, execution_of, step_of
-from layoutopt.target.limits import is_folded, move_refusal, refusal
+from layoutopt.target.execution import Execution, execution_of, step_of
+from layoutopt.target.features import (
+    MOVE_FEATURES,
+    Features,
+    Reorder,
+    Step,
+    layer_features,
+    move_features,
+    work_of,
+)
+from layoutopt.target.kernels import channels_last_perm, is_turned
+from layoutopt.target.limits import is_folded, refusal
 
 ONE_TRANSPOSE = 10_000
 """The cost of a Transpose where the count decides. Costs are integers, so that sums are exact."""
@@ -87,25 +101,59 @@ class CostModel:
         self.count_first = options.count_first
         self.by_rates = target.objective == "cost" and not options.count_first
         """Whether the target's rates decide, rather than the count."""
-        self.has_limits = bool(target.max_rank or target.axes or target.cpu_ops)
-        self.sees_layers = self.has_limits or bool(target.turned_ops)
+        self.prices_layers = self.by_rates and bool(target.rates.keys() - {*MOVE_FEATURES})
+        """Whether the cost is that of the whole model, and not only of its moves."""
+        self.has_limits = bool(target.max_rank or any(not each.perm for each in target.refuses))
+        self.sees_layers = self.has_limits or bool(target.turned_ops) or self.prices_layers
         """Whether two forms of one layer can differ in more than their traits."""
 
-    def layer_cost(self, node: Node, runs: int = 1) -> Price:
-        """The price of a node that computes, which may be one that a candidate would write."""
-        if self.has_limits and refusal(node, self.target):
-            return Price(violations=_REFUSED_LAYER)
-        return FREE
+    def layer_cost(self, node: Node, runs: int = 1, perm: Perm = ()) -> Price:
+        """The price of a node that computes, which may be one that a candidate would write.
+
+        `perm` leads to the layout that the consumer pushes it into.
+        """
+        violations = _REFUSED_LAYER if self.has_limits and refusal(node, self.target) else 0
+        cost = self._rated(self.features(node, perm)) * runs if self.prices_layers else 0
+        return Price(violations, cost) if violations or cost else FREE
+
+    def features(self, node: Node, perm: Perm = ()) -> Features:
+        """The work in any one node."""
+        target, result = self.target, node.output(0)
+        if not result or is_folded(node) or OPS[node.op].measures or node.bodies or node.callee:
+            return {}
+        if step := step_of(node):
+            return move_features(step, nominal_bytes(result), target.tile)
+        if (turns := is_turned(node, target)) and not target.is_blocked:
+            perm = channels_last_perm(len(result.shape or ()))
+        found = layer_features(work_of(node, perm, turns), target.tile)
+        return {**found, "pushed_byte": nominal_bytes(result)} if perm and not turns else found
+
+    def _rated(self, features: Features) -> int:
+        rates = self.target.rates
+        return round(sum(rates.get(name, 0) * amount for name, amount in features.items()))
+
+    def doubt(self, old: Sequence[Node], new: Sequence[Node], runs: int) -> Price:
+        """The surcharge for how wrong the rates may be about the work that a change shifts."""
+        if not self.prices_layers:
+            return FREE
+        shift = Counter[str]()
+        for nodes, count in ((old, shift.subtract), (new, shift.update)):
+            for node in nodes:
+                count(self.features(node))
+        shifted = self._rated({name: abs(amount) for name, amount in shift.items()})
+        return Price(surcharge=round(self.target.margin * shifted * runs / 2))
 
     def move_cost(self, step: Step, data: Data, is_absorbed: bool = False) -> Price:
-        """The price of a Transpose, a Reshape, or a DepthToSpace or its inverse."""
-        rates, size = self.target.rates, data.size * data.runs
-        rank = max(len(step.shape), len(step.result)) if self.has_limits else 0
-        refused = move_refusal(rank, (), self.target) is not None
-        if isinstance(step, Regroup):
-            cost = round(rates.reshape + rates.reshape_byte * size) if self.by_rates else 0
+        """The price of a Transpose, a Reshape, a reorder, or a DepthToSpace or its inverse."""
+        size, target = data.size * data.runs, self.target
+        refused = max(len(step.shape), len(step.result)) > (target.max_rank or math.inf)
+        if self.by_rates:
+            cost = self._rated(move_features(step, data.size, target.tile)) * data.runs
+        else:
+            cost = ONE_TRANSPOSE * (not isinstance(step, Regroup | Reorder))
+        if isinstance(step, Regroup | Reorder):
             return Price(refused, cost) if refused or cost else FREE
-        violations, cost = refused * _REFUSED_LAYER, self._transpose(data)
+        violations = refused * _REFUSED_LAYER
         if not isinstance(step, Move):
             return Price(violations, round(cost * _BLOCKS_SHARE))
         return Price(
@@ -135,18 +183,21 @@ class CostModel:
         return Price(surcharge=surcharge, drawbacks=drawbacks) if surcharge or drawbacks else FREE
 
     def _transpose(self, data: Data) -> int:
-        by_rates = round(self.target.rates.transpose + data.size * data.runs)
+        size = data.size * data.runs
+        by_rates = self._rated({"transpose": 1, "transpose_byte": size, "swap_byte": size})
         return by_rates if self.by_rates else ONE_TRANSPOSE
 
     def price_of(self, model: Model, execution: Execution | None = None) -> Price:
         """The price of a model as it is written. Its shapes have been inferred."""
         runs = runs_of_scopes(model)
-        moves = (execution or execution_of(model, self.target)).moves
+        execution = execution or execution_of(model, self.target)
         prices = [
-            self.move_cost(m.step, Data.of(m.value, runs[m.graph]), m.is_absorbed) for m in moves
+            self.move_cost(m.step, Data.of(m.value, runs[m.graph]), m.is_absorbed)
+            for m in execution.moves
         ]
-        for graph in runs if self.has_limits else ():
-            prices += [self.layer_cost(n, runs[graph]) for n in graph.nodes if not step_of(n)]
+        for graph in runs if self.has_limits or self.prices_layers else ():
+            layers = (node for node in graph.nodes if not step_of(node))
+            prices += [self.layer_cost(n, runs[graph], execution.pushed.get(n, ())) for n in layers]
         return total(prices)
 
     def is_affordable(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:

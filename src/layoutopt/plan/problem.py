@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from layoutopt.plan.strip import EdgeOps, Source
 
 Weigh = Callable[[Price], complex]
 _Flags = tuple[bool, ...]
+_Order = tuple[Order, bool]
+_order: Callable[[Layout], _Order] = attrgetter("order", "is_blocked")
 
 
 class Endpoint(NamedTuple):
@@ -34,6 +37,8 @@ class Endpoint(NamedTuple):
     allowed: EdgeOps = EdgeOps.TRANSPOSE
     own: Conversion | None = None
     """For a reader, the price of its edge while both ends stay as they are."""
+    inherits: bool = False
+    """A reader can be blocked only if it is given a blocked tensor."""
 
 
 class Edges(NamedTuple):
@@ -91,6 +96,8 @@ def _edge_table(
         for target, pay, found in zip(reader.layouts, pays, conversions):
             if source is written[0] and target is reader.layouts[0]:
                 found = reader.own
+            elif reader.inherits and target.is_blocked and source is not target:
+                found = None
             if found and pay and found not in sums:
                 sums[found] = total(found)
             prices.append(found and (sums[found] if pay else found.reshaping))
@@ -156,15 +163,15 @@ class Problem:
         writer = self.variables[edges.writer.layer] if edges.writer.layer else None
         if edges.activations:
             self._add(writer, None, _column(edges.activations))
-        unpaid = {end.layouts[0].order for end in edges.readers if end.layer is None}
-        wanted_by: Counter[Order] = Counter()
+        unpaid = {_order(end.layouts[0]) for end in edges.readers if end.layer is None}
+        wanted_by: Counter[_Order] = Counter()
         for end in edges.readers if len(edges.readers) > 1 else ():
             if end.layer:
-                wanted_by.update({layout.order for layout in end.layouts} - unpaid)
-        helpers: dict[Order, int] = {}
+                wanted_by.update({*map(_order, end.layouts)} - unpaid)
+        helpers: dict[_Order, int] = {}
         for end in edges.readers:
             reader = self.variables[end.layer] if end.layer else None
-            orders = [layout.order for layout in end.layouts]
+            orders = [*map(_order, end.layouts)]
             if len(edges.readers) == 1:  # by far the commonest case
                 pays: _Flags = (True,) * len(orders)
             elif reader is None:
@@ -179,7 +186,7 @@ class Problem:
                     if order not in helpers:
                         helpers[order] = len(self.sizes)
                         self.sizes.append(2)
-                        had = (e for e in edges.readers if e.layouts[0].order == order)
+                        had = (e for e in edges.readers if _order(e.layouts[0]) == order)
                         made = next(((e.layouts[0], e.own) for e in had), (layout, None))
                         self._add(writer, helpers[order], _making_table(written, *made, *context))
                     needs = tuple([each == order for each in orders])

@@ -33,7 +33,7 @@ from layoutopt.ir.orders import (
     permuted,
 )
 from layoutopt.ops.blocks import BLOCK_OPS, block_order
-from layoutopt.ops.registry import OPS
+from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.options import Options
 from layoutopt.serde.sealing import annotated_names
 from layoutopt.target.execution import Execution, execution_of
@@ -71,11 +71,16 @@ class Source:
     """The highest on its edges."""
     is_turned: bool = False
     """The consumer holds it channels last."""
+    is_blocked: bool = False
+    """If the consumer turns it, here or at a reader, it holds it in blocks."""
 
     @property
     def layout(self) -> Layout:
         """How it is held where it is written."""
-        return _held(natural(self.value), self.is_turned)
+        return self.held(natural(self.value), self.is_turned)
+
+    def held(self, layout: Layout, is_turned: bool) -> Layout:
+        return (turned(layout, self.is_blocked) if is_turned else None) or layout
 
     @property
     def writer(self) -> Node | Value:
@@ -108,7 +113,7 @@ class Use:
     @property
     def held(self) -> Layout:
         """`layout`, as the consumer holds it."""
-        return _held(self.layout, self.is_turned)
+        return self.alias.source.held(self.layout, self.is_turned)
 
     def path(self) -> Iterator[Node]:
         """The nodes between it and its source, last first."""
@@ -131,10 +136,6 @@ class Use:
         """Whether it is the source itself that is an output, or is kept."""
         is_named = isinstance(self.reader, Graph) or self.position == KEPT
         return is_named and self.value is self.alias.source.value
-
-
-def _held(layout: Layout, is_turned: bool) -> Layout:
-    return (turned(layout) if is_turned else None) or layout
 
 
 def reader_at(slot: Slot) -> Node | Slot:
@@ -171,6 +172,7 @@ class LayerGraph:
         self.recurs = any(OPS[op].recurrent for op in by_op)
         listed = (node for op in options.target.turned_ops for node in by_op.get(op, ()))
         self.turned = {node for node in listed if is_turned(node, options.target)}
+        self.blocked = self.execution.blocked if options.target.is_blocked else set()
         self.sources: list[Source] = []
         self.keep = options.keep | annotated_names(model)
         self.aliases: dict[Value, Alias] = {}
@@ -229,6 +231,13 @@ class LayerGraph:
         """False where only the type or shape of an operand is read."""
         return slot not in self._types_only and slot[0] not in self.shape_readers
 
+    def turns(self, slot: Slot) -> bool:
+        """Whether the consumer turns what a slot reads."""
+        reader, position = slot
+        if isinstance(reader, Node) and reader in self.blocked:
+            return not is_constant(reader.inputs[position])
+        return position == 0 and reader in self.turned
+
     def may_change(self, node: Node) -> bool:
         options = self.options
         if node.sealed or node in self.frozen or node in self.kept:
@@ -279,13 +288,16 @@ class LayerGraph:
 
     def _start(self, value: Value, graph: Graph) -> None:
         if value.shape is not None and (value.data is None or not is_known(value)):
-            source = Source(value, graph, is_turned=value.producer in self.turned)
+            turns = value.producer in self.turned or value.producer in self.blocked
+            source = Source(
+                value, graph, is_turned=turns, is_blocked=self.options.target.is_blocked
+            )
             self.sources.append(source)
             self.aliases[value] = Alias(source, value, UNCHANGED, EdgeOps.NOTHING, not value.weight)
 
     def _use(self, reader: Reader, position: int, value: Value) -> None:
         if alias := self.aliases.get(value):
-            use = Use(reader, position, value, alias, position == 0 and reader in self.turned)
+            use = Use(reader, position, value, alias, self.turns((reader, position)))
             alias.source.uses.append(use)
             if alias.source.is_turned != use.is_turned or (use.is_turned and alias.crossed):
                 self.seeds[alias.source] = None

@@ -225,7 +225,7 @@ class _Scope:
         if edges := self._edges(value):
             if not self.stripped.is_used(slot):  # only its type is read
                 return value if value in self.builder.defined else edges.held[edges.written]
-            is_turned = self.plan.turned.get(slot, slot[1] == 0 and slot[0] in self.stripped.turned)
+            is_turned = self.plan.turned.get(slot, self.stripped.turns(slot))
             return edges.fetch(
                 layout or edges.layout_of(value), None if layout else value, is_turned
             )

@@ -120,8 +120,10 @@ class Wiring:
         if layout in self.held:
             return self.held[layout]
         last = turned(layout) if is_turned else None
-        start = self._start()
+        start = self._start(last or layout)
         is_plain = not self.is_turned and layout.order == start.order
+        if last and self.source.is_blocked:  # a reorder takes in no Transpose but its own
+            is_plain = self.is_turned or last.order != start.order
         if last and not is_plain and route(start, last, self.limits):
             perm = inverse(channels_last_perm(len(layout.shape)))
             return self._moved("Transpose", self.fetch(last), layout, {"perm": [*perm]})
@@ -141,9 +143,11 @@ class Wiring:
                 return value
         return None
 
-    def _start(self) -> Layout:
-        """The layout in which the consumer holds what is written."""
-        return (turned(self.written) if self.is_turned else None) or self.written
+    def _start(self, target: Layout) -> Layout:
+        """The layout in which the consumer has what is written, on its way to `target`."""
+        last = turned(self.written) if self.is_turned else None
+        is_on_the_way = last and (not self.source.is_blocked or last.order == target.order)
+        return last if last and is_on_the_way else self.written
 
     def _moved(self, op: str, data: Value, layout: Layout, attributes: Mapping[str, Any]) -> Value:
         if layout not in self.held:
@@ -151,7 +155,7 @@ class Wiring:
         return self.held[layout]
 
     def _reorder(self, target: Layout) -> None:
-        data, start = self.held[self.written], self._start()
+        data, start = self.held[self.written], self._start(target)
         if (found := route(start, target, self.limits)) is None:
             raise Unbuildable
         if start is not self.written:
@@ -197,7 +201,7 @@ class Wiring:
             chain.append(node)
         layout = self.layout_of(old)
         movers = [node.op for node in chain if not OPS[node.op].reshapes]
-        found = route(self._start(), layout, self.limits)
+        found = route(self._start(layout), layout, self.limits)
         if found and self.is_turned and movers:
             return False
         if found and len(movers) > len(found.steps) * (self._in_order(layout.order) is None):

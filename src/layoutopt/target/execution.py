@@ -12,12 +12,11 @@ from layoutopt.ir.orders import Move, Regroup, dims_of, permuted
 from layoutopt.ops.blocks import BLOCK_OPS, BlockMove
 from layoutopt.ops.elementwise import is_elementwise
 from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.target.features import Reorder, Step
 from layoutopt.target.fusions import is_absorbed
-from layoutopt.target.kernels import channels_last_perm, is_turned
+from layoutopt.target.kernels import can_stay_blocked, channels_last_perm, is_turned, variables
 from layoutopt.target.limits import is_folded
 from layoutopt.target.model import Target
-
-Step = Move | BlockMove | Regroup
 
 
 class ExecutedMove(NamedTuple):
@@ -34,6 +33,8 @@ class Execution:
     moves: list[ExecutedMove] = field(default_factory=list)
     pushed: dict[Node, Perm] = field(default_factory=dict)
     """For each layer that the consumer runs in another layout, the perm that leads there."""
+    blocked: set[Node] = field(default_factory=set)
+    """The nodes other than kernels that run on blocked tensors."""
 
 
 def step_of(node: Node) -> Step | None:
@@ -51,7 +52,9 @@ def execution_of(model: Model, target: Target) -> Execution:
     """The model's shapes have been inferred. It takes one pass over the nodes."""
     execution = Execution()
     for graph in model.scopes():
-        if target.pushes_through or target.turned_ops:
+        if target.is_blocked:
+            _Blocker(graph, target, execution).run()
+        elif target.pushes_through or target.turned_ops:
             _Pusher(graph, target, execution).run()
         else:
             execution.moves += _as_written(graph, target)
@@ -177,6 +180,50 @@ class _Pusher:
             self.execution.moves.append(
                 ExecutedMove(Regroup(shape, step.result) if is_idle else step, value, self.graph)
             )
+
+
+class _Blocker:
+    """Keeps the results of kernels blocked for as long as their readers can take them so."""
+
+    def __init__(self, graph: Graph, target: Target, execution: Execution) -> None:
+        self.graph, self.target, self.execution = graph, target, execution
+        self.blocked: set[Value] = set()
+        self.reordered: set[tuple[Value, bool]] = set()
+        self.taken_in: set[Node] = set()
+        """The Transposes that a reorder does on its way."""
+
+    def run(self) -> None:
+        for node in self.graph.nodes:
+            if is_folded(node) or node.op == "Shape":
+                continue
+            reads, wanted = variables(node.reads()), list[Value]()
+            held = [value in self.blocked for value in reads]
+            if is_turned(node, self.target):
+                wanted = reads[:1]
+            elif any(held) and can_stay_blocked(node, self.target):
+                wanted = reads if all(held) or "eagerly" in self.target.pushes_through else []
+                self.execution.blocked.update([node] if wanted else [])
+            self.blocked.update(filter(None, node.outputs if wanted else ()))
+            for value in reads:
+                if (value in self.blocked) != (value in wanted):
+                    self._reorder(value, node)
+        for value in self.graph.outputs:
+            if value in self.blocked:
+                self._reorder(value, None)
+        moves = _as_written(self.graph, self.target)
+        self.execution.moves += [m for m in moves if m.value.producer not in self.taken_in]
+
+    def _reorder(self, value: Value, reader: Node | None) -> None:
+        last, is_leaving = channels_last_perm(_rank(value)), value in self.blocked
+        beside = reader if is_leaving else value.producer
+        perm = transpose_perm(beside) if beside and beside.op == "Transpose" else ()
+        is_last = perm == (last if is_leaving else inverse(last))
+        if beside and is_last:
+            self.taken_in.add(beside)
+        if (value, is_last) not in self.reordered:
+            self.reordered.add((value, is_last))
+            step = Reorder(dims_of(value), is_last)
+            self.execution.moves.append(ExecutedMove(step, value, self.graph))
 
 
 _FIRST = {rank: inverse(channels_last_perm(rank)) for rank in range(3, 7)}

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from layoutopt.target.model import Target
+from layoutopt.target.model import Refusal, Target
+from layoutopt.target.settings import checked, list_of, op_type, permutation
 
 _SWITCHES = {
     "recurrent-transpose-merged": "keep-recurrent-transpose",
@@ -20,6 +21,7 @@ def from_version_1(table: dict[str, Any], base: Target) -> dict[str, Any]:
 
     Whatever is malformed is left for the loader to name.
     """
+    table = _with_refusals(table, base)
     traits, mishandles = table.get("traits", {}), table.get("mishandles", [])
     if not isinstance(traits, dict) or not isinstance(mishandles, list):
         return table
@@ -42,3 +44,24 @@ def from_version_1(table: dict[str, Any], base: Target) -> dict[str, Any]:
         turns = table["kernel_layout"] == "channels-last"
         implied["pushes_through"] = _PUSHED.split() if turns else []
     return table | changed | {key: item for key, item in implied.items() if key not in table}
+
+
+def _with_refusals(table: dict[str, Any], base: Target) -> dict[str, Any]:
+    """``cpu_ops`` and ``cpu_perms`` replaced those of the base, and ``axes`` added to its own."""
+    rest = {key: item for key, item in table.items() if key not in ("cpu_ops", "cpu_perms", "axes")}
+    if rest == table:
+        return table
+    ops = list_of("cpu_ops", table.get("cpu_ops", []), str)
+    perms = list_of("cpu_perms", table.get("cpu_perms", []), list)
+    axes = checked("axes", table.get("axes", {}), dict)
+    kept = [
+        each
+        for each in base.refuses
+        if not ("cpu_ops" in table and each == Refusal(each.op))
+        and not ("cpu_perms" in table and each.perm)
+        and not (each.op in axes and each.axes is not None)
+    ]
+    kept += [Refusal(op_type(op)) for op in ops]
+    kept += [Refusal("Transpose", perm=permutation("cpu_perms", each)) for each in perms]
+    kept += [Refusal(op_type(op), axes=list_of(f"axes.{op}", axes[op], int)) for op in axes]
+    return rest | {"refuses": [*map(Refusal.as_table, kept), *rest.get("refuses", ())]}
