@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from layoutopt import AxisRule
 from layoutopt.target.loader import load_target
+from layoutopt.target.model import Refusal
 
 REGRESSIONS = Path(__file__).parents[2] / "fixtures" / "regressions"
 
@@ -105,7 +106,10 @@ def _target(given):
     if not isinstance(given, dict):
         return given
     keys = {key: tuple(item) if isinstance(item, list) else item for key, item in given.items()}
-    return replace(load_target(keys.pop("base")), name="own", **keys)
+    base = load_target(keys.pop("base"))
+    refuses = [Refusal(op, axes=tuple(axes)) for op, axes in keys.pop("axes", {}).items()]
+    refuses += map(Refusal, keys.pop("cpu_ops", ()))
+    return replace(base, name="own", refuses=(*base.refuses, *refuses), **keys)
 
 
 def _filling(tensor):
