@@ -59,9 +59,9 @@ def value_of(dim, sizes):
 def atom_value(atom, sizes):
     if atom.kind == "symbol":
         return sizes[atom.name]
-    if atom.kind == "sum":
-        return sum(value_of(dims.monomial(c, atoms), sizes) for atoms, c in atom.args)
     arguments = [value_of(argument, sizes) for argument in atom.args]
+    if atom.kind == "sum":
+        return sum(arguments)
     return {"floordiv": operator.floordiv, "min": min}[atom.kind](*arguments)
 
 

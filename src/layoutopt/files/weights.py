@@ -110,8 +110,11 @@ class ArrayWeight:
     """A small constant that the pass made."""
 
     array: Array
-    dtype: int
     readable = True
+
+    @property
+    def dtype(self) -> int:
+        return helper.np_dtype_to_tensor_dtype(self.array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ _FIELD = NodeProto.DESCRIPTOR.fields_by_name["attribute"]
 
 
 class Attributes:
-    """Two nodes that have the same object have equal attributes."""
+    """The attributes of a node. Nodes that share this object have equal attributes."""
 
     __slots__ = ("_values", "protos")
 
@@ -25,14 +25,14 @@ class Attributes:
         self._values: dict[str, Any] = {}
 
     def value(self, name: str) -> Any:
-        """One that is among `protos`, as a Python value, with strings decoded."""
+        """Returns the attribute `name` of `protos` as a Python value, with strings decoded."""
         if (value := self._values.get(name)) is None:
             value = self._values[name] = _decoded(self.protos[name])
         return value.copy() if type(value) is list else value
 
 
 def _decoded(proto: AttributeProto) -> Any:
-    """Integers that a function's caller sets read as 0 or none, where onnx would raise."""
+    """An integer that a function's caller sets reads as 0 here, whereas onnx would raise."""
     if proto.type == AttributeProto.INT:
         return proto.i
     if proto.type == AttributeProto.INTS:

@@ -11,7 +11,7 @@ LOOPS = frozenset({"Loop", "Scan", "SequenceMap"})
 
 
 def runs_of_scopes(model: Model) -> dict[Graph, int]:
-    """How often each scope is taken to run: once a call, and a nominal number of loop trips."""
+    """Counts how often each scope runs: once for each call, times a nominal number of trips."""
     runs: dict[Graph, int] = {}
     calls: Counter[FunctionKey | None] = Counter()
     for key, top in [(None, model.graph), *model.functions.items()]:

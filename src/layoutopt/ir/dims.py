@@ -15,8 +15,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+from collections import Counter
 from collections.abc import Hashable, Iterable
-from operator import attrgetter
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 NOMINAL_SIZE = 128
@@ -28,35 +31,24 @@ SIZE_OR_COPY = "size or copy"
 _MAX_TERMS = 16  # longer sums are left opaque, so that expansion cannot blow up
 _MAX_FACTORS, _MAX_DEPTH, _LARGEST = 8, 12, 2**63
 _serials = itertools.count()
-_depth_of = attrgetter("depth")
+_depth_of = operator.attrgetter("depth")
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Atom:
-    """An integer that is known only by identity."""
+    """An integer that is known only by identity. Unless a symbol, it is a function of `args`."""
 
-    __slots__ = (
-        "args",
-        "depth",
-        "interned",
-        "kind",
-        "name",
-        "never_zero",
-        "nominal",
-        "serial",
-        "signed",
-    )
-
-    def __init__(
-        self, kind: str, args: Any, nominal: float, signed: bool, name: str | None = None
-    ) -> None:
-        self.kind, self.args, self.name = kind, args, name
-        self.nominal, self.signed = max(min(nominal, _LARGEST), -_LARGEST), signed
-        self.never_zero = False
-        """The model fails on any input that makes it 0."""
-        self.depth = 0
-        self.serial = next(_serials)
-        # An expression is interned in its youngest atom, so it lives no longer than its model.
-        self.interned: dict[Hashable, Any] = {}
+    kind: str
+    args: tuple[Any, ...]
+    nominal: float
+    signed: bool
+    name: str | None = None
+    depth: int = 0
+    never_zero: bool = False
+    """Whether the model fails on any input that makes this atom 0."""
+    serial: int = field(default_factory=_serials.__next__)
+    interned: dict[Hashable, Any] = field(default_factory=dict)
+    """The expressions in which this is the youngest atom. They live no longer than their model."""
 
     def __lt__(self, other: Atom) -> bool:
         return self.serial < other.serial
@@ -65,13 +57,12 @@ class Atom:
         return self.name or f"?{self.serial}"
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class SymbolicDim:
     """``coefficient * atoms[0] * atoms[1] ...``, with at least one atom. Made by `monomial`."""
 
-    __slots__ = ("atoms", "coefficient")
-
-    def __init__(self, coefficient: int, atoms: tuple[Atom, ...]) -> None:
-        self.coefficient, self.atoms = coefficient, atoms
+    coefficient: int
+    atoms: tuple[Atom, ...]
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, SymbolicDim):
@@ -125,21 +116,33 @@ def monomial(coefficient: int, atoms: tuple[Atom, ...]) -> Dim:
 
 def symbol(name: str | None = None, nominal: float = NOMINAL_SIZE, signed: bool = False) -> Dim:
     """A new unknown, equal to nothing else. Unless `signed`, it is a size, so not negative."""
-    return monomial(1, (Atom("symbol", (), nominal, signed, name),))
+    return monomial(1, (Atom("symbol", (), _clamped(nominal), signed, name),))
 
 
 def opaque(kind: str, args: tuple[Dim, ...], size: float, signed: bool = False) -> Dim:
     """The result of a function `kind` of `args`, of which at least one is symbolic."""
-    return _composite(kind, args, [a for dim in args for a in atoms_of(dim)], size, signed)
+    atoms = [atom for dim in args for atom in atoms_of(dim)]
+    table, key = max(atoms).interned, (kind, args)
+    if key not in table:
+        depth = 0 if kind == "large" else 1 + max(map(_depth_of, atoms))
+        table[key] = monomial(1, (Atom(kind, args, _clamped(size), signed, depth=depth),))
+    found: SymbolicDim = table[key]
+    return found
 
 
 def next_serial() -> int:
-    """A mark in time: atoms made from now on have a higher serial."""
+    """Returns a mark in time: every atom that is made from now on has a higher serial."""
     return next(_serials)
 
 
 def atoms_of(dim: Dim) -> tuple[Atom, ...]:
     return dim.atoms if isinstance(dim, SymbolicDim) else ()
+
+
+def lone_atom(dim: Dim) -> Atom | None:
+    """Returns the atom that `dim` consists of, if it has just one and a coefficient of 1."""
+    is_lone = isinstance(dim, SymbolicDim) and dim.coefficient == 1 and len(dim.atoms) == 1
+    return atoms_of(dim)[0] if is_lone else None
 
 
 def numel(dims: Iterable[Dim]) -> Dim:
@@ -172,7 +175,7 @@ def zero_factors(dim: Dim) -> set[Atom]:
 
 
 def intended(dim: Dim) -> Dim:
-    """What `dim` is unless a Reshape has read a size of 0 as an order to copy another."""
+    """Returns the value of `dim` in a run where no Reshape copies a dim for a computed 0."""
     factors = (a.args[0] if a.kind == SIZE_OR_COPY else monomial(1, (a,)) for a in atoms_of(dim))
     return _coefficient(dim) * numel(factors)
 
@@ -182,8 +185,8 @@ def may_be_zero(dim: Dim) -> bool:
 
 
 def _may_be_zero(atom: Atom) -> bool:
-    if atom.kind == "sum" and not atom.never_zero and all(c > 0 for _, c in atom.args):
-        return atom.signed or all(any(map(_may_be_zero, atoms)) for atoms, _ in atom.args)
+    if atom.kind == "sum" and not atom.never_zero and min(map(_coefficient, atom.args)) > 0:
+        return atom.signed or all(map(may_be_zero, atom.args))
     return not atom.never_zero
 
 
@@ -198,9 +201,9 @@ def bounded(dim: Dim) -> Dim:
 
 
 def as_size(dim: Dim) -> Dim:
-    """The size of a tensor that is computed as `dim`.
+    """Returns the size of an axis whose length is computed as `dim`.
 
-    That it is not negative holds only where the node runs, so `dim` itself learns nothing.
+    A size is not negative. But that holds only where the node runs, so `dim` itself stays signed.
     """
     if isinstance(dim, int) or never_negative(dim):
         return dim
@@ -218,7 +221,7 @@ def not_negative(dim: Dim) -> Dim:
 
 
 def cancel(left: Dim, right: Dim) -> tuple[Dim, Dim]:
-    """Both dims with their common factors taken out. Neither is 0."""
+    """Returns both dims with their common factors taken out. Neither of them may be 0."""
     common = math.gcd(_coefficient(left), _coefficient(right))
     kept, other = [], list(atoms_of(right))
     for atom in atoms_of(left):
@@ -252,13 +255,8 @@ def divide(dim: Dim, divisor: Dim) -> Dim | None:
     if isinstance(divisor, int):
         quotient, rest = divmod(dim.coefficient, divisor)
         return None if rest else monomial(quotient, dim.atoms)
-    quotient, rest = divmod(dim.coefficient, divisor.coefficient)
-    atoms = list(dim.atoms)
-    for atom in divisor.atoms:
-        if rest or atom not in atoms:
-            return None
-        atoms.remove(atom)
-    return monomial(quotient, tuple(atoms))
+    part, sign = cancel(dim, divisor)
+    return part * sign if sign in (1, -1) else None
 
 
 def floordiv(dim: Dim, divisor: int) -> Dim:
@@ -273,9 +271,8 @@ def floordiv(dim: Dim, divisor: int) -> Dim:
     offset = rest.pop((), 0)
     if not rest:
         return whole
-    (atoms, coefficient), *others = rest.items()
-    if not others and coefficient == 1 and len(atoms) == 1 and atoms[0].kind == "floordiv":
-        inner, step = atoms[0].args  # (x // a + k) // b is (x + k*a) // (a*b)
+    if (atom := lone_atom(_sum(rest))) and atom.kind == "floordiv":
+        inner, step = atom.args  # (x // a + k) // b is (x + k*a) // (a*b)
         return whole + floordiv(inner + offset * step, step * divisor)
     inner = _sum({**rest, (): offset})
     size = max(nominal(inner) // divisor, 1)
@@ -306,10 +303,8 @@ def broadcast(left: Dim, right: Dim) -> Dim:
 
 
 def _broadcast_members(dim: Dim) -> tuple[Dim, ...]:
-    atoms = atoms_of(dim)
-    if _coefficient(dim) == 1 and len(atoms) == 1 and atoms[0].kind == "broadcast":
-        return tuple(atoms[0].args)
-    return (dim,)
+    atom = lone_atom(dim)
+    return atom.args if atom and atom.kind == "broadcast" else (dim,)
 
 
 def _sorted(dims: Iterable[Dim]) -> tuple[Dim, ...]:
@@ -320,14 +315,8 @@ def _coefficient(dim: Dim) -> int:
     return dim.coefficient if isinstance(dim, SymbolicDim) else dim
 
 
-def _composite(kind: str, args: Any, atoms: list[Atom], size: float, signed: bool) -> Dim:
-    table, key = max(atoms).interned, (kind, args)
-    if key not in table:
-        made = Atom(kind, args, size, signed)
-        made.depth = 0 if kind == "large" else 1 + max(atom.depth for atom in atoms)
-        table[key] = monomial(1, (made,))
-    found: SymbolicDim = table[key]
-    return found
+def _clamped(size: float) -> float:
+    return max(min(size, _LARGEST), -_LARGEST)
 
 
 def _terms(dim: Dim) -> _Terms:
@@ -337,9 +326,9 @@ def _terms(dim: Dim) -> _Terms:
         expand = atom.kind == "sum" and len(terms) * len(atom.args) <= _MAX_TERMS
         grown: _Terms = {}
         for atoms, coefficient in terms.items():
-            for more, factor in atom.args if expand else [((atom,), 1)]:
-                key = tuple(sorted(atoms + more))
-                grown[key] = grown.get(key, 0) + coefficient * factor
+            for term in atom.args if expand else [monomial(1, (atom,))]:
+                key = tuple(sorted(atoms + atoms_of(term)))
+                grown[key] = grown.get(key, 0) + coefficient * _coefficient(term)
         terms = grown
     return terms
 
@@ -349,17 +338,10 @@ def _sum(terms: _Terms) -> Dim:
     parts = [monomial(coefficient, atoms) for atoms, coefficient in terms.items() if coefficient]
     if len(parts) <= 1:
         return parts[0] if parts else 0
-    shared = list(atoms_of(parts[0]))
-    for part in parts[1:]:
-        extra = atoms_of(cancel(monomial(1, tuple(shared)), part)[0])
-        for atom in extra:
-            shared.remove(atom)
-    common = monomial(math.gcd(*map(_coefficient, parts)), tuple(shared))
+    shared = reduce(operator.and_, (Counter(atoms_of(part)) for part in parts))
+    common = monomial(math.gcd(*map(_coefficient, parts)), tuple(shared.elements()))
     rest = _sorted(cancel(part, common)[0] for part in parts)
-    args = tuple((atoms_of(part), _coefficient(part)) for part in rest)
-    atoms = [atom for part in rest for atom in atoms_of(part)]
-    signed = not all(map(never_negative, rest))
-    total = _composite("sum", args, atoms, sum(map(nominal, rest)), signed)
+    total = opaque("sum", rest, sum(map(nominal, rest)), not all(map(never_negative, rest)))
     if any(bounded(part) != part for part in rest):
         atoms_of(total)[0].depth = _MAX_DEPTH + 1
     return common * total

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from onnx import TensorProto as Types
 
+from layoutopt.files.payload import element_bits
 from layoutopt.ir.dims import Shape, nominal
 from layoutopt.ir.model import Value
 
@@ -22,16 +23,7 @@ MOVABLE_TYPES = NUMPY_TYPES | {Types.UNDEFINED, Types.BFLOAT16, Types.STRING}
 IMPOSSIBLE_BYTES = 2**62
 """No tensor is this large, and its sizes would overflow an int64."""
 
-_BITS_BY_NAME = {"BOOL": 8, "FLOAT": 32, "DOUBLE": 64, "STRING": 64, "UNDEFINED": 32}
-
-
-def _bits(name: str) -> int:
-    """Most names hold their width: INT16, FLOAT8E4M3FN."""
-    digits = name.lstrip("BCEFILMNOAPTUX").partition("E")[0]
-    return _BITS_BY_NAME.get(name) or (int(digits) if digits.isdigit() else 32)
-
-
-_BITS = {number: _bits(name) for name, number in Types.DataType.items()}
+_BITS = {dtype: element_bits(dtype) or 32 for dtype in Types.DataType.values()} | {Types.STRING: 64}
 
 
 def is_packed(dtype: int) -> bool:

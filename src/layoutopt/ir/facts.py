@@ -11,6 +11,7 @@ from layoutopt.ir.dims import (
     bounded,
     cancel,
     divide,
+    lone_atom,
     monomial,
     nominal,
     opaque,
@@ -28,11 +29,11 @@ class Facts:
         self.always_runs = always_runs
         self.bound: dict[Atom, Dim] = {}
         self.doubted: set[Atom] = set()
-        """The atoms of which more would have followed, had they been known not to be 0."""
+        """The atoms that kept a fact from being proven, because they might be 0."""
         self.nonzero = 0
         """How many atoms it has shown not to be 0."""
         self.contradicted = False
-        """Some node is sure to fail."""
+        """Whether some node of the scope is sure to fail."""
 
     def resolve(self, dim: Dim) -> Dim:
         """`dim` with every atom that is known to equal something else replaced."""
@@ -64,7 +65,7 @@ class Facts:
             return left
         left, right = self.resolve(left), self.resolve(right)
         if (rests := without_common_terms(left, right)) != (left, right):
-            self.equate(*rests)  # as a cache's keys and values, each with the same new tokens
+            self.equate(*rests)  # for example, past keys and values that gain the same tokens
         if left != right and left != 0 and right != 0:
             self.contradicted |= isinstance(left, int) and isinstance(right, int)
             sides = cancel(left, right)
@@ -99,25 +100,18 @@ class Facts:
         return opaque("quotient", (rest, divisor), size)  # one atom in every pass
 
     def _define(self, left: Dim, right: Dim) -> bool:
-        """If one side is a lone atom, it is the other side. Of two, the younger gives way."""
-        lone = [
-            (side.atoms[0], other)
-            for side, other in ((left, right), (right, left))
-            if isinstance(side, SymbolicDim) and side.coefficient == 1 and len(side.atoms) == 1
-        ]
-        if lone:
-            atom, meaning = max(lone, key=lambda pair: pair[0].serial)
-            self.bound[atom] = meaning
-        return bool(lone)
+        """Binds a side that is a lone atom to the other side. If both are, it binds the younger."""
+        meanings = {lone_atom(left): right, lone_atom(right): left}
+        if atom := max(filter(None, meanings), default=None):
+            self.bound[atom] = meanings[atom]
+        return atom is not None
 
     def _make_exact(self, before: Dim, after: Dim) -> None:
         """``h * w == 16 * (h // 4) * (w // 4)`` can hold only if neither division rounds."""
         trial = Facts()
         for atom in atoms_of(after):
-            if atom.kind == "floordiv":
-                inner, divisor = atom.args
-                if inner.coefficient == 1 and len(inner.atoms) == 1:
-                    trial.bound[inner.atoms[0]] = monomial(divisor, (atom,))
+            if atom.kind == "floordiv" and (inner := lone_atom(atom.args[0])):
+                trial.bound[inner] = monomial(atom.args[1], (atom,))
         usable = all(atom in atoms_of(before) for atom in trial.bound)
         if usable and trial.resolve(before) == after:
             self.bound.update(trial.bound)

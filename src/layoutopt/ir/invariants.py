@@ -11,7 +11,7 @@ enabled = bool(os.environ.get("LAYOUTOPT_DEBUG"))
 
 
 def check_invariants(model: Model, stage: str, earlier: Model | None = None) -> None:
-    """Raises InternalError, naming `stage` and the node at fault. It began with `earlier`."""
+    """Raises InternalError, naming the node at fault, if `stage` broke the model `earlier`."""
     if not enabled:
         return
     taken = {value for graph in earlier.scopes() for value in graph.values()} if earlier else set()

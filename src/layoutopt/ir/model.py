@@ -45,7 +45,7 @@ class Value:
     """The contents, if small and worked out. An array of objects holds symbolic dims."""
     producer: Node | None = None
     described: bool = False
-    """Made by the pass in place of a tensor that had a `value_info` entry."""
+    """Whether the pass made it, so that it gets a `value_info` entry if the model has any."""
     outer: Value | None = None
     """The value of an enclosing scope that it stands for in a body. Shape inference sets it."""
 
@@ -85,7 +85,7 @@ class Node:
     constrains_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
     leaves_dims_open: bool = False
-    """If its output has a static shape, that is only because a later node pins it."""
+    """Its output had a dynamic dim when it was inferred, though a later node may pin that."""
     _stored: Attributes | None = None
 
     @property
@@ -165,16 +165,16 @@ class Graph:
 
     def layers(self) -> nx.DiGraph:
         """The nodes as a networkx graph, with an edge from each producer to each of its readers."""
-        producers = {value: node for node in self.nodes for value in node.outputs if value}
-        layers = nx.DiGraph()
-        layers.add_nodes_from(self.nodes)
-        layers.add_edges_from(
-            (producers[value], node)
-            for node in self.nodes
-            for value in node.reads()
-            if value in producers
-        )
+        layers, readers = nx.empty_graph(self.nodes, nx.DiGraph), readers_of(self.nodes)
+        written = ((node, value) for node in self.nodes for value in node.outputs if value)
+        layers.add_edges_from((node, each) for node, value in written for each in readers[value])
         return layers
+
+    def scopes(self) -> Iterator[Graph]:
+        """Yields this scope, and then every body within it."""
+        yield self
+        for body in reversed([body for node in self.nodes if node.bodies for body in node.bodies]):
+            yield from body.scopes()
 
     def values(self) -> Iterator[Value]:
         """Every value that this scope defines. An overridable initializer comes twice."""
@@ -192,7 +192,7 @@ class Model:
     functions: dict[FunctionKey, Graph]
     """Callers come before the functions that they call."""
     has_bodies: bool = True
-    """False saves looking at every node to find the scopes."""
+    """Whether any node may have a body. If not, finding the scopes needs no look at each node."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
@@ -200,12 +200,8 @@ class Model:
 
     def scopes(self) -> Iterator[Graph]:
         """The main graph, every function, and every body within them."""
-        pending = [*reversed(self.functions.values()), self.graph]
-        while pending:
-            graph = pending.pop()
-            yield graph
-            if self.has_bodies:
-                pending += [body for node in graph.nodes if node.bodies for body in node.bodies]
+        tops = (self.graph, *self.functions.values())
+        return chain.from_iterable(map(Graph.scopes, tops)) if self.has_bodies else iter(tops)
 
     def nodes(self) -> Iterator[Node]:
         return chain.from_iterable(graph.nodes for graph in self.scopes())

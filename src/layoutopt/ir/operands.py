@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from layoutopt.ir.dims import Dim, Shape, static
+from layoutopt.ir.dims import Shape, static
 from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import Perm
 
@@ -52,12 +52,10 @@ def numbers(node: Node, name: str, index: int) -> list[Any] | None:
 
 def integers(node: Node, name: str, index: int) -> list[int] | None:
     """Like `numbers`, for an argument that must not be symbolic."""
-    given: list[Dim] | None = numbers(node, name, index)
-    if given is None:
-        return None
-    if (plain := static(given)) is None:
+    given = numbers(node, name, index)
+    if given and static(given) is None:
         raise Unknown(f"its {name} input is not a constant")
-    return list(plain)
+    return given
 
 
 def wrap_axis(axis: int, rank: int) -> int:
@@ -92,6 +90,12 @@ def behind_identities(value: Value) -> Value:
     while (node := value.producer) and node.op == "Identity" and (source := node.input(0)):
         value = source
     return value
+
+
+def unchanged_states(loop: Node, body: Graph) -> dict[Value, Value]:
+    """Maps each input of a Loop's body that every trip hands back to the value it starts as."""
+    triples = zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:])
+    return {new: old for old, new, end in triples if old and behind_identities(end) is new}
 
 
 def transpose_perm(node: Node) -> Perm:

@@ -29,7 +29,7 @@ Order = tuple[Factor, ...]
 UNCHANGED: Order = ()
 
 EMPTY = symbol("0", nominal=0)
-"""Stands for a dim of 0, which would wipe out every stride outside it."""
+"""Layouts hold this in place of a dim of 0, which would make every outer stride 0."""
 
 _MOST_MERGES = 64
 _cached = lru_cache(maxsize=1 << 14)
@@ -38,7 +38,7 @@ _cached = lru_cache(maxsize=1 << 14)
 class Layout:
     """How a tensor is stored: its elements' order, and the shape that they are given.
 
-    Equal layouts are one object, which is never edited. Planning is mostly looking them up.
+    Equal layouts are one object, which is never edited, so that looking one up is quick.
 
     >>> Layout(UNCHANGED, (2, 3)) is Layout(UNCHANGED, (2, 3))
     True
@@ -259,27 +259,21 @@ def move(source: Layout, target: Layout) -> Move | None:
     order = between(source.order, target.order)
     if order is None:
         return None
-    first, last = _move_from(source.shape, order), _move_to(target.shape, order)
+    first = _plain_move(source.shape, order, shape_after(source.shape, order))  # no Reshape before
+    last = _plain_move(shape_after(target.shape, invert(order)), order, target.shape)  # none after
     if not first or not last:
         return first or last or finest_move(order)
-    if perm := as_perm(source.shape, Layout(order, target.shape)):
-        return Move(source.shape, perm)
+    if direct := _plain_move(source.shape, order, target.shape):
+        return direct
     after = moved_unknowns(first.result, target.shape)
     return last if moved_unknowns(source.shape, last.shape) < after else first
 
 
 @_cached
-def _move_from(shape: Shape, order: Order) -> Move | None:
-    """The Transpose that writes `order` with no Reshape before it."""
-    result = shape_after(shape, order)
-    return Move(shape, perm) if result and (perm := as_perm(shape, Layout(order, result))) else None
-
-
-@_cached
-def _move_to(result: Shape, order: Order) -> Move | None:
-    """The Transpose that writes `order` with no Reshape after it."""
-    shape = shape_after(result, invert(order))
-    return Move(shape, perm) if shape and (perm := as_perm(shape, Layout(order, result))) else None
+def _plain_move(shape: Shape | None, order: Order, result: Shape | None) -> Move | None:
+    """Returns the Transpose that writes `order` between these two shapes, if there is one."""
+    perm = as_perm(shape, Layout(order, result)) if shape and result else None
+    return Move(shape, perm) if shape and perm else None
 
 
 @_cached

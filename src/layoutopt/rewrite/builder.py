@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from layoutopt.files.weights import Array, ArrayWeight, Weight
 from layoutopt.ir.dims import Shape
@@ -61,7 +60,7 @@ class Builder:
             self.defined.add(value)
         elif self.opset < 9 and (wide := _as_doubles(value.data)) is not None:
             value.weight = None  # such a Constant holds only floating-point numbers
-            doubles = self.store(self.namer.fresh(name), array_weight(wide))
+            doubles = self.store(self.namer.fresh(name), ArrayWeight(wide))
             self.add("Cast", [doubles], value, {"to": weight.dtype})
         else:
             self.add("Constant", [], value, {"value": weight})
@@ -71,7 +70,7 @@ class Builder:
         """A small constant. Equal ones are stored once."""
         key = array.dtype.str, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = self.store(self.namer.fresh(hint), array_weight(array))
+            self._constants[key] = self.store(self.namer.fresh(hint), ArrayWeight(np.array(array)))
         return self._constants[key]
 
     def integers(self, numbers: Sequence[int] | int, hint: str) -> Value:
@@ -82,10 +81,6 @@ class Builder:
         if self.opset < 13:
             return self.add(op, [data], output, {"axes": axes})
         return self.add(op, [data, self.integers(axes, "axes")], output)
-
-
-def array_weight(array: Array) -> ArrayWeight:
-    return ArrayWeight(np.array(array), helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
 def _as_doubles(array: Array | None) -> Array | None:

@@ -131,7 +131,7 @@ class DimWriter:
                 return "Mul", [monomial(1, part), rest]
         if len(atoms) == 1 and atoms[0].kind == "sum":
             scale = divide(dim, monomial(1, atoms)) or 1
-            terms = [monomial(coefficient, part) * scale for part, coefficient in atoms[0].args]
+            terms = [term * scale for term in atoms[0].args]
             if all(map(self.can_write, terms)):
                 return "Add", terms
         if len(atoms) == 1 and atoms[0].kind in (SIZE_OR_COPY, "div"):

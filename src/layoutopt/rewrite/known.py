@@ -4,14 +4,13 @@ from collections.abc import Collection
 
 from onnx import TensorProto, helper
 
-from layoutopt.files.weights import Array
+from layoutopt.files.weights import Array, ArrayWeight
 from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.names import moved
 from layoutopt.ir.orders import Layout, as_perm, dims_of, finest_move, real_dims
 from layoutopt.plan.strip import is_known
-from layoutopt.rewrite.builder import array_weight
 from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import constant_target
 
@@ -47,7 +46,7 @@ class KnownValues:
         else:
             array = data.astype(helper.tensor_dtype_to_np_dtype(value.dtype))
             name = self.builder.namer.fresh(value.name) if value in self.named else value.name
-            self.replaced[value] = self.builder.store(name, array_weight(array))
+            self.replaced[value] = self.builder.store(name, ArrayWeight(array))
 
     def is_better_replaced(self, node: Node, output: Value) -> bool:
         """Whether `node` follows a replaced value, and writing its result down is simpler."""

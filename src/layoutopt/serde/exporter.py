@@ -10,7 +10,7 @@ from onnx import helper
 from layoutopt.files.draft import Draft, PendingTensor
 from layoutopt.files.load import Loaded
 from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
-from layoutopt.ir.dims import Dim, SymbolicDim
+from layoutopt.ir.dims import Dim, lone_atom
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import graph_attributes
@@ -55,9 +55,8 @@ def export_node(node: Node) -> onnx.NodeProto:
 
 def dim_name(dim: Dim) -> str | None:
     """The name that a graph input gives to a symbolic dim."""
-    if isinstance(dim, SymbolicDim) and dim.coefficient == 1 and len(dim.atoms) == 1:
-        return dim.atoms[0].name
-    return None
+    atom = lone_atom(dim)
+    return atom.name if atom else None
 
 
 class _Exporter:
@@ -140,17 +139,10 @@ class _Exporter:
 
 def _copy(message: _Message, without: Collection[str]) -> _Message:
     """Copies a protobuf message, except for the fields that are named in `without`."""
-    out = type(message)()
-    for field, content in message.ListFields():
-        if field.name in without:
-            continue
-        if hasattr(content, "extend"):
-            getattr(out, field.name).extend(content)
-        elif hasattr(content, "CopyFrom"):
-            getattr(out, field.name).CopyFrom(content)
-        else:
-            setattr(out, field.name, content)
-    return out
+    kept = {
+        each.name: content for each, content in message.ListFields() if each.name not in without
+    }
+    return type(message)(**kept)
 
 
 def _named(info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:

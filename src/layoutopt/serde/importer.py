@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 
 import networkx as nx
 import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto
+from onnx import AttributeProto
 
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded
@@ -28,12 +28,7 @@ NEWEST_OPSET = 29
 
 _STANDARD = ("", "ai.onnx")
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
-_PLAIN_CONSTANTS = {
-    "value_int": (TensorProto.INT64, np.int64),
-    "value_ints": (TensorProto.INT64, np.int64),
-    "value_float": (TensorProto.FLOAT, np.float32),
-    "value_floats": (TensorProto.FLOAT, np.float32),
-}
+_PLAIN_CONSTANTS = ("value_float", "value_floats", "value_int", "value_ints")
 
 
 def import_model(loaded: Loaded) -> Model:
@@ -60,11 +55,6 @@ def _is_known(op: str, opset: int) -> bool:
         return bool(onnx.defs.get_schema(op, opset).since_version <= NEWEST_OPSET)
     except onnx.defs.SchemaError:
         return False
-
-
-@lru_cache(maxsize=1 << 10)
-def _accounts_for(known: str, *given: str) -> bool:
-    return set(known.split()).issuperset(given)
 
 
 @dataclass
@@ -168,8 +158,8 @@ class _Importer:
             node.opaque = OPS[op].is_standard and not _is_known(op, opset)
         else:
             node.op = f"{domain}.{op}"
-        if (family := OPS[node.op]).rule and not node.opaque:
-            node.opaque = not _accounts_for(family.attributes, *node.stored.protos)
+        if (family := OPS[node.op]).rule and not node.opaque and (given := node.stored.protos):
+            node.opaque = bool(given.keys() - family.attributes.split())
         if self.function_protos:
             if (key := (domain, op, proto.overload)) in self.function_protos:
                 node.callee, node.opaque = key, True
@@ -207,9 +197,8 @@ class _Importer:
             if attribute.type == AttributeProto.SPARSE_TENSOR:
                 return SparseWeight(attribute.sparse_tensor, self.folder)
             if attribute.name in _PLAIN_CONSTANTS:
-                dtype, numpy_type = _PLAIN_CONSTANTS[attribute.name]
-                numbers = onnx.helper.get_attribute_value(attribute)
-                return ArrayWeight(np.array(numbers, numpy_type), dtype)
+                dtype = np.int64 if "int" in attribute.name else np.float32
+                return ArrayWeight(np.array(onnx.helper.get_attribute_value(attribute), dtype))
         return None
 
 
@@ -248,9 +237,4 @@ def _running_order(graph: Graph) -> list[Node]:
     try:
         return list(nx.lexicographical_topological_sort(layers, key=position.__getitem__))
     except nx.NetworkXUnfeasible:
-        loops = (
-            min(group, key=position.__getitem__)
-            for group in nx.strongly_connected_components(layers)
-            if len(group) > 1 or any(layers.has_edge(node, node) for node in group)
-        )
-        raise ModelError(f"the graph has a cycle through {next(loops)}") from None
+        raise ModelError(f"the graph has a cycle through {nx.find_cycle(layers)[0][0]}") from None

@@ -33,13 +33,10 @@ def seal(model: Model) -> None:
                 _seal_node(node)
 
 
-def _takes_a_graph(graph: Graph) -> bool:
-    return any(
-        any(map(_takes_a_graph, node.bodies))
-        or any(each.ref_attr_name and each.type in _GRAPH_TYPES for each in node.proto.attribute)
-        for node in graph.nodes
-        if node.proto
-    )
+def _takes_a_graph(function: Graph) -> bool:
+    nodes = (node for graph in function.scopes() for node in graph.nodes)
+    attributes = (each for node in nodes for each in node.stored.protos.values())
+    return any(each.ref_attr_name and each.type in _GRAPH_TYPES for each in attributes)
 
 
 def _seal_scope(graph: Graph) -> None:

@@ -15,9 +15,9 @@ _MAX_BYTES = 512
 
 
 def cache_key(node: Node, family: Family, facts: Facts) -> Hashable | None:
-    """All that the family's functions can see of a node. None if that is too much to compare.
+    """Returns all that the family's functions can see of a node, or None if that is too much.
 
-    It includes how much `facts` has proven, so an answer that proved anything is never found again.
+    The key changes whenever `facts` grows, so a node that proves something is always inferred.
     """
     seen: list[Hashable] = [node.op, node.opset, len(facts.bound), facts.nonzero]
     if not family.activation:  # its attributes have no bearing, and often differ

@@ -18,7 +18,7 @@ def counter_type(dtype: int, info: onnx.ValueInfoProto) -> Type:
 
 
 def widened(state: Type, entered: Type, result: Type, mark: int) -> Type:
-    """`state`, less the dims that came back changed and were not yet free to change."""
+    """Returns `state` with a new unknown for each dim that a trip changes for the first time."""
     (dtype, shape), inside, back = state, entered[1], result[1]
     if shape is None or inside is None or back is None or len(back) != len(shape):
         return dtype, None
@@ -50,7 +50,7 @@ def stacked(item: Type, axis: int, length: Dim) -> Type:
 
 
 def common_types(cases: list[list[Type]]) -> list[Type]:
-    """What holds in every case. Dims that are equal within each case stay equal."""
+    """Returns the types that hold in all `cases`. Dims that are equal in each case stay equal."""
     symbols: dict[tuple[Dim, ...], Dim] = {}
 
     def common_dim(dims: tuple[Dim, ...]) -> Dim:
@@ -69,7 +69,7 @@ def common_types(cases: list[list[Type]]) -> list[Type]:
 
 
 def if_never_scanned(item: Type, info: onnx.ValueInfoProto) -> Type:
-    """What a Loop scans out, if it may make no trip: runtimes then go by the declaration."""
+    """Keeps only the declared dims of a scan output. Runtimes use those if a Loop makes no trip."""
     (dtype, shape), dims = item, info.type.tensor_type.shape.dim
     if shape is None or len(shape) != len(dims) or not info.type.tensor_type.HasField("shape"):
         return dtype, None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 
 import onnx
 
@@ -15,9 +16,9 @@ from layoutopt.ir.names import origin
 from layoutopt.ir.operands import (
     Mismatch,
     Unknown,
-    behind_identities,
     input_shape,
     taken_branch,
+    unchanged_states,
     wrap_axis,
 )
 from layoutopt.ops.custom import described
@@ -31,7 +32,7 @@ from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.ranks import Ranks
 
 Visit = Callable[[Graph], None]
-"""Sees each scope once it is inferred: a function, for each kind of call."""
+"""Is called with each scope once it is inferred. A function comes once for each kind of call."""
 
 _NO_TYPE: Type = (0, None)
 
@@ -78,21 +79,12 @@ def infer_shapes(
         if not any(atom.never_zero for atom in facts.doubted):  # else a later node ruled a 0 out
             break
         again = True
-    calls: dict[FunctionKey, list[Node]] = defaultdict(list)
-    if model.functions:
-        _note_calls(model.graph, calls)
-    for key, function in model.functions.items():
+    calls: dict[FunctionKey | None, list[Node]] = defaultdict(list)
+    for node in model.nodes() if model.functions else ():
+        calls[node.callee].append(node)
+    for key, function in model.functions.items():  # its callers have been inferred by now
         sites = [[_type(node.input(i)) for i in range(len(function.inputs))] for node in calls[key]]
         inference.enter(function, crossing.common_types(sites))
-        _note_calls(function, calls)
-
-
-def _note_calls(scope: Graph, calls: dict[FunctionKey, list[Node]]) -> None:
-    for node in scope.nodes:
-        if node.callee:
-            calls[node.callee].append(node)
-        for body in node.bodies:
-            _note_calls(body, calls)
 
 
 class _Inference:
@@ -160,9 +152,8 @@ class _Inference:
             _pass(outer, inner)
             inner.outer = outer.outer or outer
         if node and node.op == "Loop" and not node.opaque:
-            for initial, state, result in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:]):
-                if initial and behind_identities(result) is state:
-                    _pass(initial, state)
+            for state, initial in unchanged_states(node, body).items():
+                _pass(initial, state)
         self.scope(body)
         return list(map(_type, body.outputs))
 
@@ -200,8 +191,8 @@ class _Inference:
                 values.evaluate(node, family.evaluate, self.budget)
             elif node.op in self.custom and graph.proto.value_info:
                 _take_declared_types(node, graph)
-        elif node.op == "Constant" and node.opaque and node.proto:
-            _assign(node, [_SCALARS.get(each.name, _NO_TYPE) for each in node.proto.attribute])
+        elif node.op == "Constant" and node.opaque:
+            _assign(node, [_SCALARS.get(name, _NO_TYPE) for name in node.stored.protos])
         elif not node.opaque and "." not in node.op:
             ask_onnx(node)
 
@@ -225,9 +216,9 @@ class _Inference:
         return crossing.escaped(*self.called[signature])
 
     def _control_flow(self, node: Node) -> list[Type]:
-        mark = next_serial()
         if not node.opaque and self.visits_left > 0:
             if node.op == "If":
+                mark = next_serial()
                 branches = [self.enter(body, [], node) for body in node.bodies]
                 if taken := taken_branch(node):
                     for result, inner in zip(node.outputs, taken.outputs):
@@ -238,24 +229,20 @@ class _Inference:
             if node.op == "Loop":
                 dtypes = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
                 fixed = list(map(crossing.counter_type, dtypes, node.bodies[0].input_types))
-                states, scanned = self._iterate(node, fixed, node.inputs[2:], [], 1)
+                states, scanned = self._iterate(node, fixed, node.inputs[2:], [])
                 trips = symbol(nominal=nominal_trips(node))
                 if not _runs_at_least_once(node):
                     infos = node.bodies[0].output_types[1 + len(states) :]
                     scanned = list(map(crossing.if_never_scanned, scanned, infos))
-                return crossing.escaped(states, mark) + [
-                    crossing.stacked(t, 0, trips) for t in scanned
-                ]
+                return states + [crossing.stacked(each, 0, trips) for each in scanned]
             if node.op == "Scan" and node.opset >= 9:
-                try:
-                    return self._scan(node, mark)
-                except Unknown:
-                    pass
+                with suppress(Unknown):
+                    return self._scan(node)
         for body in node.bodies:
             self.enter(body, [], node)
         return []
 
-    def _scan(self, node: Node, mark: int) -> list[Type]:
+    def _scan(self, node: Node) -> list[Type]:
         first = len(node.inputs) - node.attribute("num_scan_inputs", 0)
         axes = node.attribute("scan_input_axes") or [0] * (len(node.inputs) - first)
         slices: list[Type] = []
@@ -265,33 +252,29 @@ class _Inference:
             axis = wrap_axis(axis, len(shape))
             length = shape[axis]
             slices.append((_type(node.inputs[index])[0], shape[:axis] + shape[axis + 1 :]))
-        states, scanned = self._iterate(node, [], node.inputs[:first], slices, 0)
+        states, scanned = self._iterate(node, [], node.inputs[:first], slices)
         axes = node.attribute("scan_output_axes") or [0] * len(scanned)
-        return crossing.escaped(states, mark) + [
-            crossing.stacked(*pair, length) for pair in zip(scanned, axes)
-        ]
+        return states + [crossing.stacked(*pair, length) for pair in zip(scanned, axes)]
 
     def _iterate(
-        self,
-        node: Node,
-        before: list[Type],
-        initial: list[Value | None],
-        after: list[Type],
-        first: int,
+        self, node: Node, before: list[Type], initial: list[Value | None], after: list[Type]
     ) -> tuple[list[Type], list[Type]]:
-        """The types of a loop's carried state and of what one trip scans out.
+        """Returns the types of a loop's carried state, and of what one trip scans out.
+
+        The body's inputs are `before`, then the state that starts as `initial`, and then `after`.
 
         A dim of the state stays known only if a trip gives it back unchanged. Each pass makes
         another dim unknown or is the last, so this ends.
         """
         body, states = node.bodies[0], list(map(_type, initial))
-        mark = next_serial()
+        mark, first = next_serial(), 1 if node.op == "Loop" else 0  # past a Loop's condition
         while True:
             results = self.enter(body, [*before, *states, *after], node)[first:]
             entered = list(map(_type, body.inputs[len(before) :]))
             widened = [crossing.widened(*types, mark) for types in zip(states, entered, results)]
             if widened == states:
-                return states, crossing.escaped(results[len(states) :], mark)
+                scanned = results[len(states) :]
+                return crossing.escaped(states, mark), crossing.escaped(scanned, mark)
             states = widened if self.visits_left > 0 else [_NO_TYPE] * len(states)
             if len(widened) != len(initial):  # the body does not fit the node
                 self.enter(body, [], node)
@@ -315,7 +298,7 @@ def _runs_at_least_once(loop: Node) -> bool:
 
 
 def _take_declared_types(node: Node, graph: Graph) -> None:
-    """A described op may change the element type, and a false `value_info` would not load."""
+    """Takes a custom op's types from `value_info`, since the op may change the element type."""
     infos = (*graph.proto.value_info, *graph.output_types)
     for value in filter(None, node.outputs):
         names = value.name, origin(value.name)[0]
@@ -323,7 +306,7 @@ def _take_declared_types(node: Node, graph: Graph) -> None:
 
 
 def _is_fully_inferred(node: Node) -> bool:
-    """Whether an earlier inference left nothing to learn: all is static, and it reads real data."""
+    """Tells whether the node works on real data, and an earlier inference found all dims static."""
     output = node.outputs[0] if len(node.outputs) == 1 else None
     if output is None or not output.dtype or output.data is not None or node.bodies:
         return False

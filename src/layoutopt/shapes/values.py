@@ -42,7 +42,7 @@ class FoldingBudget:
 
 @lru_cache(maxsize=1 << 12)
 def _size_to_hold(dtype: int, dims: Shape | None, limit: int) -> int | None:
-    """None unless it fits a numpy array of at most `limit` bytes."""
+    """Returns the bytes of such a tensor, or None unless numpy can hold it in `limit` bytes."""
     shape = static(dims)
     if shape is None or len(shape) > _MAX_RANK or dtype not in NUMPY_TYPES:
         return None

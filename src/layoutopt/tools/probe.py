@@ -106,6 +106,6 @@ class _Prober:
     def _constant(self, name: str) -> str:
         if name not in self.constants:
             array, value = CONSTANTS[name], Value(self.namer.fresh(f"probe_{name}"))
-            value.weight = ArrayWeight(array, helper.np_dtype_to_tensor_dtype(array.dtype))
+            value.weight = ArrayWeight(array)
             self.graph.initializers[value], self.constants[name] = value.weight, value.name
         return self.constants[name]

@@ -1,10 +1,18 @@
 """Spells symbolic dims with the names that the graph's inputs give them."""
 
 from layoutopt.interface.declarations import DeclaredShape, declared_shape
-from layoutopt.ir.dims import Atom, Dim, Shape, SymbolicDim, monomial
+from layoutopt.ir.dims import Atom, Dim, Shape, SymbolicDim, lone_atom
 from layoutopt.ir.model import Graph
 
 _LONGEST = 80  # a longer formula tells a reader no more than "unknown" does
+_FORMS = {
+    "sum": ("+", "({})"),
+    "size": ("", "{}"),
+    "floordiv": ("//", "({})"),
+    "min": (",", "min({})"),
+    "broadcast": (",", "max({})"),
+}
+"""For each kind of atom that has a formula, what stands between its arguments and round them."""
 
 
 class DimFormatter:
@@ -30,7 +38,7 @@ class DimFormatter:
         if not isinstance(dim, SymbolicDim):
             return dim
         text = self._whole.get(dim) or self._product(dim)
-        bracketed = dim.coefficient == 1 and len(dim.atoms) == 1 and dim not in self._whole
+        bracketed = lone_atom(dim) and dim not in self._whole
         return text[1:-1] if text and bracketed and text[0] + text[-1] == "()" else text
 
     def _product(self, dim: Dim) -> str | None:
@@ -40,38 +48,15 @@ class DimFormatter:
         return _joined("*", factors if dim.coefficient == 1 else [str(dim.coefficient), *factors])
 
     def _atom(self, atom: Atom) -> str | None:
-        # An atom sorts after the atoms inside it, so writing them in order needs no recursion.
-        pending, found = [atom], set()
-        while pending:
-            if (inner := pending.pop()) not in self._atoms and inner not in found:
-                found.add(inner)
-                pending += [
-                    a for dim in _parts(inner) if isinstance(dim, SymbolicDim) for a in dim.atoms
-                ]
-        for inner in sorted(found):
-            self._atoms[inner] = self._formula(inner)
+        if atom not in self._atoms:
+            self._atoms[atom] = self._formula(atom) if atom.kind in _FORMS else atom.name
         return self._atoms[atom]
 
     def _formula(self, atom: Atom) -> str | None:
-        parts = [self._product(dim) for dim in _parts(atom)]
-        if atom.kind == "sum":
-            text = _joined("+", parts[::-1])
-            return text and f"({text.replace('+-1*', '-').replace('+-', '-')})"
-        if atom.kind == "size":
-            return parts[0]
-        if atom.kind == "floordiv":
-            text = _joined("//", parts)
-            return text and f"({text})"
-        if atom.kind in ("min", "broadcast"):
-            text = _joined(",", parts)
-            return text and f"{'min' if atom.kind == 'min' else 'max'}({text})"
-        return atom.name
-
-
-def _parts(atom: Atom) -> list[Dim]:
-    if atom.kind == "sum":
-        return [monomial(coefficient, atoms) for atoms, coefficient in atom.args]
-    return list(atom.args)
+        operator, form = _FORMS[atom.kind]
+        terms = atom.args[::-1] if atom.kind == "sum" else atom.args
+        text = _joined(operator, list(map(self._product, terms)))
+        return text and form.format(text.replace("+-1*", "-").replace("+-", "-"))
 
 
 def _joined(operator: str, parts: list[str | None]) -> str | None:

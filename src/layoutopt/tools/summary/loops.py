@@ -39,14 +39,6 @@ def body_runs(node: Node, body: Graph) -> Dim | None:
     return None
 
 
-def unchanged_states(loop: Node, body: Graph) -> dict[Value, Value]:
-    """The inputs of a Loop's body that every trip hands back, each with what it starts as."""
-    triples = zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:])
-    return {
-        state: start for start, state, end in triples if start and behind_identities(end) is state
-    }
-
-
 def _trips(loop: Node, body: Graph) -> Dim | None:
     given, start = loop.input(0), loop.input(1)
     limit = given.data.item() if given and given.data is not None and given.data.size == 1 else None

@@ -14,8 +14,9 @@ from onnx import TensorProto
 
 from layoutopt.ir.dims import Dim, static
 from layoutopt.ir.model import Graph, Node, Value
+from layoutopt.ir.operands import unchanged_states
 from layoutopt.ops.registry import OPS
-from layoutopt.tools.summary.loops import body_runs, unchanged_states
+from layoutopt.tools.summary.loops import body_runs
 
 _READS_NO_CONTENTS = frozenset({"EyeLike", "Shape", "Size"})
 _INDEX_TYPES = frozenset(
