@@ -10,7 +10,7 @@ from .case import noise
 from .generators import generates
 from .integer_ops import eight_bit, grid
 from .layer_ops import EPSILON, parameter
-from .operands import any_axis, cast, operand, spelled, stored
+from .operands import any_axis, cast, operand, spelled, stored, transpose
 from .pointwise_ops import MICROSOFT
 
 
@@ -101,3 +101,21 @@ def skip_norm(b, x, op):
         del b.tensors[-3:-1]
         b.loose.append(others[-1])
     return y
+
+
+@generates("FusedMatMul", MICROSOFT)
+def fused_matmul(b, x, op):
+    require(x.rank > 1)
+    x, flags = cast(b, x, Types.FLOAT), {"alpha": b.pick(None, 0.5)}
+    batch, rows, depth, columns = x.shape[:-2], *x.shape[-2:], b.pick(2, 3, 5)
+    shared = batch if b.chance(0.8) else ()
+    factors = [x, operand(b, Types.FLOAT, (*shared, depth, columns))]
+    for index, name in enumerate("AB"):
+        perm = list(range(factors[index].rank))
+        if b.chance(0.5):
+            flags[f"trans{name}"], perm[-2:] = 1, perm[:-3:-1]
+        if shared and b.chance(0.5):
+            flags[f"transBatch{name}"], perm = 1, [perm[-2], *perm[:-2], perm[-1]]
+        factors[index] = transpose(b, factors[index], perm)
+    b.avoid_empty(*factors)
+    return b.op(op, *factors, like=replace(x, shape=(*batch, rows, columns)), **flags)

@@ -11,6 +11,7 @@ from .generators import phrase
 from .layer_ops import EPSILON, parameter
 from .operands import (
     any_axis,
+    argsort,
     cast,
     fitted,
     operand,
@@ -269,22 +270,104 @@ def blocks_then_conv(b, x):
         b, y, _mostly(b, [0, *inner, *range(2, y.rank, 2)], [0, *range(y.rank - 1, 0, -1)])
     )
     y = reshape(b, y, (x.shape[0], count * math.prod(blocks), *lengths))
-    kernel = [b.pick(1, 2, 3) for _ in blocks]
-    attributes = b.pick(
-        {},
-        {"pads": [b.pick(0, 1) for _ in kernel * 2]},
-        {"auto_pad": b.pick("SAME_UPPER", "SAME_LOWER")},
-        {"pads": [1] * 2 * len(kernel), "dilations": [2] * len(kernel)},
-    )
-    strides = [b.pick(1, 1, 2) for _ in kernel]
-    y = b.op("Conv", y, parameter(b, x, [2, y.shape[1], *kernel]), strides=strides, **attributes)
+    kernel, attributes = _some_window(b, len(blocks))
+    attributes["strides"] = [b.pick(1, 1, 2) for _ in kernel]
+    y = b.op("Conv", y, parameter(b, x, [2, y.shape[1], *kernel]), **attributes)
     return replace(y, home=tuple(range(y.rank)))
+
+
+def _some_window(b, count):
+    """A kernel, and attributes that mostly leave the stride at 1."""
+    kernel = [b.pick(1, 2, 3) for _ in range(count)]
+    padding = b.pick(
+        {},
+        {"pads": [b.pick(0, 0, 1, 1, 2) for _ in kernel * 2]},
+        {"auto_pad": b.pick("SAME_UPPER", "SAME_LOWER", "VALID")},
+        {"pads": [1] * 2 * count, "dilations": [b.pick(1, 2) for _ in kernel]},
+    )
+    return kernel, {"strides": _mostly(b, None, [b.pick(1, 2) for _ in kernel]), **padding}
+
+
+def _conv(b, x, filters, kernel, attributes):
+    groups = b.pick(*(size for size in (1, 1, 2, 3, 4) if filters % size == x.shape[1] % size == 0))
+    weights = parameter(b, x, [filters, x.shape[1] // groups, *kernel])
+    bias = parameter(b, x, [filters]) if b.chance(0.5) else None
+    y = b.op("Conv", x, weights, bias, group=groups, **attributes)
+    require(0 not in y.shape[2:])
+    return b.op("Relu", y) if b.chance(0.3) else y
+
+
+def _interleaved(b, x, blocks, perm):
+    """With each block moved inside its spatial axis, as by a batch-to-space or a pixel shuffle."""
+    y = transpose(b, x, perm)
+    for axis in range(len(blocks)):
+        y = merge_axes(b, y, 2 + axis)
+    return replace(y, home=tuple(range(y.rank)))
+
+
+@phrase("space-to-batch", "batch-into-dilation")
+def space_to_batch(b, x):
+    blocks, count = b.pick([2], [3], [2, 2], [2, 3], [1, 2]), b.pick(1, 2, 4)
+    lengths, rank = [4, 3][: len(blocks)], 2 * len(blocks) + 2
+    x = _real(b, fitted(b, x, None, count, *(n * size for n, size in zip(lengths, blocks))), "Conv")
+    y = reshape(b, x, (*x.shape[:2], *(dim for pair in zip(lengths, blocks) for dim in pair)))
+    outer = b.rng.sample([0, *range(3, rank, 2)], len(blocks) + 1)
+    y = transpose(b, y, perm := [*outer, 1, *range(2, rank, 2)])
+    parted = y.shape[: len(outer)]
+    for _ in blocks:
+        y = merge_axes(b, y, 0)
+    y = _conv(b, y, b.pick(count, 2 * count), *_some_window(b, len(blocks)))
+    y = reshape(b, y, (*parted, *y.shape[1:]))
+    return _interleaved(b, y, blocks, _mostly(b, argsort(perm), permutation(b, rank)))
+
+
+@phrase("conv-then-shuffle", "conv-transpose")
+def conv_then_shuffle(b, x):
+    blocks, count = b.pick([2], [3], [3], [2, 2], [2, 3], [1, 2]), b.pick(1, 2, 4)
+    x = _real(b, fitted(b, x, None, b.pick(1, 2, 4), *[None] * len(blocks)), "Conv")
+    y = _conv(b, x, count * math.prod(blocks), *_some_window(b, len(blocks)))
+    order = b.rng.sample(range(len(blocks) + 1), len(blocks) + 1)
+    y = reshape(b, y, (y.shape[0], *([count, *blocks][axis] for axis in order), *y.shape[2:]))
+    places = [1 + place for place in argsort(order)]
+    pairs = zip(range(len(order) + 1, y.rank), places[1:])
+    return _interleaved(b, y, blocks, [0, places[0], *(axis for pair in pairs for axis in pair)])
+
+
+@phrase("tiled-volume")
+def tiled_volume(b, x):
+    """A 3-D window under a rank limit. Along some axes, it has one tap, tiles, or covers all."""
+    x = _real(b, fitted(b, x, None, b.pick(1, 2, 4), b.pick(None, 4), 6, b.pick(None, 2)), "Conv")
+    kernel, attributes = _some_window(b, 3)
+    strides = attributes["strides"] = attributes["strides"] or [1] * 3
+    for axis in some_axes(b, 3):
+        kernel[axis] = b.pick(1, 1, 2, x.shape_at(0)[2 + axis])
+        strides[axis] = _mostly(b, kernel[axis], 1, 2)
+        if "pads" in attributes and b.chance(0.9):
+            attributes["pads"][axis::3] = 0, 0
+    b.keywords["max_rank"] = b.pick(4, 4, 4, 3)
+    if b.chance(0.7):
+        return _conv(b, x, b.pick(2, 4), kernel, attributes)
+    pads = zip(attributes.get("pads", ()), kernel * 2)
+    require(all(pad < size for pad, size in pads) and "dilations" not in attributes)
+    return b.op(b.pick("AveragePool", "MaxPool"), x, kernel_shape=kernel, **attributes)
+
+
+@phrase("spread-points")
+def spread_points(b, x):
+    """A broadcast along some of five or six axes, under a rank limit."""
+    shape = b.rng.sample([None, 1, 2, 3, 4, 5], b.pick(5, 6))
+    x = _real(b, fitted(b, x, *shape))
+    b.keywords["max_rank"] = b.pick(3, 4, 4, 5)
+    spread = [dim if b.chance(0.5) else 1 for dim in x.shape]
+    return b.op(b.pick("Add", "Mul"), x, operand(b, x.dtype, spread, x.home))
 
 
 @phrase("box-head")
 def box_head(b, x):
     """The expected value of each side's distribution, as YOLOv8 takes it."""
     x = _real(b, fitted(b, x, None, 4, 3, None), "Conv")
-    y = b.op("Softmax", transpose(b, x, [0, 2, 1, 3]), axis=_mostly(b, 1, 2, 3))
-    y = b.op("Conv", y, parameter(b, x, [_mostly(b, 1, 2), 3, 1, 1]))
-    return merge_axes(b, replace(y, home=(0, 1, 2, 3)), 1)
+    y = transpose(b, x, [0, 2, 1, 3])
+    y = merge_axes(b, y, 2) if b.chance(0.4) else y
+    y = b.op("Softmax", y, axis=_mostly(b, 1, 2, y.rank - 1))
+    y = b.op("Conv", y, parameter(b, x, [_mostly(b, 1, 2), 3, *[1] * (y.rank - 2)]))
+    return merge_axes(b, replace(y, home=tuple(range(y.rank))), 1)

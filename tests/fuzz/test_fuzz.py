@@ -26,6 +26,8 @@ REWRITTEN_OPS = {
     "softmax": "Softmax",
     "depth-to-space": "DepthToSpace",
     "blocks-into-conv": "blocks-then-conv",
+    "batch-into-dilation": "space-to-batch",
+    "conv-transpose": "conv-then-shuffle",
     "attention": "spelled-attention",
     "split-projection": "fused-projection",
     "compress": "boolean-index",

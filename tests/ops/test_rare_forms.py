@@ -1,5 +1,7 @@
 """Legal but uncommon ways to write a layer, which must not hold a Transpose in place."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -151,3 +153,34 @@ def test_a_batch_norm_between_flatten_and_a_dense_layer_is_shuffled_too(rewrite_
     model = parse(text, k=(60, 7), **dict.fromkeys("pqrs", (60,)))
     result = optimized(model, rewrite_ops=rewrite_ops).model
     assert set(ops(result)) == {"Reshape", "BatchNormalization", "MatMul"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "perm"),
+    [("n,5,3", [0, 2, 1]), ("2,t,3", [0, 2, 1]), ("n,h,w,3", [0, 3, 1, 2]), ("5,2,3", [1, 2, 0])],
+)
+def test_a_batch_norm_takes_points_as_its_batch(shape, perm):
+    text = f"""(float[{shape}] x) => (float[{shape}] y) {{
+        a = Transpose <perm = {perm}> (x)
+        b = BatchNormalization (a, scale, bias, mean, variance)
+        y = Transpose <perm = {np.argsort(perm).tolist()}> (b)
+    }}"""
+    model = parse(text, scale=(3,), bias=(3,), mean=(3,), variance=(3,))
+    result = optimized(model, target="fewest").model
+    assert (ops(result)["BatchNormalization"], ops(result)["Transpose"]) == (1, 0)
+    assert left(model) == 2
+
+
+@pytest.mark.parametrize("flags", list(itertools.product((0, 1), repeat=4)))
+def test_transposes_go_into_the_flags_of_a_fused_matmul(flags):
+    """Whatever flags it has, the first factor is stored rows first, and the second transposed."""
+    undone = [[0, 1, 2, 3], [0, 1, 3, 2]], [[2, 0, 1, 3], [3, 0, 1, 2]]
+    first = [[1, 2, 0, 3][axis] for axis in undone[flags[0]][flags[1]]]
+    second = [[0, 1, 3, 2][axis] for axis in undone[flags[2]][flags[3]]]
+    setting = "transBatchA = {}, transA = {}, transBatchB = {}, transB = {}".format(*flags)
+    text = f"""(float[4,2,3,5] x, float[2,3,6,5] z) => (float[2,3,4,6] y) {{
+        a = Transpose <perm = {first}> (x)
+        b = Transpose <perm = {second}> (z)
+        y = com.microsoft.FusedMatMul <alpha = 0.5, {setting}> (a, b)
+    }}"""
+    assert left(parse(text, imports=MICROSOFT)) == 0

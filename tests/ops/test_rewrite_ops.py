@@ -59,6 +59,22 @@ MODELS = {
         r=INT([0, 30, 4, 7]),
         k=(6, 30, 3, 3),
     ),
+    "batch-into-dilation": parse(
+        """(float[1,5,12] x) => (float[1,6,9] y) {
+        a = Reshape(x, s) b = Transpose <perm = [2, 0, 1]> (a) c = Conv(b, k)
+        d = Transpose <perm = [1, 2, 0]> (c) y = Reshape(d, r) }""",
+        s=INT([5, 4, 3]),
+        r=INT([1, 6, 9]),
+        k=(6, 5, 2),
+    ),
+    "conv-transpose": parse(
+        """(float[n,5,8] x) => (float[n,4,21] y) {
+        a = Conv(x, k) b = Reshape(a, s) c = Transpose <perm = [0, 1, 3, 2]> (b)
+        y = Reshape(c, r) }""",
+        s=INT([0, 4, 3, 7]),
+        r=INT([0, 4, 21]),
+        k=(12, 5, 2),
+    ),
     "attention": parse(
         """(float[2,5,3,4] p, float[2,7,3,4] q, float[2,7,3,6] r) => (float[2,5,3,6] y) {
         a = Transpose <perm = [0, 2, 1, 3]> (p) b = TO_LAST (q)

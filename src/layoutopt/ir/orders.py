@@ -19,7 +19,8 @@ from threading import Lock
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from layoutopt.ir.dims import Dim, Shape, divide, numel, symbol
+from layoutopt.files.payload import Array
+from layoutopt.ir.dims import Dim, Shape, divide, numel, static, symbol
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import Perm
 
@@ -252,6 +253,14 @@ def finest_move(order: Order) -> Move:
     """The Transpose of lowest rank that writes `order`."""
     nesting = _nesting(order)
     return Move(tuple(order[i][0] for i in nesting), tuple(map(nesting.index, range(len(order)))))
+
+
+def rearranged(array: Array, layout: Layout) -> Array:
+    """The elements of an array in another layout."""
+    if layout.order and array.size:
+        step = finest_move(layout.order)
+        array = array.reshape(static(step.shape) or ()).transpose(step.perm)
+    return array.reshape(static(real_dims(layout.shape)) or ())
 
 
 def move(source: Layout, target: Layout) -> Move | None:

@@ -1,16 +1,28 @@
 """Matrix products."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 from onnx import TensorProto as Types
 
 from layoutopt.ir.dims import Dim, Shape, broadcast, numel
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
+from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
-from layoutopt.ir.orders import EMPTY
+from layoutopt.ir.orders import EMPTY, Layout, permuted
 from layoutopt.ops.matmul_candidates import Suggestions
-from layoutopt.ops.registry import OPS, Family, define, fixed_types, like, type_of, weight_index
+from layoutopt.ops.registry import (
+    OPS,
+    Family,
+    define,
+    fixed_types,
+    is_constant,
+    like,
+    type_of,
+    weight_index,
+)
 from layoutopt.rules.axiswise import (
     Arrangement,
     Form,
@@ -18,14 +30,17 @@ from layoutopt.rules.axiswise import (
     axiswise,
     outputs_like,
     over_last_axis,
+    own_layout,
     vector,
     whole,
     with_attributes,
 )
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, In, Rule, itself
+from layoutopt.rules.rule import Candidate, Context, In, Rule, edited, itself
 from layoutopt.rules.shapes import broadcast_shapes, unknown_dims
 from layoutopt.rules.windows import reindexing
+
+_FLAGS = ("transBatchA", "transA"), ("transBatchB", "transB")
 
 
 def _matmul_shape(node: Node, facts: Facts) -> Shape:
@@ -91,15 +106,40 @@ def _packed_columns(node: Node) -> int:
     return int(node.attribute("N" if node.attribute("transB", 1) else "K", -1))
 
 
+def _flagged(rank: int, swaps_batch: int, swaps_last: int) -> Perm:
+    """The Transpose of a factor that a FusedMatMul's flags stand for."""
+    perm = (*range(1, rank - 1), 0, rank - 1) if swaps_batch else tuple(range(rank))
+    return (*perm[:-2], *perm[:-3:-1]) if swaps_last else perm
+
+
+def _fused_perm(node: Node, index: int) -> Perm:
+    return _flagged(len(shape_of(node.input(index), 2)), *map(node.attribute, _FLAGS[index]))
+
+
 def _fused_shape(node: Node, facts: Facts) -> Shape:
-    factors = []
-    for index, name in enumerate("AB"):
-        shape = shape_of(node.input(index), 2)
-        if node.attribute(f"transBatch{name}"):
-            shape = (*shape[1:-1], shape[0], shape[-1])
-        factors.append((*shape[:-2], *shape[:-3:-1]) if node.attribute(f"trans{name}") else shape)
-    a, b = factors
+    a, b = (tuple(input_shape(node, i)[axis] for axis in _fused_perm(node, i)) for i in (0, 1))
     return (*broadcast_shapes([a[:-2], b[:-2]]), a[-2], b[-1])
+
+
+def _fused(node: Node, context: Context) -> Rule:
+    """Each factor may be stored in any order that the flags can undo."""
+    ranks = {len(input_shape(node, index)) for index in (0, 1)}
+    if len(ranks) > 1 and (node.attribute("transBatchA") or node.attribute("transBatchB")):
+        raise Unknown("the ranks of its operands do not fit")
+    batch_flags = (0, 1) if len(ranks) == 1 and min(ranks) > 2 else (0,)
+    options: tuple[dict[Layout, dict[str, int]], ...] = {}, {}
+    for index, names in enumerate(_FLAGS):
+        own, perm = own_layout(node.input(index)), _fused_perm(node, index)
+        options[index][own] = {}
+        for flags in () if is_constant(node.input(index)) else product(batch_flags, (0, 1)):
+            stored = tuple(perm[axis] for axis in inverse(_flagged(len(perm), *flags)))
+            layout = Layout(permuted(own.shape, stored), tuple(own.shape[a] for a in stored))
+            options[index].setdefault(layout, dict(zip(names, flags)))
+    candidates = [
+        Candidate((a, b), partial(edited, node, options[0][a] | options[1][b]))
+        for a, b in product(*options)
+    ]
+    return Rule((0, 1), (), (lambda port, layout: candidates[1:],))
 
 
 def _matmul_mult_adds(node: Node) -> Dim:
@@ -191,7 +231,12 @@ define(
     mult_adds=lambda node: numel(input_shape(node)) * max(_packed_columns(node), 0),
     weights={1: "B", 5: "C"},
 )
-define("ms.FusedMatMul", Family("needs its matrix axes last", shape=_fused_shape))
+_BY_FLAGS = "reads its factors in the orders that its flags name, and writes rows first"
+define(
+    "ms.FusedMatMul",
+    Family(_BY_FLAGS, _fused, lambda _: _BY_FLAGS, shape=_fused_shape),
+    attributes="alpha transA transB transBatchA transBatchB",
+)
 
 _GEMM = Family(
     "reads either factor transposed, but writes rows first",

@@ -1,5 +1,10 @@
 """Normalizations, and their decompositions into ops that run in any layout."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
 import numpy as np
 from onnx import TensorProto as Types
 
@@ -7,6 +12,7 @@ from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axes
+from layoutopt.ir.orders import Layout
 from layoutopt.ops.registry import (
     AXES_REMAPPED,
     CHANNELS_FIRST,
@@ -28,8 +34,8 @@ from layoutopt.rules.axiswise import (
     with_attributes,
 )
 from layoutopt.rules.decompose import StepWriter, decomposed
-from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, In, Recipe, Rule, Sizes
+from layoutopt.rules.labels import Kind, Operand, holds, signature
+from layoutopt.rules.rule import Candidate, Context, In, Recipe, Rule, Sizes, itself
 from layoutopt.rules.shapes import same, unknown_dims
 
 
@@ -100,11 +106,25 @@ def _mean_variance_norm(node: Node, context: Context) -> Rule:
     return axiswise(context, {0: data}, outputs_like(node), form, marked=axes, same_rank=True)
 
 
-def _channels_second(arrangement: Arrangement) -> bool:
-    """``n c ...``, at the rank that it had, where runtimes are tuned for it."""
-    rank = len(arrangement.signature.labels)
+def _channels_second(context: Context, arrangement: Arrangement) -> bool:
+    """``n c ...``"""
+    rank = context.kernel_rank(len(arrangement.signature.labels))
     leading = arrangement.positions([0]), arrangement.positions([1])
     return leading == ([0], [1]) and len(arrangement.axes) == rank
+
+
+def _points_as_batch(
+    node: Node, operands: tuple[Operand, ...], port: int, layout: Layout
+) -> Iterator[Candidate]:
+    """``(n t) c h w``: a BatchNormalization takes whatever lies before its channels for a batch."""
+    shared = signature(operands, ((1, Kind.ONE_AXIS),))
+    axes = (layout.order and port in (0, len(operands) - 1) and shared.pieces(port, layout)) or []
+    for at in (index for index, axis in enumerate(axes) if holds(axis, [1])):
+        stored = tuple(chain(*axes[:at])), *axes[at:]
+        layouts = tuple(filter(None, (shared.layout(i, stored) for i in range(len(operands)))))
+        traits = () if any(axes[at + 1 :]) else ("points-as-batch",)
+        if len(layouts) == len(operands) and any(piece.label for piece in stored[0]):
+            yield Candidate(layouts, lambda: [itself(node)], traits)
 
 
 def _channel_shape(arrangement: Arrangement) -> tuple[int, ...]:
@@ -166,7 +186,7 @@ def _channel_norm(node: Node, context: Context) -> Rule:
     if not node.attribute("spatial", 1):
         raise Unknown("its statistics are per position")
     spatial = list(data.labels[2:])
-    forms = [Form(with_attributes(node), _channels_second)]
+    forms = [Form(with_attributes(node), partial(_channels_second, context))]
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
     if node.op in _PER_CHANNEL:
         kind, recipe = _PER_CHANNEL[node.op]
@@ -174,7 +194,11 @@ def _channel_norm(node: Node, context: Context) -> Rule:
         forms.append(form._replace(fits=lambda a: not a.shuffles(1) and form.fits(a)))
         inputs |= {index: vector(node.input(index), 1) for index in range(1, len(node.inputs))}
         kinds[1] = Kind.ONE_AXIS
-    return axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
+    rule = axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
+    if node.op != "BatchNormalization" or not rule.signature:
+        return rule
+    as_batch = partial(_points_as_batch, node, rule.signature.operands)
+    return replace(rule, proposers=(*rule.proposers, as_batch))
 
 
 RUNNING_STATISTICS = ("mean", "variance")

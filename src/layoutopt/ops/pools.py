@@ -29,6 +29,7 @@ from layoutopt.rules.windows import (
     image_dims,
     image_kinds,
     image_shape,
+    lowering,
     reindexing,
 )
 
@@ -52,7 +53,8 @@ def _pool(node: Node, context: Context) -> Rule:
     labels = [BATCH, *range(CHANNELS, rank + 1)]
     operands = [whole(node.input(0), labels), whole(node.output(0), labels)]
     kinds = {label: kind for label, kind in image_kinds(rank).items() if label != FILTERS}
-    return Rule((0,), (0,), (reindexing(node, operands, kinds),))
+    lower = lowering(node, context.max_rank, operands, tuple(node.attribute("kernel_shape", ())))
+    return Rule((0,), (0,), (reindexing(node, operands, kinds), *lower))
 
 
 def _global_shape(node: Node, facts: Facts) -> Shape:
@@ -68,9 +70,9 @@ def _global_pool(node: Node, context: Context) -> Rule:
         channels = arrangement.layouts[0].shape[1:2]
         if channels != input_shape(node)[1:2] and static(channels) is None:
             return False  # onnxruntime pools an empty batch, but not an empty channel axis
-        return (
-            arrangement.positions(spatial) == spatial and len(arrangement.axes) == spatial[-1] + 1
-        )
+        rank = len(arrangement.axes)
+        is_last = arrangement.positions(spatial) == list(range(2, rank))
+        return is_last and rank == context.kernel_rank(spatial[-1] + 1)
 
     forms = [Form(with_attributes(node), fits)]
     if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):

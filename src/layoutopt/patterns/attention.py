@@ -11,7 +11,7 @@ from layoutopt.ir.dims import Shape, static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
-from layoutopt.patterns.constants import contents, has_contents, is_quantized, scalar
+from layoutopt.ops.constants import contents, has_contents, is_quantized, scalar
 from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.rule import Argument, Out, Recipe, Sizes, Step, itself

@@ -11,9 +11,9 @@ from layoutopt.ir.dims import Shape, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
 from layoutopt.ir.orders import Layout, Move, between, dims_of, finest_move, loops_by_axis
+from layoutopt.ops.constants import contents, has_contents, is_quantized, scalar
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.ops.slicing import clamped_range, slice_ranges
-from layoutopt.patterns.constants import contents, has_contents, is_quantized, scalar
 from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require, require_own
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.rule import Argument, Out, Recipe, Step, itself

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Graph, Model, Node, Value, readers_of
 from layoutopt.ir.operands import Unknown
+from layoutopt.ops.constants import has_contents
 from layoutopt.ops.registry import OPS
-from layoutopt.patterns.constants import has_contents
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.rules.rule import Recipe
 

@@ -13,9 +13,9 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, input_shape
+from layoutopt.ops.constants import contents, has_contents
 from layoutopt.ops.reductions import reduced_axes
 from layoutopt.ops.registry import OPS
-from layoutopt.patterns.constants import contents, has_contents
 from layoutopt.patterns.matching import Site
 
 Monomial = tuple[int, int, int, int]

@@ -13,8 +13,8 @@ from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
 from layoutopt.ir.orders import Order, between, compose, finest_move
 from layoutopt.ops.blocks import space_to_depth_order
+from layoutopt.ops.constants import contents, is_quantized
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.patterns.constants import contents, is_quantized
 from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.rule import Argument, In, Recipe, Step, itself

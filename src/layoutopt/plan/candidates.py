@@ -4,11 +4,11 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import count
+from itertools import count, groupby
 from typing import NamedTuple
 
 from layoutopt.ir.blame import blame
-from layoutopt.ir.dims import Shape
+from layoutopt.ir.dims import Shape, numel
 from layoutopt.ir.dtypes import is_packed
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
@@ -67,7 +67,7 @@ class CandidateSearch:
         self.stripped, self.costs, self.layout_traits = stripped, costs, LayoutTraits(stripped)
         self.context = Context(options.rewrites, stripped.max_rank)
         self.custom = described(options.elementwise, options.rules)
-        usual = stripped.usual_rank if options.target.forbids("high-rank-layer") else _ANY_RANK
+        usual = stripped.usual_rank if options.target.price("high-rank-layer") else _ANY_RANK
         self.wanted_rank = min(usual, options.max_rank or _ANY_RANK)
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
@@ -265,24 +265,31 @@ class CandidateSearch:
         if node in self.stripped.graph:
             self._ask(node)
         end = next(filter(None, map(self.writers.get, filter(None, node.outputs))), None)
-        if not end or not (signature := end[0].rule.signature):
+        if not end:
             return
         layer, domain, target = end[0], end[0].domain, self.costs.target
+        if not (signature := layer.rule.signature):  # a window, which knows its own lower ranks
+            yield layer, 0, Layout(domain.views[0], (numel(domain.own[0].shape),))
+            return
         port = max(
             range(len(layer.ports)), key=lambda i: (len(domain.own[i].shape), domain.sees_all[i])
         )
         labels, shape, _ = signature.operands[port]
-        if dims_in(shape) in self._volumes and node.op not in target.axes:
+        is_between = not OPS[node.op].channels_first and node.op not in target.axes
+        if is_between and dims_in(shape) in self._volumes:
             return
         named = [axis for axis, label in enumerate(labels) if label in signature.named]
         others = [axis for axis in range(len(shape)) if axis not in named]
         places = (
             max(at + len(others) + 1, 0) if at < 0 else at for at in target.axes.get(node.op, ())
         )
-        for perm in (
-            tuple(range(len(shape))),
-            *((*others[:at], *named, *others[at:]) for at in places),
-        ):
+        perms = [tuple(range(len(shape))), *((*others[:at], *named, *others[at:]) for at in places)]
+        # Only axes that the op treats alike can be merged, so those may have to meet first.
+        roles = {a: (a in named, signature.presence[labels[a]]) for a in perms[0] if shape[a] != 1}
+        if len([*groupby(roles.values())]) > (target.max_rank or len(shape)):
+            firsts = list(roles.values())
+            perms.append(tuple(sorted(roles, key=lambda axis: firsts.index(roles[axis]))))
+        for perm in perms:
             moved = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
             for each in merged(moved, target.max_rank or len(shape)):
                 if (order := compose(domain.views[port], each.order)) is not None:
@@ -290,7 +297,7 @@ class CandidateSearch:
 
     @cached_property
     def _volumes(self) -> set[object]:
-        """The dims of what kernels read and write. A 3-D Conv keeps its rank, and wrapping the
+        """The dims of what kernels read and write. While a 3-D Conv has its rank, wrapping the
         layers around it in Reshapes would only add nodes past the limit."""
         values = (v for node in self.stripped.kernels for v in (node.input(0), node.output(0)) if v)
         return {dims_in(value.shape) for value in values if value.shape}

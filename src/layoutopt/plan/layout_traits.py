@@ -16,6 +16,7 @@ class LayoutTraits:
         target, inputs = stripped.options.target, stripped.model.graph.inputs
         self.batch = next((v.shape[0] for v in inputs if v.shape and len(v.shape) > 1), 1)
         self.usual_rank, self.recurs = stripped.usual_rank, stripped.recurs
+        self.max_rank = stripped.max_rank
         self.channels_last = bool(target.turned_ops)
         self.minds_moving = bool(target.price("layer-moved"))
         self.minds_reshaping = bool(target.price("layer-reshaped"))
@@ -36,7 +37,8 @@ class LayoutTraits:
         )
         moves = self.minds_moving and pairs and not to_image and not is_pushed
         found: Traits = ("layer-moved",) if moves else ()
-        if max([len(each.shape) for each in new]) > self.usual_rank:
+        rank, old_rank = (max([len(each.shape) for each in side]) for side in (new, own))
+        if rank > self.usual_rank and not rank <= self.max_rank < old_rank:
             found += ("high-rank-layer",)
         if self.minds_reshaping and not to_image and any(starmap(_regroups, pairs)):
             found += ("layer-reshaped",)

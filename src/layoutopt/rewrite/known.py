@@ -9,7 +9,7 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.names import moved
-from layoutopt.ir.orders import Layout, as_perm, dims_of, finest_move, real_dims
+from layoutopt.ir.orders import Layout, as_perm, dims_of, rearranged
 from layoutopt.plan.strip import is_known
 from layoutopt.rewrite.dim_writer import DimWriter
 from layoutopt.rewrite.reshapes import constant_target
@@ -28,11 +28,7 @@ class KnownValues:
         """The replaced values, and the known values that are computed from them."""
 
     def arranged(self, value: Value, layout: Layout) -> Value:
-        data = _data(value)
-        if layout.order and data.size:
-            step = finest_move(layout.order)
-            data = data.reshape(static(step.shape) or ()).transpose(step.perm)
-        data = data.reshape(static(real_dims(layout.shape)) or ())
+        data = rearranged(_data(value), layout)
         if data.dtype == object:
             return self.sizes.tensor(data, value.dtype)
         return self.builder.constant(data, moved(value.name, as_perm(dims_of(value), layout)))

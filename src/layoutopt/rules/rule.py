@@ -110,6 +110,11 @@ class Context(NamedTuple):
     same_op: bool = False
     """It must remain the op that it is."""
 
+    def kernel_rank(self, rank: int) -> int:
+        """The rank for a norm or a global pool: its own, where runtimes are tuned for it, unless
+        that is past the limit and above an image's."""
+        return min(rank, max(self.max_rank, 4))
+
     def quantized(self) -> Context:
         """What is allowed behind a DequantizeLinear.
 
@@ -143,3 +148,8 @@ def itself(
     count = max(len(node.inputs), max(inputs, default=-1) + 1)
     arguments = [inputs.get(i, In(i) if node.input(i) else None) for i in range(count)]
     return Step(None, arguments, list(map(Out, range(len(node.outputs)))), attributes or {})
+
+
+def edited(node: Node, attributes: Mapping[str, Any]) -> Recipe:
+    """The recipe that is the node itself, with these attributes."""
+    return [itself(node, attributes=attributes)]

@@ -5,15 +5,26 @@ the weights are shuffled to match. That is how a channel shuffle disappears into
 runtimes and the standard round an output's size differently, that dim is left unknown.
 """
 
-from collections.abc import Iterator, Mapping
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, combinations, product, repeat
 
-from layoutopt.ir.dims import Dim, Shape, as_size, floordiv, never_negative, nominal, opaque, symbol
+from layoutopt.ir.dims import (
+    Dim,
+    Shape,
+    as_size,
+    floordiv,
+    never_negative,
+    nominal,
+    numel,
+    opaque,
+    symbol,
+)
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
-from layoutopt.ir.orders import Layout, shape_after
+from layoutopt.ir.orders import EMPTY, UNCHANGED, Layout, permuted, shape_after
 from layoutopt.rules.labels import Axis, Kind, Operand, Piece, signature
-from layoutopt.rules.rule import Candidate, Proposer, itself
+from layoutopt.rules.rule import Candidate, Proposer, edited, itself
 
 BATCH, FILTERS, CHANNELS = 0, 1, 2
 WINDOW = "auto_pad dilations kernel_shape pads strides"
@@ -103,3 +114,57 @@ def reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -
                 yield Candidate(tuple(filter(None, layouts)), lambda: [itself(node)])
 
     return propose
+
+
+def lowering(node: Node, max_rank: int, operands: list[Operand], kernel: Shape) -> list[Proposer]:
+    """The ways to run a window at the rank limit, if it is past that. Some spatial axes go.
+
+    ``n c (t k) h w, o c k h w -> n o t h w``: where the windows tile an axis, their number ``t``
+    joins the batch, and their taps ``k`` the channels. That covers a Conv of each frame, and one
+    over its whole input. An axis with windows of one element can also join another such axis.
+    """
+    data, result, excess = operands[0].shape, operands[-1].shape, len(kernel) + 2 - max_rank
+    if not 0 < excess < len(kernel) or EMPTY in data:
+        return []
+    window, axes, sizes, counts = Window(node, kernel), range(len(kernel)), data[2:], result[2:]
+    tiled = [
+        axis
+        for axis, taps in enumerate(kernel)
+        if window.reach[axis] == taps
+        and (window.strides[axis] == taps or counts[axis] == 1)
+        and (sizes[axis], window.padding[axis]) == (counts[axis] * taps, 0)
+        and (taps == 1 or len(operands) > 2)  # a pool has no weight to sum its channels with
+    ]
+    single = {axis for axis in tiled if kernel[axis] == window.strides[axis] == 1}
+    candidates = []
+    for gone in combinations(tiled, excess):
+        kept = [axis for axis in axes if axis not in gone]
+        # Spatial axis `a` is parted into axis 2 + 2a, its windows, and axis 3 + 2a, their taps.
+        outer, inner = [2 + 2 * axis for axis in gone], [3 + 2 * axis for axis in gone]
+        spatial = [(2 + 2 * axis, 3 + 2 * axis) for axis in kept]
+        ways: list[list[Sequence[int]]] = [[(0, *outer), (1, *inner), *spatial]]
+        if single.issuperset(gone) and (host := min(single - {*gone}, default=None)) is not None:
+            joined = sorted([*outer, 2 + 2 * host])
+            ways.append([(0,), (1,), *(joined if a == host else s for a, s in zip(kept, spatial))])
+        taps = [kernel[axis] if axis in gone else 1 for axis in axes]
+        rows = [counts[axis] if axis in gone else sizes[axis] for axis in axes]
+        edits = {
+            name: [entry for index, entry in enumerate(entries) if index % len(kernel) in kept]
+            for name in ("dilations", "kernel_shape", "pads", "strides")
+            if (entries := node.attribute(name))
+        }
+        for groups in ways:
+            layouts = [Layout(UNCHANGED, each.shape) for each in operands]
+            layouts[0] = _grouped((*data[:2], *chain(*zip(rows, taps))), groups)
+            layouts[-1] = _grouped((*result[:2], *chain(*zip(counts, repeat(1)))), groups)
+            if len(operands) > 2:
+                parted = *operands[1].shape[:2], *chain(*zip(repeat(1), kernel))
+                layouts[1] = _grouped(parted, groups)
+            candidates.append(Candidate(tuple(layouts), partial(edited, node, edits)))
+    return [lambda port, layout: candidates] if candidates else []
+
+
+def _grouped(shape: Shape, groups: Sequence[Sequence[int]]) -> Layout:
+    """The layout that has each group of axes as one. Any other axis has size 1."""
+    merged = tuple(numel(shape[axis] for axis in group) for group in groups)
+    return Layout(permuted(shape, tuple(chain(*groups))), merged)

@@ -1,4 +1,4 @@
-"""What a pattern may ask about the weights and constants that its nodes read."""
+"""What a form or a pattern may ask about the weights and constants that its nodes read."""
 
 from layoutopt.files.payload import Array
 from layoutopt.ir.dims import numel
