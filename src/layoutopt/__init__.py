@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from layoutopt.tools.layers import layer_graph as layer_graph
     from layoutopt.tools.probe import Probed as Probed
     from layoutopt.tools.probe import probe as probe
+    from layoutopt.tools.profile.profiler import profile as profile
+    from layoutopt.tools.profile.result import Profile as Profile
     from layoutopt.tools.stats.gatherer import stats as stats
     from layoutopt.tools.stats.result import Stats as Stats
     from layoutopt.tools.summary.result import Summary as Summary
@@ -43,6 +45,7 @@ _HOMES = {
     "ModelError": "errors",
     "OptionError": "errors",
     "Probed": "tools.probe",
+    "Profile": "tools.profile.result",
     "Report": "report",
     "Result": "optimizer",
     "RunError": "errors",
@@ -56,6 +59,7 @@ _HOMES = {
     "layer_graph": "tools.layers",
     "optimize": "optimizer",
     "probe": "tools.probe",
+    "profile": "tools.profile.profiler",
     "stats": "tools.stats.gatherer",
     "summary": "tools.summary.summarizer",
     "tune": "tools.tune.tuner",

@@ -87,6 +87,15 @@ class TargetReport:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """The Transposes that a real runtime executed. `before` is None if it refused the original."""
+
+    runtime: str
+    before: int | None
+    after: int
+
+
+@dataclass(frozen=True)
 class Report(Serializable):
     """Transposes, nodes and bytes before and after, and what a user must know about the result."""
 
@@ -110,10 +119,14 @@ class Report(Serializable):
     """The result is not the model that was given."""
     expected_time: float | None = None
     """The result's time as a share of the original's, as a calibrated target estimates it."""
+    measured: Measured | None = None
+    """None unless ``--runtime`` named a runtime that can count its Transposes."""
 
     @property
     def transposes_run(self) -> int:
-        """Those that the named target executes, or else all in the result."""
+        """Those that were measured, or that the named target executes, or all in the result."""
+        if self.measured:
+            return self.measured.after
         return (self.target.after if self.target else self.after).transposes
 
     def rows(self) -> list[tuple[str, str, str]]:
@@ -125,10 +138,17 @@ class Report(Serializable):
             ("Nodes", f"{old.nodes:,}", f"{new.nodes:,}"),
             (moved, human_bytes(old.bytes_transposed), human_bytes(new.bytes_transposed)),
         ]
-        if self.target:
+        if run := self.measured:
+            before = "?" if run.before is None else f"{run.before:,}"
+            rows.append((f"Transposes run by {run.runtime} (measured)", before, f"{run.after:,}"))
+        elif self.target:
             was, now, by = self.target.before, self.target.after, printable(self.target.name)
             rows += [
-                (f"Transposes run by {by}", f"{was.transposes:,}", f"{now.transposes:,}"),
+                (
+                    f"Transposes run by {by} (estimate)",
+                    f"{was.transposes:,}",
+                    f"{now.transposes:,}",
+                ),
                 (
                     "Bytes that those move",
                     human_bytes(was.bytes_transposed),

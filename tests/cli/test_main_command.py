@@ -60,7 +60,7 @@ def test_the_default_output_lies_beside_the_input(tmp_path, capsys, name, output
 
 def test_a_dry_run_prints_json_and_writes_nothing(tmp_path, capsys):
     assert main(["m.onnx", "--dry-run", "--json"]) == 0
-    nothing = {"output": None, "data_file": None, "check": None}
+    nothing = {"output": None, "data_file": None, "check": None, "profile": None}
     want = {**layoutopt.optimize("m.onnx").report.to_dict(), **nothing}
     assert json.loads(capsys.readouterr().out) == want
     assert list(snapshot(tmp_path)) == ["m.onnx"]

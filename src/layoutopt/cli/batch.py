@@ -188,7 +188,7 @@ def _show(args: argparse.Namespace, results: _Results) -> None:
             models.append({**fields, "error": result.error, "exit_code": result.exit_code})
         terminal.print_json(versioned({"models": models}))
     elif not args.quiet:
-        counted = "Transposes run" if args.target else "Transposes"
+        counted = "Transposes run (estimate)" if args.target else "Transposes"
         headers = ("model", counted, "after", "bytes moved", "after", "")
         rows = [(job.path, *_cells(result)) for job, result in results.items()]
         notes = (f"{job.path}: {line}" for job in done for line in _remarks(done[job].report))
@@ -202,6 +202,8 @@ def _show(args: argparse.Namespace, results: _Results) -> None:
 
 def _remarks(report: Report) -> Iterator[str]:
     yield from map(str, report.interface)
+    if report.measured:
+        yield "{}: {} before, {} after".format(*report.rows()[-1])
     if report.target and (leaving := Counter(each.op for each in report.target.off_accelerator)):
         yield "off the accelerator: " + ", ".join(f"{n:,} {op}" for op, n in leaving.items())
     yield from (f"risk: {risk}" for risk in report.risks)

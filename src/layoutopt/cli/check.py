@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import layoutopt
-from layoutopt.cli import arguments, terminal
+from layoutopt.cli import arguments, runtimes, terminal
 from layoutopt.errors import OptionError, RunError
 from layoutopt.tools.tables import Table
 from layoutopt.util.serializing import Serializable
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 EXIT_CODES = {"equal": 0, "differs": 1, "could-not-run": 3, "inconclusive": 4}
 
-_TUNING = ("inputs", "rtol", "atol", "seed")
+_TUNING = ("rtol", "atol", "seed", "budget")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="also give different sizes to input dims of one name",
     )
+    runtimes.add_runtime(parser, "run both models in this runtime too")
     _add_tuning(parser)
     arguments.add_json(parser)
     parser.epilog = (
@@ -62,22 +63,28 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run the result against the input, and write nothing unless they agree",
     )
+    runtimes.add_runtime(group, "measure both models in this runtime, and check there")
+    runtimes.add_threads(group)
     _add_tuning(group)
 
 
 def refuse_unused_flags(args: argparse.Namespace) -> None:
-    """Raises OptionError for a flag that tunes a check which was not asked for."""
-    if not args.check and (tuning := _tuning(args)):
-        raise OptionError(f"--{next(iter(tuning))} needs --check")
+    """Raises OptionError for a flag that tunes a check or a measurement which was not asked for."""
+    for flag in runtimes.chosen(args, *_TUNING, "threads"):
+        needed = ["runtime"] if flag in ("runtime", "provider", "python", "threads") else ["check"]
+        if flag in ("inputs", "budget"):
+            needed.append("runtime")
+        if not any(getattr(args, each) for each in needed):
+            raise OptionError(f"--{flag} needs --{' or --'.join(needed)}")
 
 
 def run_check(
-    args: argparse.Namespace, a: Any, b: Any, quiet: bool = False, **sizes: Any
+    args: argparse.Namespace, a: Any, b: Any, quiet: bool = False, **more: Any
 ) -> CheckResult | CouldNotRun:
     """Calls `layoutopt.check` on two models, with the flags in `args`."""
-    keywords = {"distinct_dims": args.distinct_dims, **_tuning(args), **sizes}
+    keywords = {"distinct_dims": args.distinct_dims, **runtimes.chosen(args, *_TUNING), **more}
     try:
-        with terminal.progress(not quiet) as say:
+        with terminal.progress(not quiet, in_pipe=True) as say:
             return layoutopt.check(a, b, progress=say, **keywords)
     except RunError as error:
         return CouldNotRun("could-not-run", str(error))
@@ -97,15 +104,10 @@ def show(found: CheckResult | CouldNotRun, quiet: bool) -> None:
 
 
 def _add_tuning(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--inputs", metavar="FILE.npz", help="feed these arrays, by input name, not random ones"
-    )
+    text = "begin no optional run after this long, and end any that takes as long (default: 300)"
+    parser.add_argument("--budget", type=float, metavar="SECONDS", help=text)
     for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
         parser.add_argument(
             flag, type=float, metavar="X", help=f"the {kind} tolerance (default: to suit the model)"
         )
     arguments.add_seed(parser)
-
-
-def _tuning(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _TUNING if getattr(args, name) is not None}

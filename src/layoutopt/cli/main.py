@@ -19,6 +19,8 @@ from layoutopt.errors import InternalError, LayoutoptError, OptionError
 
 COMMANDS = {
     "targets": "list the runtimes and compilers that --target can plan for",
+    "runtimes": "list the runtimes that --runtime can ask, and how to install each",
+    "profile": "ask a runtime how much of its time is layout, or what was gained",
     "tune": "choose among plans by measuring them with your own toolchain",
     "check": "run two models on the same inputs and compare their outputs",
     "explain": "say why each remaining Transpose is there, and what would remove it",

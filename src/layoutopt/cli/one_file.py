@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, cast
 
 import layoutopt
-from layoutopt.cli import arguments, check, terminal
+from layoutopt.cli import arguments, check, runtimes, terminal
+from layoutopt.errors import RunError
 from layoutopt.files.atomic import write_bytes
 from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
 from layoutopt.report import Report
+from layoutopt.runtimes.catalog import RUNTIMES
 
 _MOST_NODES_TRIED = 1000
 """Only a model up to this size is planned again, to see what ``--rewrite-ops`` would remove."""
@@ -29,11 +31,13 @@ class FileResult:
     data_file: Path | None = None
     error: str | None = None
     exit_code: int = 0
+    profile: "layoutopt.Profile | None" = None
 
     def to_dict(self) -> dict[str, Any]:
         files = {"output": self.output, "data_file": self.data_file and str(self.data_file)}
         checked = None if self.checked is None else self.checked.to_dict()
-        return {**self.report.to_dict(), **files, "check": checked}
+        profile = None if self.profile is None else self.profile.to_dict()
+        return {**self.report.to_dict(), **files, "check": checked, "profile": profile}
 
 
 def optimize_file(
@@ -48,7 +52,7 @@ def optimize_file(
     In a run on several models, `others` holds the real paths of the files that the other models
     use. The model then need not have every dim that ``--dim`` names.
     """
-    page, checked, absent = None, None, list[str]()
+    profile, page, checked, absent = None, None, None, list[str]()
     with terminal.progress(not args.quiet) as say:
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
@@ -58,28 +62,55 @@ def optimize_file(
         arguments.check_outputs(args, path, original.folder, output, "--report")
         result = layoutopt.optimize(original, progress=say, **keywords)
         report = replace(result.report, warnings=(*absent, *result.report.warnings))
+        if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
+            report = replace(report, hints=(*report.hints, hint))
+
+    if args.check or args.runtime:  # on a saved copy, so that they cover the writing too
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            result.save(copy := Path(folder, "the result"))
+            checked = _check(args, original, copy) if args.check else None
+            if checked is not None and (code := check.EXIT_CODES[checked.status]):
+                error = f"the check did not pass ({checked.status}), so nothing was written"
+                return FileResult(report, checked, error=error, exit_code=code)
+            try:
+                profile = _profile(args, original, copy) if args.runtime else None
+            except RunError as refusal:
+                error = f"{refusal}; nothing was written"
+                return FileResult(report, checked, error=error, exit_code=3)
+    if profile:
+        report = replace(report, measured=profile.counts())
+    with terminal.progress(not args.quiet) as say:
         if args.report:
             from layoutopt.tools.html.page import render_html
 
             say("drawing the report")
-            page = render_html(original, keywords)
-        if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
-            report = replace(report, hints=(*report.hints, hint))
-
-    if args.check:  # on a saved copy, so that the check covers the writing too
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            result.save(copy := Path(folder, "model.onnx"))
-            checked = check.run_check(args, original, copy, args.quiet)
-        if code := check.EXIT_CODES[checked.status]:
-            error = f"the check did not pass ({checked.status}), so nothing was written"
-            return FileResult(report, checked, error=error, exit_code=code)
-    with terminal.progress(not args.quiet) as say:
+            sides = [profile, profile.other] if profile and profile.other else []
+            page = render_html(original, keywords, sides)
         say(f"writing {output}")
         data_file = save(result._draft, output) if output else None
     if page:
         write_bytes(args.report, page.encode())
     missed = _missed_gate(args, report)
-    return FileResult(report, checked, output, data_file, missed, 1 if missed else 0)
+    return FileResult(report, checked, output, data_file, missed, 1 if missed else 0, profile)
+
+
+def _check(
+    args: argparse.Namespace, original: Loaded, result: Path
+) -> "layoutopt.CheckResult | check.CouldNotRun":
+    """A compiler runs nothing, so onnxruntime takes its place."""
+    if args.runtime in RUNTIMES and "run" not in RUNTIMES[args.runtime].abilities:
+        return check.run_check(args, original, result, args.quiet, runtime=None, python=None)
+    return check.run_check(args, original, result, args.quiet)
+
+
+def _profile(args: argparse.Namespace, original: Loaded, result: Path) -> "layoutopt.Profile":
+    """Raises RunError if the runtime fails on the result."""
+    keywords = runtimes.chosen(args, "threads", "budget")
+    with terminal.progress(not args.quiet, in_pipe=True) as say:
+        found = layoutopt.profile(original, result, explain=False, progress=say, **keywords)
+    if found.other and found.other.error:
+        raise RunError(f"could not profile the result: {found.other.error}")
+    return found
 
 
 def _with_own_dims(original: Loaded, keywords: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -93,7 +124,8 @@ def _with_own_dims(original: Loaded, keywords: dict[str, Any]) -> tuple[dict[str
 def _missed_gate(args: argparse.Namespace, report: Report) -> str | None:
     left = report.transposes_run
     if args.max_transposes is not None and left > args.max_transposes:
-        which = f"run by {report.target.name}" if report.target else "left"
+        which = f"run by {report.target.name} (estimate)" if report.target else "left"
+        which = f"run by {args.runtime} (measured)" if report.measured else which
         return (
             f"Transposes {which}: {left}, more than --max-transposes {args.max_transposes} allows; "
             "'layoutopt explain' says why"

@@ -21,7 +21,7 @@ examples:
   layoutopt explain model.onnx               see why each Transpose is left
 
 exit codes: 0 done, 1 --check differs or a gate fails,
-2 bad input or usage, 3 --check could not run, 4 --check was inconclusive"""
+2 bad input or usage, 3 a runtime failed, 4 --check was inconclusive"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-transposes",
         type=arguments.natural,
         metavar="N",
-        help="exit with 1 if more than N are left, or with --target are executed",
+        help="exit with 1 if more than N are left, or with --target or --runtime are executed",
     )
     parser.add_argument(
         "--fail-if-improvable",
@@ -77,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
             terminal.print_tables([Table(headers, report.rows(), headers[1:])], report.notes())
         elif not silent:
             terminal.print_lines(*str(report).splitlines())
+        if done.profile and not silent:
+            terminal.print_tables([done.profile.table()], done.profile.verdict())
         if done.checked is not None:
             check.show(done.checked, quiet=args.json or (args.quiet and passed))
         if passed and not silent:

@@ -97,13 +97,13 @@ def _print_message(message: str) -> None:
 
 
 @contextmanager
-def progress(enabled: bool = True) -> Iterator[Callable[[str], None]]:
+def progress(enabled: bool = True, in_pipe: bool = False) -> Iterator[Callable[[str], None]]:
     """Yields a function that sets a status line on stderr, which is wiped on exit.
 
-    Nothing shows unless stderr is a terminal. Print only after the block.
+    If stderr is no terminal, `in_pipe` prints a line for each status. Print only after the block.
     """
     if not enabled or not sys.stderr.isatty():
-        yield lambda _: None
+        yield _print_message if enabled and in_pipe else lambda _: None
         return
     from rich.console import Console
     from rich.live import Live

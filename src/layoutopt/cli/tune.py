@@ -3,7 +3,7 @@
 import argparse
 
 import layoutopt
-from layoutopt.cli import arguments, terminal
+from layoutopt.cli import arguments, runtimes, terminal
 from layoutopt.errors import RunError
 
 _EPILOG = """\
@@ -18,8 +18,6 @@ examples:
 
 exit codes: 0 done, 2 bad input or usage, 3 no candidate could be measured, 130 interrupted"""
 
-_FLAGS = ("runtime", "run", "pattern", "budget", "timeout", "inputs", "check")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [-o OUT] (--runtime NAME | --run COMMAND) [options]"
@@ -30,11 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     arguments.add_json(parser)
     group = parser.add_argument_group("what to measure")
-    how = group.add_mutually_exclusive_group(required=True)
-    how.add_argument(
-        "--runtime", choices=("onnxruntime", "openvino"), help="milliseconds on this machine's CPU"
-    )
-    how.add_argument(
+    runtimes.add_runtime(group, "measure its milliseconds, or take a compiler's estimate")
+    runtimes.add_threads(group)
+    group.add_argument(
         "--run",
         metavar="COMMAND",
         help="run this, without a shell, with the path for {model}; "
@@ -57,9 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run that takes longer fails (default: what is left of the budget)",
     )
     group.add_argument(
-        "--inputs", metavar="FILE.npz", help="time and check with these arrays, not random ones"
-    )
-    group.add_argument(
         "--no-check",
         dest="check",
         action="store_false",
@@ -72,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     from layoutopt.files.load import load
 
     path, keywords = arguments.pass_arguments(args)
-    keywords |= {flag: getattr(args, flag) for flag in _FLAGS}
+    keywords |= runtimes.chosen(args, "threads", "run", "pattern", "budget", "timeout", "check")
     output, original = arguments.output_path(args.output, path, "opt"), load(path, lazy=True)
     arguments.check_outputs(args, path, original.folder, output, "--save-target")
     try:

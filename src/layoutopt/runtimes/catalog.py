@@ -36,3 +36,9 @@ RUNTIMES = {
     "coreml": About(".coreml:CoreMl", "portable", ("kernels",), "coremltools 'onnxsim>=0.8'", True),
     "onnx.reference": About(".reference:Reference", "portable", ("run",), "onnx"),
 }
+
+
+def target_for(runtime: str) -> str:
+    from layoutopt.target.loader import builtin_names  # which is too slow to load for --help
+
+    return runtime if runtime in builtin_names() else RUNTIMES[runtime].target

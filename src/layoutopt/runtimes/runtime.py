@@ -22,11 +22,10 @@ import numpy as np
 from layoutopt.errors import OptionError
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
-from layoutopt.runtimes.catalog import RUNTIMES
+from layoutopt.runtimes.catalog import RUNTIMES, target_for
 from layoutopt.runtimes.drivers import Arrays, Inspection, send
 from layoutopt.runtimes.process import Refusal, executable, guarded
 from layoutopt.serde.exporter import draft_unchanged
-from layoutopt.target.loader import builtin_names
 
 _QUOTED = 200
 _CPU_OP_SHARE = 0.25
@@ -67,7 +66,7 @@ class Runtime:
             raise OptionError("--provider needs --runtime onnxruntime")
         self.name, self.about = name, RUNTIMES[name]
         self.python = executable(python or sys.executable)
-        self.target = name if name in builtin_names() else self.about.target
+        self.target = target_for(name)
         self.provider = None if str(provider).lower() == "cpu" else provider
         self.abilities = self.about.abilities + (("placement",) if self.provider else ())
         self.threads, self.version = threads, ""

@@ -2,10 +2,18 @@
 
 import onnx
 
+from layoutopt.files.folder import Folder
+from layoutopt.files.load import Loaded
 from layoutopt.interface.declarations import DeclaredShape
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Graph, Model, Value
 from layoutopt.serde.exporter import dim_name
+
+
+def title_of(loaded: Loaded, otherwise: str) -> str:
+    """Gives the name of the model's file, if it has one."""
+    path = loaded.folder.model_file if isinstance(loaded.folder, Folder) else None
+    return path.name if path else otherwise
 
 
 def scope_titles(model: Model) -> dict[Graph, str]:

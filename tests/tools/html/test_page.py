@@ -149,7 +149,7 @@ def test_five_thousand_nodes_fold_and_only_those_in_view_are_drawn(browser, show
 
 def test_with_a_target_the_page_tells_the_cancelled_from_the_executed(report, tmp_path):
     html = report(grouped_block(), "--target", str(npu(tmp_path))).read_text()
-    assert "<dt>Transposes run by npu</dt><dd><span>4</span> &rarr; <b>2</b>" in html
+    assert "<dt>Transposes run by npu (estimate)</dt><dd><span>4</span> &rarr; <b>2</b>" in html
     assert "<li>off the accelerator: Erf &#x27;erf&#x27;: " in html
     assert (html.count('"mark":"cancelled"'), html.count('"mark":"remains"')) == (2, 0)
 
@@ -163,4 +163,18 @@ def test_a_click_explains_a_cancelled_transpose(browser, show, tmp_path):
 
 def test_the_name_of_a_target_is_text(report, tmp_path):
     html = report(mixed(), "--target", str(target_file(tmp_path, "", "a&b"))).read_text()
-    assert "<dt>Transposes run by a&amp;b</dt>" in html
+    assert "<dt>Transposes run by a&amp;b (estimate)</dt>" in html
+
+
+def test_measured_times_shade_the_layers(browser, show, tmp_path):
+    model = between_pools("b = Erf(a)")
+    show(model)
+    assert not browser.texts(".timed")
+    show(model, "--runtime", "onnxruntime")
+    assert "MaxPool" in {*browser.texts(".before.timed b")} & {*browser.texts(".after.timed b")}
+    page = tmp_path / "profile.html"
+    assert main(["profile", str(tmp_path / "model.onnx"), "--report", str(page)]) == 0
+    browser.open(page)
+    browser.click(".before.timed")
+    assert any(text.endswith(" ms") for text in browser.texts("#detail dd"))
+    assert not browser.texts(".after.timed")

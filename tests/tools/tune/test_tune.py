@@ -83,7 +83,7 @@ def test_a_command_that_always_fails_is_named_and_nothing_is_written(capsys, lin
         (["--run", "echo {model}", "--pattern", "("], "no regular expression"),
         (["--runtime", "onnxruntime", "--budget", "0"], "positive number of seconds"),
         (["--runtime", "onnxruntime", "--save-target", "m.onnx"], "would overwrite the model"),
-        ([], "--runtime --run is required"),
+        ([], "exactly one of --runtime, --run"),
     ],
 )
 def test_bad_usage_names_its_cause(capsys, words, cause):

@@ -10,18 +10,17 @@ from itertools import chain, islice, takewhile
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.interface.inputs import InputShapes, requested_shapes
+from layoutopt.interface.inputs import InputShapes
 from layoutopt.interface.record import perms_between
 from layoutopt.runtimes.runtime import Runtime
-from layoutopt.tools.check.compare import compare, overall, worst
+from layoutopt.tools.check.compare import CHAOTIC, compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
 from layoutopt.tools.check.result import CheckResult, Comparison, Difference, inputs_text
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
 from layoutopt.tools.runtime.clock import Clock
-from layoutopt.tools.runtime.feeds import required_inputs
-from layoutopt.tools.runtime.given import Inputs, given_feeds
+from layoutopt.tools.runtime.given import Inputs, given_feeds, given_shapes
 from layoutopt.tools.runtime.runner import ONNXRUNTIME, Mode, runtime_name
 from layoutopt.tools.runtime.subject import Subject, Tensors
 from layoutopt.util.text import some_of
@@ -67,10 +66,6 @@ def check(
     a model cannot be run, ModelError if it cannot be read, and OptionError for a bad option.
     Neither model is changed.
     """
-    if inputs is not None and (input_shape or dim):
-        raise OptionError(
-            "--inputs fixes the shapes, so it cannot be used with --input-shape or --dim"
-        )
     if seed < 0:
         raise OptionError(f"the seed must not be negative: {seed}")
     say, clock = progress or (lambda _: None), Clock(budget)
@@ -83,13 +78,13 @@ def check(
     with Runtime(runtime or ONNXRUNTIME, provider, python) if is_named else nullcontext() as named:
         if named and "run" not in named.abilities:
             raise OptionError(f"{named.name} only compiles, so it cannot check a model's numbers")
+        given = given_shapes(first.graph, inputs, input_shape, dim)
         if inputs is None:
             search = RandomTrials(first, seed, clock, say)
-            given = requested_shapes(required_inputs(first.graph), input_shape, dim)
             trials = search.find(second, given, distinct_dims)
             warnings += search.warnings
         else:
-            trials = [given_trial(first, given_feeds(first.graph, inputs))]
+            trials = [given_trial(first, given_feeds(first.graph, inputs), say)]
         judge = _Judge(first, second, trials, tolerance, clock, say, warnings)
         outputs, difference = judge.verdict(named)
     if clock.ran_out:
@@ -97,15 +92,10 @@ def check(
     defaults = {value.name for value in first.graph.initializers} if inputs is None else ()
     fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in judge.covered]
     shapes = (*{tuple(each.items()): each for each in fed}.values(),)
-    found = (
-        overall(outputs),
-        outputs,
-        difference,
-        judge.runtime,
-        shapes,
-        (*dict.fromkeys(warnings),),
+    status, unique = overall(outputs), (*dict.fromkeys(warnings),)
+    return CheckResult(
+        status, outputs, difference, judge.runtime, shapes, unique, len(fed), inputs is not None
     )
-    return CheckResult(*found, len(fed), inputs is not None)
 
 
 def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
@@ -248,4 +238,9 @@ class _Judge:
             near = any((found[n].max_abs_error or 0) < (found[n].atol or 0) for n in pending)
             if not pending or (len(samples) > 8 + len(known) and not near):
                 break
+        if self.clock.ran_out and self.tolerance.atol is None and len(samples) <= len(known):
+            # Rounding may explain the errors that are smaller than the values themselves.
+            for name in pending:
+                if (found[name].max_rel_error or 1) < 1:
+                    found[name] = replace(found[name], status="inconclusive", reason=CHAOTIC)
         return [*found.values()]

@@ -18,7 +18,7 @@ _CHAOS = 8
 
 _PRECEDENCE: dict[Status, int] = {"inconclusive": 0, "equal": 1, "differs": 2}
 
-CHAOTIC = "it is off, but rounding alone or the first model's error is too large to tell a fault"
+CHAOTIC = "it is off, but rounding alone or the first model's error may explain that"
 
 
 @np.errstate(all="ignore")  # the gap between two float64 can overflow

@@ -51,8 +51,9 @@ class Trial:
         )
 
 
-def given_trial(first: Subject, feeds: Feeds) -> Trial:
+def given_trial(first: Subject, feeds: Feeds, say: Callable[[str], None]) -> Trial:
     """Makes a trial of the caller's own inputs. It has no contrast, as no others may be run."""
+    say(f"running {first.label} on the inputs given")
     return Trial(feeds, first.run(first.start(), feeds), {})
 
 
@@ -173,12 +174,13 @@ def _nudged(default: Array, rng: np.random.Generator) -> Array:
 
 
 def sample_feeds(
-    model: Subject, inputs: Inputs | None, given: InputShapes, say: Callable[[str], None]
+    models: list[Subject], inputs: Inputs | None, given: InputShapes, say: Callable[[str], None]
 ) -> Feeds:
-    """Inputs to measure a model on: the caller's, or random ones of the first size that runs."""
+    """Inputs to measure `models` on: the caller's, or random ones of the first size that runs."""
+    model = models[0]
     if inputs is not None:
         return given_feeds(model.graph, inputs)
-    declared = required_inputs(model.graph)
+    declared = _narrowed(required_inputs(model.graph), models[-1].input_types())
     first, *others = candidate_shapes(declared, given)
     if others:
         with suppress(RunError):  # the model may run only in the caller's own runtime

@@ -2,7 +2,9 @@
 // Draws the two graphs side by side, a layer to a row. Only the rows near the viewport are in the
 // document, so a large graph costs no more than a small one. Text goes in through textContent.
 
-const { rows, remaining } = JSON.parse(document.getElementById("data").textContent);
+const { rows, remaining, times } = JSON.parse(document.getElementById("data").textContent);
+const measured = times.map((side) => new Map(Object.entries(side))); // milliseconds, by node
+const slowest = times.flatMap(Object.values).reduce((a, b) => Math.max(a, b), 0);
 
 const SIDES = ["before", "after"];
 const PITCH = 38; // from one line to the next
@@ -35,6 +37,9 @@ function element(tag, className, ...children) {
 }
 
 const boxAt = ({ row, side }) => rows[row].boxes[side];
+const timeOf = (box, side) =>
+  box && box.op !== "input" && box.op !== "output" ? measured[side]?.get(box.name) : undefined;
+const timeText = (ms) => (ms ? `${Number(ms.toPrecision(3))} ms` : "");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const topOf = (line) => TOP + line * PITCH;
 
@@ -47,6 +52,7 @@ function shownRows() {
   rows.forEach((row, index) => {
     if (foldMenu.value === "nothing" || !row.boxes) shown.add(index);
     else if (foldMenu.value === "unchanged" && row.changed) withNeighbours(index);
+    if (row.boxes?.some((box, side) => timeOf(box, side) > slowest / 4)) shown.add(index);
   });
   for (const row of remaining) {
     withNeighbours(row);
@@ -136,6 +142,12 @@ function boxElement(place) {
     element("span", "shape", box.shape),
   );
   if (box.op === "input" || box.op === "output") made.classList.add(box.op);
+  const ms = timeOf(box, place.side);
+  if (ms) {
+    made.classList.add("timed");
+    made.style.setProperty("--heat", `${(100 * ms) / slowest}%`);
+    made.append(element("span", "time", timeText(ms)));
+  }
   made.title = box.name;
   Object.assign(made.dataset, place);
   made.onclick = () => select(place);
@@ -199,10 +211,12 @@ function highlight() {
   }
 }
 
-function describe(box) {
+function describe(place) {
+  const box = boxAt(place);
   const heading = box.mark ? `Transpose ${box.mark}, ${box.size}` : box.op;
   const facts = box.facts ?? [["Shape", box.shape], ["Layout", LAYOUTS[box.layout]]];
-  const entries = [["Name", box.name], ...facts].filter(([, text]) => text);
+  const time = timeText(timeOf(box, place.side));
+  const entries = [["Name", box.name], ["Time", time], ...facts].filter(([, text]) => text);
   const cells = entries.flatMap(([label, text, name]) => [
     element("dt", "", label),
     element("dd", /^(--|\[)/.test(text) ? "code" : "", text, element("small", "", name ?? "")),
@@ -216,7 +230,7 @@ function describe(box) {
 function select(place) {
   const { successor } = boxAt(place);
   selected = successor === undefined ? place : { row: successor, side: 1 };
-  describe(boxAt(selected));
+  describe(selected);
   highlight();
   reveal(selected.row);
 }
@@ -244,5 +258,6 @@ foldMenu.onchange = () => {
   if (selected) reveal(selected.row);
 };
 scroller.onscroll = window.onresize = () => draw(false);
+if (slowest) document.getElementById("legend").append(element("li", "timed", "measured time"));
 listRemaining();
 arrange();

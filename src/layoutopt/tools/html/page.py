@@ -3,14 +3,14 @@
 import json
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from html import escape
 from importlib.resources import files
 from string import Template
 
 from layoutopt import __version__
-from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded
 from layoutopt.interface.inputs import pin_input_shapes
 from layoutopt.ir.copying import copy_of
@@ -19,33 +19,44 @@ from layoutopt.report import Report
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.explain.explainer import Analysis
 from layoutopt.tools.explain.option_changes import Keywords
+from layoutopt.tools.graphs import title_of
 from layoutopt.tools.html.diagram import Diagram
+from layoutopt.tools.profile.result import Profile
 from layoutopt.util.text import printable
 
 
-def render_html(original: Loaded, keywords: Keywords) -> str:
-    """Makes a self-contained page about what `optimize` does to `original` with `keywords`."""
+def render_html(original: Loaded, keywords: Keywords, profiles: Sequence[Profile] = ()) -> str:
+    """Makes a self-contained page about what `optimize` does to `original` with `keywords`.
+
+    `profiles` are of the original and then of the result. Their times shade the layers.
+    """
     analysis = Analysis(original, keywords)
     given = copy_of(analysis.trials.imported(keywords.get("opset")))
     pin_input_shapes(given, keywords.get("input_shape"), keywords.get("dim"))
     infer_shapes(given, analysis.options)
     answer, report, script = analysis.explanation, analysis.report, _asset("page.js")
+    if profiles[1:]:
+        report = replace(report, measured=profiles[0].counts())
     diagram = Diagram(given, analysis)
+    times = [{printable(n): ms for n, ms in one.node_milliseconds.items()} for one in profiles]
     notes = [
+        *(profiles[0].verdict() if profiles else ()),
         *report.notes(),
         *map(str, answer.near_misses),
         *(f"warning: {each}" for each in answer.warnings if each not in report.warnings),
     ]
     tried = [(trial.flags, f"{trial.transposes:,}") for trial in answer.trials]
     return Template(_asset("page.html")).substitute(
-        title=_text(_title(original)),
+        title=_text(title_of(original, str(original.proto.graph.name) or "model")),
         version=__version__,
         verdict=_text(" ".join(answer.verdict())),
         figures="".join(_figures(report)),
         ops=_table_rows(_op_counts(analysis.trials.imported(None), analysis.optimized)),
         tried=_table_rows(tried),
         notes="".join(f"<li>{_text(note)}</li>" for note in notes),
-        data=json.dumps(diagram.data(), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(diagram.data() | {"times": times}, separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),
         style=_asset("page.css"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
@@ -58,11 +69,6 @@ def _asset(name: str) -> str:
 
 def _text(text: str) -> str:
     return escape(printable(text))
-
-
-def _title(original: Loaded) -> str:
-    path = original.folder.model_file if isinstance(original.folder, Folder) else None
-    return path.name if path else str(original.proto.graph.name) or "model"
 
 
 def _figures(report: Report) -> Iterator[str]:

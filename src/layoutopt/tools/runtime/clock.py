@@ -1,6 +1,6 @@
 """The time budget of a command that runs models."""
 
-import time
+from time import monotonic
 
 from layoutopt.errors import OptionError
 
@@ -13,13 +13,13 @@ class Clock:
             if not 0 < seconds < 1e9:
                 raise OptionError(f"the {flag} must be a positive number of seconds, not {seconds}")
         self.budget, self.timeout = budget, timeout
-        self.end, self.longest, self.ran_out = time.monotonic() + budget, 0.0, False
+        self.end, self.longest, self.ran_out = monotonic() + budget, 0.0, False
 
     def has_time(self) -> bool:
         """Ask before each step that may be left out, so that `ran_out` says whether one was."""
-        self.ran_out = time.monotonic() >= self.end
+        self.ran_out = monotonic() >= self.end
         return not self.ran_out
 
     def limit(self) -> float:
         """By default what is left, but so much that an ordinary run is not cut short."""
-        return self.timeout or max(self.end - time.monotonic(), 3 * self.longest, _LEAST_SECONDS)
+        return self.timeout or max(self.end - monotonic(), 3 * self.longest, _LEAST_SECONDS)

@@ -110,7 +110,9 @@ def tune(
                 given = given or load_target(own)
 
             def feeds() -> Feeds:
-                return sample_feeds(Subject(load(original.path), "the model", {}), inputs, {}, say)
+                return sample_feeds(
+                    [Subject(load(original.path), "the model", {})], inputs, {}, say
+                )
 
             measure = _cost_in(opened, cache(feeds), clock)
         assert measure is not None

@@ -1,0 +1,1 @@
+"""`layoutopt.profile`: what a real runtime executes for a model, and where its time goes."""
