@@ -13,7 +13,6 @@ from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None  # OpenVINO falls back to a stub that sends nothing
 
 HERE = Path(__file__).resolve().parent
 MODELS = HERE / "models"

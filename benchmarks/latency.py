@@ -9,46 +9,28 @@ A mode that leaves a model unchanged is not timed.
 import argparse
 import hashlib
 import math
-import random
 import statistics
 import tempfile
-import time
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import common
 import layoutopt
 import running
 from layoutopt.rules.traits import REWRITES
+from layoutopt.runtimes.runtime import Job, Runtime
 
 ORIGINAL, CONTROL = "original", "control"
-MIN_ROUNDS = 5
+RUNTIMES = {
+    "ort-on": ("onnxruntime", "default"),
+    "ort-off": ("onnxruntime", "as written"),
+    "openvino": ("openvino", "default"),
+}
 MODES = {
     "default": {},
     "onnxruntime": {"target": "onnxruntime"},
     "openvino": {"target": "openvino"},
     "rewrite": {"rewrite_ops": True},
     "attention": {"rewrite_ops": True, "opset": 23},
-}
-
-
-def load_onnxruntime(path, feeds, level):
-    return partial(running.open_session(path, level).run, None, feeds)
-
-
-def load_openvino(path, feeds):
-    import openvino
-
-    config = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
-    return partial(request.infer, feeds)
-
-
-RUNTIMES = {
-    "ort-on": partial(load_onnxruntime, level="ENABLE_ALL"),
-    "ort-off": partial(load_onnxruntime, level="DISABLE_ALL"),
-    "openvino": load_openvino,
 }
 
 
@@ -80,59 +62,36 @@ def write_variants(path, folder, args):
         yield name, target, result.report
 
 
-def interleave(runs, seconds):
-    """Each run's times, over rounds in shuffled order, until `seconds` have passed."""
-    for run in runs.values():  # onnxruntime plans its memory on the second call
-        run()
-    times = {key: [] for key in runs}
-    order, rng = list(runs), random.Random(0)
-    deadline = time.monotonic() + seconds
-    while len(times[ORIGINAL]) < MIN_ROUNDS or time.monotonic() < deadline:
-        rng.shuffle(order)
-        for key in order:
-            start = time.process_time()
-            runs[key]()
-            times[key].append(time.process_time() - start)
-    return times
-
-
 def summarize(times, original):
     """The median ratio, and half the width of its 95% interval (the notch of a box plot)."""
     ratios = [new / old for new, old in zip(times, original)]
     low, median, high = statistics.quantiles(ratios, n=4)
     return {
-        "ms": 1000 * statistics.median(times),
+        "ms": statistics.median(times),
         "ratio": median,
         "noise": 1.58 * (high - low) / math.sqrt(len(ratios)),
         "rounds": len(ratios),
     }
 
 
-def time_runtime(load, path, files, seconds):
-    feeds = running.feeds_for(path)
+def time_runtime(name, path, files, seconds):
+    """The figures of the original, the control and `files`. A refusal or crash is a result too."""
+    (package, mode), feeds = RUNTIMES[name], running.feeds_for(path)
     paths = {ORIGINAL: path, CONTROL: path, **{file: file for file in files.values()}}
-    runs, errors = {}, {}
-    for key, file in paths.items():
-        try:
-            run = load(file, feeds)
-            run()
-            runs[key] = run
-        except Exception as error:  # a model that a runtime refuses is a result
-            errors[key] = {"error": common.describe(error)}
-    if ORIGINAL in errors:
-        return {ORIGINAL: errors[ORIGINAL]}
-    times = interleave(runs, seconds)
-    figures = errors | {key: summarize(times[key], times[ORIGINAL]) for key in runs}
+    jobs = {key: Job(file, feeds, options={"mode": mode}) for key, file in paths.items()}
+    figures = {}
+    with Runtime(package) as runtime:
+        for key in paths:
+            try:
+                runtime.run(jobs[key])
+            except layoutopt.RunError as error:
+                figures[key] = {"error": common.describe(error)}
+                del jobs[key]
+        if ORIGINAL in figures:
+            return {ORIGINAL: figures[ORIGINAL]}
+        times = runtime.times(list(jobs.values()), seconds)
+    figures |= {key: summarize(each, times[0]) for key, each in zip(jobs, times)}
     return {name: figures[files.get(name, name)] for name in (ORIGINAL, CONTROL, *files)}
-
-
-def time_apart(load, path, files, seconds):
-    """`time_runtime` in a process of its own, so that a runtime's crash is a result too."""
-    with ProcessPoolExecutor(1) as pool:
-        try:
-            return pool.submit(time_runtime, load, path, files, seconds).result()
-        except BrokenProcessPool:
-            return {name: {"error": "the runtime crashed"} for name in (ORIGINAL, *files)}
 
 
 def time_model(path, args):
@@ -143,7 +102,7 @@ def time_model(path, args):
             if file:
                 files[name], transposes[name] = file, report.after.transposes
         runtimes = {
-            name: time_apart(RUNTIMES[name], path, files, args.seconds) if files else {}
+            name: time_runtime(name, path, files, args.seconds) if files else {}
             for name in args.runtimes
         }
     return {"transposes": transposes, "runtimes": runtimes}
@@ -192,7 +151,7 @@ def main():
         "--seconds",
         type=float,
         default=10,
-        help=f"for each model in each runtime, or {MIN_ROUNDS} rounds if those take longer",
+        help="for each model in each runtime",
     )
     common.add_output_argument(parser, "latency")
     args = parser.parse_args()

@@ -23,8 +23,7 @@ def for_time(path, runtime, inputs, args):
         return tuned.report, "1"
     with tempfile.TemporaryDirectory() as scratch:
         tuned.save(best := Path(scratch, path.name))
-        load = latency.RUNTIMES[RUNTIMES[runtime]]
-        figures = latency.time_apart(load, path, {"best": best}, args.seconds)
+        figures = latency.time_runtime(RUNTIMES[runtime], path, {"best": best}, args.seconds)
     return tuned.report, latency.cell(figures, "best")
 
 
