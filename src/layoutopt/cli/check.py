@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import layoutopt
 from layoutopt.cli import arguments, runtimes, terminal
 from layoutopt.errors import OptionError, RunError
-from layoutopt.tools.tables import Table
 from layoutopt.util.serializing import Serializable
 
 if TYPE_CHECKING:
@@ -92,14 +91,11 @@ def run_check(
 
 def show(found: CheckResult | CouldNotRun, quiet: bool) -> None:
     """Prints an error or warnings to stderr, and unless `quiet`, the result to stdout."""
-    from layoutopt.tools.check.result import HEADERS
-
     if isinstance(found, CouldNotRun):
         terminal.print_error(found.error)
         return
     if not quiet:
-        table = Table(HEADERS, found.rows(), HEADERS[1:-1])
-        terminal.print_tables([table], replace(found, warnings=()).notes())
+        terminal.print_tables([found.table()], replace(found, warnings=()).notes())
     terminal.print_warnings(found.warnings)
 
 

@@ -127,16 +127,16 @@ def faulty_optimizer(monkeypatch):
     """Stands in for a fault of onnxruntime's optimizer, which any release may mend."""
 
     def install(labels, instead, modes=("default", "precise")):
-        start = Subject.start
+        run = Subject.run
 
-        def started(self, expose=(), mode="as written"):
+        def faulty(self, feeds, expose=(), mode="as written", like=None):
             if mode not in modes or self.label.split()[1] not in labels:
-                return start(self, expose, mode)
+                return run(self, feeds, expose, mode, like)
             if instead is None:
                 raise RunError("refused")
-            return start(Subject(load(instead), self.label, {}), expose, mode)
+            return run(Subject(load(instead), self.label), feeds, expose, mode, like)
 
-        monkeypatch.setattr(Subject, "start", started)
+        monkeypatch.setattr(Subject, "run", faulty)
 
     return install
 

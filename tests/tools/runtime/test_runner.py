@@ -12,7 +12,7 @@ from layoutopt import RunError, check, optimize
 from layoutopt.files.load import load
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.feeds import random_feeds
-from layoutopt.tools.runtime.runner import Runner
+from layoutopt.tools.runtime.subject import Subject
 
 EXPORTS = sorted(Path(__file__).parents[3].glob("fixtures/exports/*.onnx"))
 
@@ -86,7 +86,7 @@ def test_inner_tensors_are_exposed_wherever_the_weights_lie(tmp_path, storage):
         for name in ("m.onnx", "data"):
             (tmp_path / "cache" / name).symlink_to(tmp_path / name)
         path = tmp_path / "cache/m.onnx"
-    got = Runner(load(path, lazy=storage == "lazy"), expose=["a"]).run({"x": x})
+    got = Subject(load(path, lazy=storage == "lazy"), "it").run({"x": x}, expose=["a"])
     assert_array_equal(np.stack([got["y"], got["a"]]), [want, -want])
 
 

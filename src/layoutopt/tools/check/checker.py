@@ -5,24 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain, islice, takewhile
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.inputs import InputShapes
-from layoutopt.interface.record import perms_between
 from layoutopt.runtimes.runtime import Runtime
 from layoutopt.tools.check.compare import CHAOTIC, compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
 from layoutopt.tools.check.result import CheckResult, Comparison, Difference, inputs_text
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
-from layoutopt.tools.check.trials import RandomTrials, Trial, given_trial
+from layoutopt.tools.check.trials import Trial, Trials
 from layoutopt.tools.runtime.clock import Clock
-from layoutopt.tools.runtime.given import Inputs, given_feeds, given_shapes
-from layoutopt.tools.runtime.runner import ONNXRUNTIME, Mode, runtime_name
-from layoutopt.tools.runtime.subject import Subject, Tensors
+from layoutopt.tools.runtime.given import Inputs
+from layoutopt.tools.runtime.subject import ONNXRUNTIME, Mode, Subject, Tensors, runtime_name
 from layoutopt.util.text import some_of
 
 _OPTIMIZED = "with onnxruntime's optimizer on, as in a default session"
@@ -68,24 +65,18 @@ def check(
     """
     if seed < 0:
         raise OptionError(f"the seed must not be negative: {seed}")
-    say, clock = progress or (lambda _: None), Clock(budget)
-    old, new = load(a), load(b)
-    first = Subject(old, "the first model", {})
-    second = Subject(new, "the second model", perms_between(old.proto, new.proto))
-    first.timeout = second.timeout = budget
+    clock, old = Clock(budget, progress), load(a)
+    first = Subject(old, "the first model", None, budget)
+    second = Subject(load(b), "the second model", old, budget)
+    search = Trials([first, second], clock, inputs, input_shape, dim, seed)
     tolerance, warnings = Tolerance(rtol, atol), list(_interface_warnings(first, second))
     is_named = provider or python or runtime not in (None, runtime_name())
     with Runtime(runtime or ONNXRUNTIME, provider, python) if is_named else nullcontext() as named:
         if named and "run" not in named.abilities:
             raise OptionError(f"{named.name} only compiles, so it cannot check a model's numbers")
-        given = given_shapes(first.graph, inputs, input_shape, dim)
-        if inputs is None:
-            search = RandomTrials(first, seed, clock, say)
-            trials = search.find(second, given, distinct_dims)
-            warnings += search.warnings
-        else:
-            trials = [given_trial(first, given_feeds(first.graph, inputs), say)]
-        judge = _Judge(first, second, trials, tolerance, clock, say, warnings)
+        trials = search.find(distinct_dims)
+        warnings += search.warnings
+        judge = _Judge(first, second, trials, tolerance, clock, warnings)
         outputs, difference = judge.verdict(named)
     if clock.ran_out:
         warnings.append(f"the --budget of {budget:g} s ran out, so some runs were left out")
@@ -120,7 +111,6 @@ class _Judge:
     trials: list[Trial]
     tolerance: Tolerance
     clock: Clock
-    say: Callable[[str], None]
     warnings: list[str]
     runtime: str = field(default_factory=runtime_name)
     covered: list[Trial] = field(default_factory=list)
@@ -159,12 +149,12 @@ class _Judge:
         return tuple(map(worst, zip(*judged)))
 
     def _as_written(self) -> Outputs:
-        runner, shaken = self.second.start(), Shaken(self.first)
+        shaken = Shaken(self.first)
 
         def judge(trial: Trial) -> list[Comparison]:
-            self.say(f"running {self.second.label} on {inputs_text(trial.shapes)}")
+            self.clock.say(f"running {self.second.label} on {inputs_text(trial.shapes)}")
             try:
-                actual = self.second.run(runner, trial.feeds)
+                actual = self.second.run(trial.feeds)
             except RunError as error:
                 if trial.unequal_dims:
                     raise RunError(f"{trial.disagreement}: {error}") from error
@@ -177,7 +167,7 @@ class _Judge:
     def _locate(self, outputs: Outputs) -> Difference | None:
         if (failed := self.covered[-1]).unequal_dims:
             self.warnings.append(failed.disagreement)
-        self.say("looking for the first tensor that differs")
+        self.clock.say("looking for the first tensor that differs")
         try:
             return first_difference(
                 self.first, self.second, failed.feeds, outputs, self.tolerance, self.clock
@@ -188,15 +178,14 @@ class _Judge:
 
     def _deployed(self, mode: Mode, where: str) -> Outputs:
         """Compares with the runtime's optimizer on. Raises RunError if both models fail there."""
-        start = cache(lambda subject: subject.start(mode=mode))
         shaken = Shaken(self.first, least=0 if isinstance(mode, str) else mode.about.rounding)
 
         def judge(trial: Trial) -> list[Comparison]:
-            self.say(f"running both models {where}, on {inputs_text(trial.shapes)}")
+            self.clock.say(f"running both models {where}, on {inputs_text(trial.shapes)}")
             results, errors = [], {}
             for subject in (self.first, self.second):
                 try:
-                    results.append(subject.run(start(subject), trial.feeds, trial.expected))
+                    results.append(subject.run(trial.feeds, mode=mode, like=trial.expected))
                 except RunError as error:
                     errors[subject] = error
             if not results or (self.first in errors and isinstance(mode, str)):

@@ -5,8 +5,9 @@ name derives from (see `layoutopt.ir.names`).
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import replace
+from itertools import accumulate, groupby, islice
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -21,15 +22,13 @@ from layoutopt.tools.check.result import Comparison, Difference
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.clock import Clock
-from layoutopt.tools.runtime.feeds import Feeds
 from layoutopt.tools.runtime.subject import Subject, Tensors
 
 _BATCH_BYTES = 2**27
 _SHAKEN_RUNS = 8
 
 
-@dataclass(frozen=True)
-class _Pair:
+class _Pair(NamedTuple):
     """A tensor `value` of the second model, which `node` writes, and its `original` in the first.
 
     `perm` leads from `original` to `value`. It is empty for no change, and None if it is unknown.
@@ -44,7 +43,7 @@ class _Pair:
 def first_difference(
     first: Subject,
     second: Subject,
-    feeds: Feeds,
+    feeds: Tensors,
     results: Sequence[Comparison],
     tolerance: Tolerance,
     clock: Clock,
@@ -58,13 +57,14 @@ def first_difference(
     outputs = {each.name: each.reason or "" for each in results if each.status == "differs"}
     # The caller's atol is in the units of the outputs, and says nothing about inner tensors.
     inner = replace(tolerance, atol=0 if tolerance.atol == 0 else None)
+    shaken = Shaken(first)
     for batch in _batches(_pairs(first, second, outputs)):
         if not clock.has_time():
             return None
         originals = [pair.original for pair in batch]
-        expected = first.run(first.start(originals), feeds)
-        runs = list(islice(Shaken(first, originals).runs(feeds), _SHAKEN_RUNS))
-        actual = second.run(second.start(pair.value.name for pair in batch), feeds)
+        expected = first.run(feeds, originals)
+        runs = list(islice(shaken.runs(feeds, originals), _SHAKEN_RUNS))
+        actual = second.run(feeds, [pair.value.name for pair in batch])
         for pair in batch:
             name, node = pair.value.name, pair.node
             bounds = tolerance if name in outputs else inner
@@ -114,15 +114,8 @@ def _leading_to(graph: Graph, outputs: Collection[str]) -> list[Node]:
 
 def _batches(pairs: list[_Pair]) -> list[list[_Pair]]:
     """Splits the pairs into batches whose tensors fit in memory together."""
-    batches: list[list[_Pair]] = []
-    size = _BATCH_BYTES
-    for pair in pairs:
-        if size >= _BATCH_BYTES:
-            batches.append([])
-            size = 0
-        batches[-1].append(pair)
-        size += nominal_bytes(pair.value)
-    return batches
+    offsets = accumulate((nominal_bytes(pair.value) for pair in pairs), initial=0)
+    return [list(batch) for _, batch in groupby(pairs, lambda _: next(offsets) // _BATCH_BYTES)]
 
 
 def _aligned(pair: _Pair, expected: Tensors, actual: Tensors) -> tuple[Array, Array]:

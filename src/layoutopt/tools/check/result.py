@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from layoutopt.tools.runtime.runner import REFERENCE
+from layoutopt.tools.runtime.subject import REFERENCE
+from layoutopt.tools.tables import Table, as_text
 from layoutopt.util.serializing import Serializable
 from layoutopt.util.text import printable, shape_text
-
-HEADERS = ("output", "abs error", "rel error", "atol", "rtol", "result")
 
 Status = Literal["equal", "differs", "inconclusive"]
 
@@ -64,13 +63,17 @@ class CheckResult(Serializable):
         return self.status == "equal"
 
     def rows(self) -> list[tuple[str, ...]]:
-        """A row under `HEADERS` for each output."""
+        """For each output: its name, errors (absolute and relative), atol, rtol and status."""
         rows = []
         for output in self.outputs:
             figures = (output.max_abs_error, output.max_rel_error, output.atol, output.rtol)
             cells = ("-" if figure is None else f"{figure:.2g}" for figure in figures)
             rows.append((printable(output.name), *cells, output.status))
         return rows
+
+    def table(self) -> Table:
+        figures = ("abs error", "rel error", "atol", "rtol")
+        return Table(("output", *figures, "result"), self.rows(), figures)
 
     def notes(self) -> list[str]:
         """The lines that follow the table, safe to print. The last is the verdict."""
@@ -90,11 +93,7 @@ class CheckResult(Serializable):
         return [*map(printable, lines), _VERDICTS[self.status]]
 
     def __str__(self) -> str:
-        lines = [
-            f"{name}: abs error {absolute}, rel error {relative} (atol {atol}, rtol {rtol})"
-            for name, absolute, relative, atol, rtol, _ in self.rows()
-        ]
-        return "\n".join(lines + self.notes())
+        return as_text([self.table()], self.notes())
 
 
 _VERDICTS = {

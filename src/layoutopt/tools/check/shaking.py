@@ -5,7 +5,7 @@ So the copy moves every float tensor that depends on the inputs, by about a roun
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -21,9 +21,7 @@ from layoutopt.ir.model import Graph, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.tools.runtime.feeds import Feeds
-from layoutopt.tools.runtime.runner import Runner
-from layoutopt.tools.runtime.subject import Subject, Tensors, as_array
+from layoutopt.tools.runtime.subject import Subject, Tensors
 
 _SHARES: dict[int, float] = {
     Types.DOUBLE: 1e-5,
@@ -40,23 +38,22 @@ _PITCH = "layoutopt_pitch"
 class Shaken:
     """A copy of `original` with noise in its float tensors, made when it is first run."""
 
-    def __init__(self, original: Subject, expose: Iterable[str] = (), least: float = 0) -> None:
+    def __init__(self, original: Subject, least: float = 0) -> None:
         """`least` is the smallest share by which elements move, for a runtime that is coarser."""
-        self.original, self.expose, self.least = original, expose, least
+        self.original, self.least = original, least
 
     @cached_property
-    def _runner(self) -> Runner:
+    def _copy(self) -> Subject:
         copy = _shaken(self.original.loaded, self.least)
-        return Runner(copy, self.expose, timeout=self.original.timeout)
+        return Subject(copy, "a copy", timeout=self.original.timeout)
 
-    def runs(self, feeds: Feeds) -> Iterator[Tensors]:
+    def runs(self, feeds: Tensors, expose: Sequence[str] = ()) -> Iterator[Tensors]:
         """Yields results for `feeds`, each with different noise, until the copy fails to run."""
         rng = np.random.default_rng(0)
         with suppress(RunError):  # without a measure, only the least tolerance is allowed
             while True:
                 pitch = np.array(rng.uniform(1e4, 1e5), np.float32)
-                results = self._runner.run(feeds | {_PITCH: pitch})
-                yield {name: as_array(result) for name, result in results.items()}
+                yield self._copy.run(feeds | {_PITCH: pitch}, expose)
 
 
 def _shaken(loaded: Loaded, least: float) -> Loaded:

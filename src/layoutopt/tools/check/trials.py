@@ -1,17 +1,18 @@
 """Chooses the inputs of a check, and runs the first model on them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from layoutopt.errors import RunError
+from layoutopt.errors import OptionError, RunError
 from layoutopt.files.payload import Array
 from layoutopt.interface.declarations import declared_shape, with_shape
-from layoutopt.interface.inputs import InputShapes, pinned
+from layoutopt.interface.inputs import InputShapes, pinned, requested_shapes
 from layoutopt.ir.dtypes import NUMPY_TYPES
+from layoutopt.ir.names import inverse
 from layoutopt.tools.check.compare import compare, overall
 from layoutopt.tools.check.result import inputs_text
 from layoutopt.tools.check.tolerance import Tolerance
@@ -19,10 +20,11 @@ from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.feeds import SIGNED, Feeds, input_dtype, random_feeds, required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
 from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes, unequal_namesakes
-from layoutopt.tools.runtime.subject import Subject, Tensors
+from layoutopt.tools.runtime.subject import Subject, Tensors, shapes_of
 from layoutopt.util.text import some_of
 
 _SIZES = 2
+_SAMPLING_SECONDS = 120
 _SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))
 _INTEGERS = (range(8), range(2), range(1, 2))
 
@@ -39,7 +41,7 @@ class Trial:
 
     @property
     def shapes(self) -> Shapes:
-        return {name: array.shape for name, array in self.feeds.items()}
+        return shapes_of(self.feeds)
 
     @property
     def disagreement(self) -> str:
@@ -51,47 +53,70 @@ class Trial:
         )
 
 
-def given_trial(first: Subject, feeds: Feeds, say: Callable[[str], None]) -> Trial:
-    """Makes a trial of the caller's own inputs. It has no contrast, as no others may be run."""
-    say(f"running {first.label} on the inputs given")
-    return Trial(feeds, first.run(first.start(), feeds), {})
+class Trials:
+    """Takes the caller's inputs, or finds random ones that the first of the `subjects` accepts.
 
+    Raises OptionError if the arrays or sizes that were given clash, or do not fit the model.
+    """
 
-class RandomTrials:
-    """Finds random inputs that the first model takes, at two sizes if its dims are dynamic."""
-
-    def __init__(self, first: Subject, seed: int, clock: Clock, say: Callable[[str], None]) -> None:
-        self.first, self.seed, self.clock, self.say = first, seed, clock, say
-        self.runner = first.start()
+    def __init__(
+        self,
+        subjects: Sequence[Subject],
+        clock: Clock,
+        inputs: Inputs | None,
+        input_shape: InputShapes | None = None,
+        dim: Mapping[str, int] | None = None,
+        seed: int = 0,
+    ) -> None:
+        if inputs is not None and (input_shape or dim):
+            raise OptionError(
+                "--inputs fixes the shapes, and cannot be used with --input-shape or --dim"
+            )
+        self.first, self.second, self.clock, self.seed = subjects[0], subjects[-1], clock, seed
+        required = required_inputs(self.first.graph)
+        self.declared = [_narrowed(info, self.second) for info in required]
+        self.sizes = requested_shapes(required, input_shape, dim)
+        self.given = None if inputs is None else given_feeds(self.first.graph, inputs)
         self.warnings: list[str] = []
 
-    def find(self, second: Subject, given: InputShapes, distinct_dims: bool) -> list[Trial]:
-        """Makes two trials for each size. Raises RunError if the model accepts no size tried."""
-        inputs = _narrowed(required_inputs(self.first.graph), second.input_types())
-        trials = self.at_sizes(inputs, given, _SIZES)
+    def sample(self) -> Feeds:
+        """Gives one set of inputs to measure on. Random ones have the first size that runs."""
+        if self.given is not None:
+            return self.given
+        first, *others = candidate_shapes(self.declared, self.sizes)
+        if others:
+            with suppress(RunError):  # the model may run only in the caller's own runtime
+                return self._at_sizes(1, Clock(_SAMPLING_SECONDS, self.clock.say))[0].feeds
+        return random_feeds(self.first.graph, first)
+
+    def find(self, distinct_dims: bool) -> list[Trial]:
+        """Makes the trials of a check. Raises RunError if the model accepts no inputs tried."""
+        if self.given is not None:  # these have no contrast, as no others may be run
+            self.clock.say(f"running {self.first.label} on the inputs given")
+            return [Trial(self.given, self.first.run(self.given), {})]
+        trials = self._at_sizes(_SIZES, self.clock)
         if distinct_dims:  # also try inputs that disagree on dims of one name, if they run
-            free = pinned(inputs, given)
+            free = pinned(self.declared, self.sizes)
             for names, shapes in unequal_namesakes(free, trials[0].shapes, trials[-1].shapes):
                 with suppress(RunError):
                     if self.clock.has_time():
                         trials.append(replace(self._pair(shapes)[0], unequal_dims=names))
-        return trials + self._overriding(trials[0], second)
+        return trials + self._overriding(trials[0])
 
-    def at_sizes(
-        self, inputs: list[onnx.ValueInfoProto], given: InputShapes, count: int
-    ) -> list[Trial]:
+    def _at_sizes(self, count: int, clock: Clock) -> list[Trial]:
         """Makes two trials for each of the first `count` sizes at which the model runs."""
-        integral = any(input_dtype(info).kind in "iu" for info in inputs)
-        candidates = list(candidate_shapes(inputs, given))
+        job = self.first.start()
+        integral = any(input_dtype(info).kind in "iu" for info in self.declared)
+        candidates = list(candidate_shapes(self.declared, self.sizes))
         if len(candidates) > 1:  # a model may never finish on a size that it was not made for
-            self.runner.timeout = self.clock.budget / 10
+            job.timeout = clock.budget / 10
         trials, failures = list[Trial](), list[tuple[Shapes, RunError]]()
         for integers in _INTEGERS if integral else _INTEGERS[:1]:
             self.integers = integers
             for shapes in candidates:
-                if len(trials) == 2 * count or ((trials or failures) and not self.clock.has_time()):
+                if len(trials) == 2 * count or ((trials or failures) and not clock.has_time()):
                     break
-                self.say(f"running {self.first.label} on {inputs_text(shapes)}")
+                clock.say(f"running {self.first.label} on {inputs_text(shapes)}")
                 try:
                     trials += self._pair(shapes)
                 except RunError as error:
@@ -108,9 +133,9 @@ class RandomTrials:
             self.warnings.append("the dims are dynamic, but only one of the sizes tried would run")
         return trials
 
-    def _overriding(self, trial: Trial, second: Subject) -> list[Trial]:
+    def _overriding(self, trial: Trial) -> list[Trial]:
         """Makes trials that override the inputs with a default: first floats, then the others."""
-        graph, shared = self.first.graph, {value.name for value in second.graph.inputs}
+        graph, shared = self.first.graph, {value.name for value in self.second.graph.inputs}
         defaults = {
             value.name: weight.read()
             for value in graph.inputs
@@ -123,7 +148,7 @@ class RandomTrials:
             try:
                 if other:
                     feeds = trial.feeds | other
-                    found.append(Trial(feeds, self.first.run(self.runner, feeds), trial.contrast))
+                    found.append(Trial(feeds, self.first.run(feeds), trial.contrast))
             except RunError:
                 self.warnings.append(
                     f"{some_of(other)} can be overridden, but only the defaults would run"
@@ -138,7 +163,7 @@ class RandomTrials:
         for span in _SPANS:
             seeds = (2 * self.seed, 2 * self.seed + 1)
             feeds = [random_feeds(self.first.graph, shapes, s, span, self.integers) for s in seeds]
-            one, other = (self.first.run(self.runner, fed) for fed in feeds)
+            one, other = map(self.first.run, feeds)
             pairs.append([Trial(feeds[0], one, other), Trial(feeds[1], other, one)])
             to_itself = [compare(n, one[n], one[n], other[n], unbounded) for n in one]
             if overall(to_itself) == "equal":
@@ -146,23 +171,17 @@ class RandomTrials:
         return pairs[0]
 
 
-def _narrowed(
-    inputs: list[onnx.ValueInfoProto], others: Mapping[str, onnx.ValueInfoProto]
-) -> list[onnx.ValueInfoProto]:
-    """Pins those dynamic dims of `inputs` that the second model's `others` declare as fixed."""
-    narrowed = []
-    for info in inputs:
-        own, other = declared_shape(info), declared_shape(others.get(info.name, info))
-        if own is None and other is not None:
-            info = with_shape(info, other)
-        elif own and other and len(own) == len(other):
-            pins = (
-                b if isinstance(b, int) and not isinstance(a, int) else a
-                for a, b in zip(own, other)
-            )
-            info = with_shape(info, tuple(pins))
-        narrowed.append(info)
-    return narrowed
+def _narrowed(info: onnx.ValueInfoProto, second: Subject) -> onnx.ValueInfoProto:
+    """Pins those dynamic dims of an input that the second model declares as fixed."""
+    twin = next((each for each in second.graph.input_types if each.name == info.name), info)
+    own, other = declared_shape(info), declared_shape(twin)
+    if other is None or (own is not None and len(own) != len(other)):
+        return info
+    if twin is not info and len(perm := second.perms.get(info.name, ())) == len(other):
+        other = tuple(other[axis] for axis in inverse(perm))
+    pairs = zip(own or other, other)
+    pins = (b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs)
+    return with_shape(info, tuple(pins))
 
 
 def _nudged(default: Array, rng: np.random.Generator) -> Array:
@@ -171,18 +190,3 @@ def _nudged(default: Array, rng: np.random.Generator) -> Array:
         return np.asarray(default ^ default.dtype.type(1))
     factors = rng.uniform(1.05, 1.25, default.shape)
     return np.asarray(default * factors if default.any() else factors - 1, default.dtype)
-
-
-def sample_feeds(
-    models: list[Subject], inputs: Inputs | None, given: InputShapes, say: Callable[[str], None]
-) -> Feeds:
-    """Inputs to measure `models` on: the caller's, or random ones of the first size that runs."""
-    model = models[0]
-    if inputs is not None:
-        return given_feeds(model.graph, inputs)
-    declared = _narrowed(required_inputs(model.graph), models[-1].input_types())
-    first, *others = candidate_shapes(declared, given)
-    if others:
-        with suppress(RunError):  # the model may run only in the caller's own runtime
-            return RandomTrials(model, 0, Clock(120), say).at_sizes(declared, given, 1)[0].feeds
-    return random_feeds(model.graph, first)

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import re
 import statistics
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.files.save import save
 from layoutopt.interface.inputs import InputShapes
-from layoutopt.interface.record import perms_between
-from layoutopt.runtimes.drivers import Inspection
 from layoutopt.runtimes.runtime import Job, Runtime
-from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.serde.importer import import_model
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.tools.check.trials import sample_feeds
+from layoutopt.tools.check.trials import Trials
 from layoutopt.tools.explain.explainer import Analysis
 from layoutopt.tools.explain.provenance import Provenance, exchanges
 from layoutopt.tools.graphs import title_of
 from layoutopt.tools.profile.result import Move, Profile
 from layoutopt.tools.runtime.clock import Clock
-from layoutopt.tools.runtime.given import Inputs, given_shapes
-from layoutopt.tools.runtime.subject import Subject
+from layoutopt.tools.runtime.given import Inputs
+from layoutopt.tools.runtime.subject import Subject, shapes_of
 
 
 def profile(
@@ -63,41 +57,28 @@ def profile(
         RunError: The runtime refused every model, crashed on it or ran out of time.
         ModelError, OptionError: A model is unreadable, an option is bad or the runtime missing.
     """
-    say, clock = progress or (lambda _: None), Clock(budget)
+    clock = Clock(budget, progress)
     models = [load(each, lazy=True) for each in (model, other) if each is not None]
     subjects = [
-        Subject(each, title_of(each, unnamed), perms_between(models[0].proto, each.proto))
+        Subject(_with_names(each), title_of(each, unnamed), models[0], budget)
         for each, unnamed in zip(models, ("the model", "the result"))
     ]
-    given = given_shapes(subjects[0].graph, inputs, input_shape, dim)
-    with (
-        Runtime(runtime, provider, python, threads) as opened,
-        tempfile.TemporaryDirectory() as tmp,
-    ):
+    trials = Trials(subjects, clock, inputs, input_shape, dim)
+    with Runtime(runtime, provider, python, threads) as opened:
         if "kernels" not in opened.abilities:
             raise OptionError(f"{runtime} does not list its kernels")
-        feeds = sample_feeds(subjects, inputs, given, say)
-        jobs, found = [], []
-        for index, subject in enumerate(subjects):
-            say(f"profiling {subject.label} in {runtime}")
-            job = Job(Path(tmp, f"{index}.onnx"), subject.turned(feeds), clock.budget)
-            save(draft_unchanged(_with_names(subject.loaded)), job.model)
-            shapes = {name: array.shape for name, array in job.feeds.items()}
-            blank = Profile(subject.label, runtime, opened.version, shapes)
-            try:
-                if "time" in opened.abilities:
-                    opened.run(job)  # alone, so that a failure is laid to the right model
-                found.append(_filled(blank, opened.inspect(job), subject))
-                jobs.append(job)
-            except RunError as error:
-                found.append(replace(blank, error=str(error)))
-        if not jobs:
+        feeds, found = trials.sample(), []
+        jobs = [subject.job(opened, feeds) for subject in subjects]
+        for subject, job in zip(subjects, jobs):
+            clock.say(f"profiling {subject.label} in {runtime}")
+            found.append(_inspected(subject, opened, job))
+        if not (taken := [index for index, each in enumerate(found) if not each.error]):
             raise RunError(f"could not profile {found[0].model}: {found[0].error}")
-        times = opened.times(jobs) if "time" in opened.abilities else []
-    for index, rounds in zip([i for i, each in enumerate(found) if not each.error], times):
+        times = opened.times([jobs[i] for i in taken]) if "time" in opened.abilities else []
+    for index, rounds in zip(taken, times):
         found[index] = replace(found[index], milliseconds=statistics.median(rounds))
     if explain and any(move.node for move in found[-1].moves):
-        say("explaining the moves")
+        clock.say("explaining the moves")
         advice = _advice(models[-1], opened.target)
         moves = (replace(move, advice=advice.get(move.node, ())) for move in found[-1].moves)
         found[-1] = replace(found[-1], moves=tuple(moves))
@@ -116,7 +97,14 @@ def _with_names(loaded: Loaded) -> Loaded:
     return copy
 
 
-def _filled(blank: Profile, found: Inspection, subject: Subject) -> Profile:
+def _inspected(subject: Subject, runtime: Runtime, job: Job) -> Profile:
+    blank = Profile(subject.label, runtime.name, runtime.version, shapes_of(job.feeds))
+    try:
+        if "time" in runtime.abilities:
+            runtime.run(job)  # alone, so that a failure is laid to the right model
+        found = runtime.inspect(job)
+    except RunError as error:
+        return replace(blank, error=str(error))
     nodes = list(subject.model.nodes())
     names = {value.name: node for node in nodes for value in node.outputs if value}
     names |= {node.label: node for node in nodes}

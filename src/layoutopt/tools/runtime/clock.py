@@ -1,5 +1,6 @@
-"""The time budget of a command that runs models."""
+"""The time budget of a command that runs models, and its lines of progress."""
 
+from collections.abc import Callable
 from time import monotonic
 
 from layoutopt.errors import OptionError
@@ -8,11 +9,13 @@ _LEAST_SECONDS = 5
 
 
 class Clock:
-    def __init__(self, budget: float, timeout: float | None = None) -> None:
+    def __init__(
+        self, budget: float, progress: Callable[[str], None] | None, timeout: float | None = None
+    ) -> None:
         for flag, seconds in (("budget", budget), ("timeout", 1 if timeout is None else timeout)):
             if not 0 < seconds < 1e9:
                 raise OptionError(f"the {flag} must be a positive number of seconds, not {seconds}")
-        self.budget, self.timeout = budget, timeout
+        self.budget, self.timeout, self.say = budget, timeout, progress or (lambda _: None)
         self.end, self.longest, self.ran_out = monotonic() + budget, 0.0, False
 
     def has_time(self) -> bool:

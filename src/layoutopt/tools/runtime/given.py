@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import Array
 from layoutopt.interface.declarations import require_names
-from layoutopt.interface.inputs import InputShapes, requested_shapes
+from layoutopt.interface.inputs import requested_shapes
 from layoutopt.ir.model import Graph
 from layoutopt.tools.runtime.feeds import Feeds, input_dtype, required_inputs
 
@@ -30,17 +30,6 @@ def given_feeds(graph: Graph, inputs: Inputs) -> Feeds:
     feeds = {name: _converted(np.asarray(array), infos[name]) for name, array in arrays.items()}
     requested_shapes(graph.input_types, {name: array.shape for name, array in feeds.items()})
     return feeds
-
-
-def given_shapes(
-    graph: Graph, inputs: Inputs | None, shapes: InputShapes | None, dim: Mapping[str, int] | None
-) -> InputShapes:
-    """The sizes that random inputs are to have. Raises OptionError if they clash or do not fit."""
-    if inputs is not None and (shapes or dim):
-        raise OptionError(
-            "--inputs fixes the shapes, and cannot be used with --input-shape or --dim"
-        )
-    return requested_shapes(required_inputs(graph), shapes, dim)
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Array]:

@@ -10,7 +10,6 @@ from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
 from layoutopt.interface.inputs import Dims, InputShapes, requested_shapes
-from layoutopt.interface.record import perms_between
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import origin
 from layoutopt.shapes.infer import infer_shapes
@@ -31,10 +30,7 @@ class Watcher:
     def __init__(self, models: Sequence[ModelSource], selection: Selection) -> None:
         loaded = list(map(load, models))
         labels = ["the first model", "the second model"] if len(loaded) > 1 else ["the model"]
-        self._subjects = [
-            Subject(one, label, perms_between(loaded[0].proto, one.proto))
-            for one, label in zip(loaded, labels)
-        ]
+        self._subjects = [Subject(one, label, loaded[0]) for one, label in zip(loaded, labels)]
         for subject in self._subjects:
             infer_shapes(subject.model)
         self._graph = self._subjects[0].graph
@@ -43,10 +39,8 @@ class Watcher:
         own = {value.name: value for value in chosen if value.name in shared}
         self._watched = [own, shared]
         self.renamed = {name: value.name for name, value in shared.items() if name != value.name}
-        self._runners = [
-            subject.start(value.name for value in watched.values())
-            for subject, watched in zip(self._subjects, self._watched)
-        ]
+        for subject, watched in zip(self._subjects, self._watched):
+            subject.start([value.name for value in watched.values()])
 
     def feeds(self, batch: Batch, unbatched: bool) -> Feeds:
         """Matches arrays to inputs by name, or else by position if that is not ambiguous."""
@@ -78,8 +72,8 @@ class Watcher:
     def tensors(self, feeds: Feeds) -> list[Batch]:
         """Runs each model, and returns its watched tensors."""
         batches = []
-        for subject, runner, watched in zip(self._subjects, self._runners, self._watched):
-            results = subject.run(runner, feeds)
+        for subject, watched in zip(self._subjects, self._watched):
+            results = subject.run(feeds, [value.name for value in watched.values()])
             batches.append({name: _typed(results[v.name], v) for name, v in watched.items()})
         return batches
 

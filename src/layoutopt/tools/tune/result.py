@@ -69,11 +69,8 @@ class TuneReport(Serializable):
 
     def _ratio(self, candidate: Candidate) -> str:
         original = self.candidates[0].figure or 0
-        return (
-            ""
-            if candidate.figure is None or original <= 0
-            else f"{candidate.figure / original:.3f}"
-        )
+        is_known = candidate.figure is not None and original > 0
+        return f"{(candidate.figure or 0) / original:.3f}" if is_known else ""
 
     def __str__(self) -> str:
         return as_text([self.table()], [*self.notes(), *(f"warning: {w}" for w in self.warnings)])

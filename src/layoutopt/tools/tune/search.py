@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from shutil import copyfile, rmtree
 
@@ -57,34 +58,25 @@ class Search:
     check: Callable[[Path, Path], CheckResult] | None
     clock: Clock
     folder: Path
-    progress: Callable[[str], None]
     entries: list[Entry] = field(default_factory=list)
     champions: list[Entry] = field(default_factory=list)
     """Each beat the one before it, and passed the check."""
     warnings: list[str] = field(default_factory=list)
     _by_content: dict[bytes, Entry] = field(default_factory=dict)
 
-    def run(self, original: Entry, points: list[Target], keep_prohibitions: bool) -> bool:
-        """Whether the search came to its end within the budget."""
+    def run(self, original: Entry, points: list[Target], keep_prohibitions: bool) -> None:
         self._enter(original, _fingerprint(original.draft))
-        if not self._try(points, are_named=True):
-            return False
-        if not self.champions:
-            return True  # the measure fails on every plan, and would on their variants too
+        self._try(points, are_named=True)
         explored = None
+        # A measure that fails on every plan would fail on their variants too.
         # If the original is still the best, a change to the first plan may yet beat it.
-        while (best := self.champions[-1].target or points[0]) is not explored:
+        while self.champions and (best := self.champions[-1].target or points[0]) is not explored:
             explored = best
-            if not self._try(single_changes(best, keep_prohibitions), are_named=False):
-                return False
-        return True
+            self._try(single_changes(best, keep_prohibitions), are_named=False)
 
-    def _try(self, targets: Iterable[Target], are_named: bool) -> bool:
+    def _try(self, targets: Iterable[Target], are_named: bool) -> None:
         """Single changes are tried up to the first that wins, as the rest are then stale."""
-        champions = len(self.champions)
-        for target in targets:
-            if not self.clock.has_time():
-                return False
+        for target in takewhile(lambda _: self.clock.has_time(), targets):
             self._say(f"planning {target.name}")
             result = self.plan(target)
             report, key = result.report, _fingerprint(result._draft)
@@ -92,12 +84,11 @@ class Search:
                 twin.same_file += [target.name] * are_named
                 continue
             entry = Entry(target.name, target, result._draft, report.after.transposes, report)
-            self._enter(entry, key)
-            if len(self.champions) > champions and not are_named:
+            if self._enter(entry, key) and not are_named:
                 break
-        return True
 
-    def _enter(self, entry: Entry, key: bytes) -> None:
+    def _enter(self, entry: Entry, key: bytes) -> bool:
+        """Returns whether the entry is the new champion."""
         entry.path = self.folder / str(len(self.entries)) / "model.onnx"
         entry.path.parent.mkdir()
         if entry.file:
@@ -116,6 +107,7 @@ class Search:
             self.champions.append(entry)
         elif entry is not self.entries[0]:
             rmtree(entry.path.parent, ignore_errors=True)
+        return wins
 
     def _measure_first(self, entry: Entry) -> None:
         """The original gets a second try, as the very first run may have met a cold cache."""
@@ -128,17 +120,22 @@ class Search:
             self._measure(entry)
 
     def _beats(self, entry: Entry, champion: Entry) -> bool:
-        def again(figures: list[float]) -> None:
+        """Measures both anew, in turn. A duel that runs out of time is lost."""
+        start, pair = len(champion.figures) - 1, [champion, entry]
+        wins = None if entry.figures[0] < statistics.median(champion.figures[-5:]) else False
+        while wins is None:
             try:
-                self._measure(entry if figures is entry.figures else champion)
+                for each in pair:
+                    self._measure(each)
             finally:
                 if champion.error:  # it has run before, so it stays the best so far
                     entry.error = f"its comparison with {champion.name} failed"
                     self._excuse(champion)
-
-        return entry.figures[0] < statistics.median(champion.figures[-5:]) and challenger_wins(
-            champion.figures, entry.figures, again, self.clock.has_time
-        )
+            pair.reverse()
+            wins = challenger_wins(champion.figures[start:], entry.figures)
+            if wins is None and not self.clock.has_time():
+                return False
+        return wins
 
     def _is_right(self, entry: Entry) -> bool:
         if entry is self.entries[0] or not self.check:
@@ -177,7 +174,7 @@ class Search:
 
     def _say(self, doing: str) -> None:
         best = f", best {self.champions[-1].candidate().figure:.6g}" if self.champions else ""
-        self.progress(f"{len(self.entries)} tried{best}: {doing}")
+        self.clock.say(f"{len(self.entries)} tried{best}: {doing}")
 
 
 def _fingerprint(draft: Draft) -> bytes:

@@ -22,7 +22,7 @@ from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.target.loader import TargetSource, load_target
 from layoutopt.target.model import Target
 from layoutopt.tools.check.checker import check as check_models
-from layoutopt.tools.check.trials import sample_feeds
+from layoutopt.tools.check.trials import Trials
 from layoutopt.tools.count import count_transposes
 from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.feeds import Feeds
@@ -91,7 +91,7 @@ def tune(
         raise OptionError("--provider and --python need --runtime")
     if keywords.get("rewrite_ops"):
         raise OptionError("tune tries the plan of --rewrite-ops by itself, so leave that flag out")
-    say, clock = progress or (lambda _: None), Clock(budget, timeout)
+    clock = Clock(budget, progress, timeout)
     given = None if target is None else load_target(target)
     checking = {"inputs": inputs, "distinct_dims": keywords.get("distinct_dims", True)}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
@@ -110,9 +110,7 @@ def tune(
                 given = given or load_target(own)
 
             def feeds() -> Feeds:
-                return sample_feeds(
-                    [Subject(load(original.path), "the model", {})], inputs, {}, say
-                )
+                return Trials([Subject(load(original.path), "the model")], clock, inputs).sample()
 
             measure = _cost_in(opened, cache(feeds), clock)
         assert measure is not None
@@ -122,11 +120,10 @@ def tune(
             partial(check_models, **checking) if check else None,
             clock,
             Path(folder),
-            say,
         )
         try:
-            ended = search.run(original, starting_points(given, own), given is not None)
-            stopped = "done" if ended else "budget"
+            search.run(original, starting_points(given, own), given is not None)
+            stopped = "budget" if clock.ran_out else "done"
         except KeyboardInterrupt:
             if not search.champions:
                 raise
