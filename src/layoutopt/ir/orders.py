@@ -140,6 +140,11 @@ def permuted(shape: Shape, perm: Perm) -> Order:
     return simplify((shape[axis], steps[axis]) for axis in perm)
 
 
+def transposed(shape: Shape, perm: Perm) -> Layout:
+    """The layout in which a Transpose writes its input."""
+    return Layout(permuted(shape, perm), _reordered(shape, perm))
+
+
 @_cached
 def cut(factor: Factor, shape: Shape) -> tuple[tuple[int, Dim, Dim], ...] | None:
     """A loop split at the axes of `shape`, as (axis, size, stride within that axis), outermost

@@ -11,17 +11,10 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, integers, numbers, wrap_axis
 from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, fixed_types
-from layoutopt.rules.arguments import is_runtime, like_input, runtime_axes
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.arguments import is_runtime, runtime_axes
+from layoutopt.rules.axiswise import Form, axiswise, lie_last, on_axis
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, Rule, RuleMaker, itself
+from layoutopt.rules.rule import Context, Rule, RuleMaker, edited
 from layoutopt.rules.shapes import concrete, replaced, same
 
 
@@ -29,11 +22,8 @@ def along_axis(default: int, kind: Kind = Kind.WHOLE) -> RuleMaker:
     """``a b c -> a b c``, along the label that the attribute `axis` names."""
 
     def make(node: Node, context: Context) -> Rule:
-        data = whole(node.input(0))
-        axis = axis_of(node, default, len(data.labels))
-        form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-        outputs = outputs_like(node, data.labels)
-        return axiswise(context, {0: data}, outputs, form, kinds={axis: kind})
+        axis = axis_of(node, default, len(input_shape(node)))
+        return axiswise(node, context, Form(on_axis(node, axis)), kinds={axis: kind})
 
     return make
 
@@ -60,27 +50,19 @@ def _cumulative(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``, along the label that input 1 names."""
     if is_runtime(node, 1):
         return runtime_axes(node, context, 1)
-    data, shape = whole(node.input(0)), static(input_shape(node, 1)) or ()
-    axis = wrap_axis((integers(node, "axis", 1) or [0])[0], len(data.labels))
-    form = Form(lambda a: [itself(node, {1: like_input(node, 1, a.position(axis)).reshape(shape)})])
-    return axiswise(context, {0: data}, outputs_like(node), form, kinds={axis: Kind.WHOLE})
+    axis = wrap_axis((integers(node, "axis", 1) or [0])[0], len(input_shape(node)))
+    shape = static(input_shape(node, 1)) or ()
+    form = Form(lambda a: edited(node, axis=np.full(shape, a.position(axis))))
+    return axiswise(node, context, form, kinds={axis: Kind.WHOLE})
 
 
 def _matrices(node: Node, context: Context) -> Rule:
     """``a b r c -> a b r c`` (Trilu) or ``a b`` (Det), with ``r c`` last."""
-    data = whole(node.input(0))
-    if len(data.labels) < 2:
+    matrix = range(len(input_shape(node)))[-2:]
+    if len(matrix) < 2:
         raise Unknown("its input is not a matrix")
-    row, column = data.labels[-2:]
-
-    def fits(arrangement: Arrangement) -> bool:
-        last = len(arrangement.axes) - 1
-        return (arrangement.position(row), arrangement.position(column)) == (last - 1, last)
-
-    result = whole(node.output(0))
-    kinds = {row: Kind.WHOLE, column: Kind.WHOLE}
-    form = Form(with_attributes(node), fits)
-    return axiswise(context, {0: data}, {0: result}, form, kinds=kinds)
+    form = Form(fits=lie_last(*matrix))
+    return axiswise(node, context, form, kinds=dict.fromkeys(matrix, Kind.WHOLE))
 
 
 def _trilu(node: Node, shape: tuple[int, ...], array: Array, *offset: Array) -> Any:

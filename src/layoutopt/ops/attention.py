@@ -128,16 +128,12 @@ def _grouped_shape(node: Node, facts: Facts) -> Shape:
     )
 
 
-def _needs(node: Node) -> str:
-    return _HEADS_FIRST
-
-
 define(
     "Attention",
     Family(
         _HEADS_FIRST,
         _attention,
-        _needs,
+        lambda _: _HEADS_FIRST,
         attributes="""is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode
         right_window_size scale softcap softmax_precision""",
         tables=range(3, 7),  # the mask, the past and the lengths are the same at both ranks
@@ -151,7 +147,7 @@ define(
 )
 define(
     "RotaryEmbedding ms.RotaryEmbedding",
-    Family(_HEADS_FIRST, _rotary, _needs, shape=same, data=(0,)),
+    Family(_HEADS_FIRST, _rotary, lambda _: _HEADS_FIRST, shape=same, data=(0,)),
     attributes="interleaved is_packed_batching num_heads rotary_embedding_dim scale",
     tables=range(1, 4),
 )

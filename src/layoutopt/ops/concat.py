@@ -23,17 +23,9 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, numbers
 from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, like
 from layoutopt.rules.arguments import is_runtime
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    trait_if,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, on_axis, trait_if, whole
 from layoutopt.rules.labels import Kind, holds
-from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
+from layoutopt.rules.rule import Context, Recipe, Rule, edited
 from layoutopt.rules.shapes import replaced, unknown_dims
 
 
@@ -73,15 +65,15 @@ def _concat_shape(node: Node, facts: Facts) -> Shape:
 
 def _concat(node: Node, context: Context) -> Rule:
     """``n h w c, n h w d -> n h w (c+d)``"""
-    result = whole(node.output(0))
-    inputs = {index: whole(node.input(index), result.labels) for index in _joined(node)}
-    axis = axis_of(node, 0, len(result.labels))
-    was_last, is_image = axis == len(result.labels) - 1, len(result.labels) == 4
+    labels = whole(node.output(0)).labels
+    inputs = {index: whole(node.input(index), labels) for index in _joined(node)}
+    axis = axis_of(node, 0, len(labels))
+    was_last, is_image = axis == len(labels) - 1, len(labels) == 4
     traits = trait_if(
         "concat-axis-moved", lambda a: not is_image and was_last != holds(a.axes[-1], [axis])
     )
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis)), traits=traits)
-    return axiswise(context, inputs, {0: result}, form, kinds={axis: Kind.OUTER})
+    form = Form(on_axis(node, axis), traits=traits)
+    return axiswise(node, context, form, inputs=inputs, kinds={axis: Kind.OUTER})
 
 
 def _concatenate(node: Node, shape: tuple[int, ...], *arrays: Array) -> Array:
@@ -109,24 +101,23 @@ def _split_shapes(node: Node, facts: Facts) -> list[Shape]:
 
 def _split(node: Node, context: Context) -> Rule:
     """``n h w (c+d) -> n h w c, n h w d``"""
-    data, outputs = whole(node.input(0)), outputs_like(node)
-    axis = axis_of(node, 0, len(data.labels))
-    complete = len(outputs) == len(node.outputs) and not is_runtime(node, 1)
+    rank = len(input_shape(node))
+    axis = axis_of(node, 0, rank)
 
     def recipe(arrangement: Arrangement) -> Recipe:
         position = arrangement.position(axis)
         if arrangement.step(axis) == 1:
-            return [itself(node, attributes={"axis": position})]
-        sizes = tuple(layout.shape[position] for layout in arrangement.layouts[1:])
-        if node.opset < 13:
-            return [itself(node, attributes={"axis": position, "split": list(sizes)})]
-        return [itself(node, {1: Sizes(sizes)}, {"axis": position, "num_outputs": None})]
+            return edited(node, axis=position)
+        sizes = [layout.shape[position] for layout in arrangement.layouts[1:]]
+        return edited(node, axis=position, split=sizes, num_outputs=None)
 
-    known = complete and static(output.shape[axis] for output in outputs.values())
+    complete = all(node.outputs) and not is_runtime(node, 1)
+    known = complete and static(whole(output).shape[axis] for output in node.outputs)
+    traits = trait_if(
+        "slice-on-last-axis", lambda a: axis != rank - 1 and holds(a.axes[-1], [axis])
+    )
     kinds = {axis: Kind.OUTER if known else Kind.WHOLE}
-    moved = axis != len(data.labels) - 1
-    traits = trait_if("slice-on-last-axis", lambda a: moved and holds(a.axes[-1], [axis]))
-    return axiswise(context, {0: data}, outputs, Form(recipe, traits=traits), kinds=kinds)
+    return axiswise(node, context, Form(recipe, traits=traits), kinds=kinds)
 
 
 def _split_array(node: Node, shape: tuple[int, ...], array: Array, *sizes: Array) -> list[Array]:

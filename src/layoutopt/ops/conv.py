@@ -27,7 +27,6 @@ from layoutopt.rules.windows import (
     WINDOW,
     Window,
     image_dims,
-    image_kinds,
     image_shape,
     lowering,
     reindexing,
@@ -77,7 +76,7 @@ def _conv(node: Node, context: Context) -> Rule:
     ]
     proposers = lowering(node, context.max_rank, operands, weights[2:])
     if groups == 1 or is_depthwise:
-        proposers.append(reindexing(node, operands, image_kinds(len(weights))))
+        proposers.append(reindexing(operands))
     if (context.rewrites or weights[0] == 1) and not any(EMPTY in each.shape for each in operands):
         forms = ConvForms(node, context, operands, window := Window(node, weights[2:]))
         pointwise = {*weights[2:], *window.strides, groups} == {1} and not any(window.pads)

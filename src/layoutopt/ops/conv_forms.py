@@ -21,7 +21,7 @@ from layoutopt.ops.constants import contents, has_contents
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.labels import Axis, Kind, Operand, Piece, Signature, signature
-from layoutopt.rules.rule import Candidate, Context, In, Recipe, edited, itself
+from layoutopt.rules.rule import Candidate, Context, In, Recipe, edited
 from layoutopt.rules.windows import BATCH, CHANNELS, FILTERS, Window
 
 _DATA, _WEIGHT, _BIAS = 0, 1, 2
@@ -47,7 +47,7 @@ class ConvForms:
             image = *[1] * (len(sizes) - 1), width
             data = Layout(layout.order, (n * rows, c, *image))
             layouts = data, *self._unchanged(1, -1), Layout(UNCHANGED, (n * rows, 1, *image))
-            yield Candidate(layouts, lambda: [itself(self.node)], ("conv-rows-as-batch",))
+            yield Candidate(layouts, Recipe, ("conv-rows-as-batch",))
 
     def larger_kernel(self, port: int, layout: Layout) -> Iterator[Candidate]:
         """``n c (h i) (w j), o c (h i) (w j) -> n o h w``, where the channels were ``c i j``.
@@ -75,7 +75,7 @@ class ConvForms:
                 "pads": _times(pads, growth * 2),
             }
             layouts = moved, kernel, *self._unchanged(2, None)
-            yield Candidate(layouts, partial(edited, self.node, attributes), (kind,))
+            yield Candidate(layouts, partial(edited, self.node, **attributes), (kind,))
 
     def dilated(self, port: int, layout: Layout) -> Iterator[Candidate]:
         """``n c (h i) (w j) -> n o (h i) (w j)``, where the batch was ``i j n``.
@@ -96,7 +96,7 @@ class ConvForms:
             dilations = _times(self.window.dilations, growth)
             edits = {"auto_pad": None, "dilations": dilations, "pads": _times(pads, growth * 2)}
             layouts = data, *self._unchanged(1, -1), result
-            yield Candidate(layouts, partial(edited, self.node, edits), ("batch-into-dilation",))
+            yield Candidate(layouts, partial(edited, self.node, **edits), ("batch-into-dilation",))
 
     def transposed(self, port: int, layout: Layout) -> Iterator[Candidate]:
         """``n c h w -> n o (h i) (w j)``, where the filters were ``o i j``: a pixel shuffle.

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
@@ -19,7 +21,6 @@ from layoutopt.rules.shapes import unknown_dims
 def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
     labels = whole(node.input(rule.inputs[0])).labels
     inputs = {i: whole(node.input(i), labels) for i in rule.inputs if node.input(i)}
-    outputs = {i: whole(node.output(i), labels) for i in rule.outputs if node.output(i)}
     named: dict[str, Any] = {}
     for name in rule.axis_attributes:
         given = node.attribute(name)
@@ -36,17 +37,15 @@ def _rule(node: Node, context: Context, rule: AxisRule) -> Rule:
 
     def recipe(arrangement: Arrangement) -> Recipe:
         perm = arrangement.perm
-        attributes: dict[str, Any] = {
-            name: [entries[axis] for axis in perm] for name, entries in listed.items()
-        }
-        for name, axes in named.items():
-            attributes[name] = (
-                perm.index(axes) if isinstance(axes, int) else [*map(perm.index, axes)]
-            )
-        return [itself(node, attributes=attributes)]
+        moved = {name: np.argsort(perm)[axes].tolist() for name, axes in named.items()}
+        moved |= {name: [entries[axis] for axis in perm] for name, entries in listed.items()}
+        return [itself(node, attributes=moved)]
 
-    kinds = dict.fromkeys(labels, Kind.WHOLE)
-    return axiswise(context, inputs, outputs, Form(recipe), kinds=kinds, same_rank=True)
+    outputs = [value if index in rule.outputs else None for index, value in enumerate(node.outputs)]
+    part, kinds = node.rewired(node.inputs, outputs), dict.fromkeys(labels, Kind.WHOLE)
+    return axiswise(
+        part, context, Form(recipe), inputs=inputs, result=labels, kinds=kinds, same_rank=True
+    )
 
 
 def described(elementwise: Iterable[str], rules: Mapping[str, AxisRule]) -> dict[str, Family]:

@@ -10,10 +10,10 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.names import Perm
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
-from layoutopt.ir.orders import Layout, as_perm, permuted, shape_after
+from layoutopt.ir.orders import Layout, as_perm, shape_after, transposed
 from layoutopt.ops.registry import ANY_LAYOUT, Family, define
 from layoutopt.rules.axiswise import whole
-from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, itself
+from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, edited
 
 _MAX_OPERANDS = 6
 
@@ -73,7 +73,7 @@ def _rule(node: Node, context: Context) -> Rule:
             "".join(labels.get(term[axis], term[axis]) for axis in perm)
             for term, perm in zip(terms, perms)
         )
-        return [itself(node, attributes={"equation": f"{','.join(left)}->{right}"})]
+        return edited(node, equation=f"{','.join(left)}->{right}")
 
     def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         perm = as_perm(shapes[port], layout)
@@ -83,10 +83,7 @@ def _rule(node: Node, context: Context) -> Rule:
             return
         seen[port][perm] = None
         for perms in product(*([perm] if i == port else each for i, each in enumerate(seen))):
-            layouts = tuple(
-                Layout(permuted(shape, each), tuple(shape[axis] for axis in each))
-                for shape, each in zip(shapes, perms)
-            )
+            layouts = tuple(map(transposed, shapes, perms))
             yield Candidate(layouts, partial(recipe, perms), ("einsum-reordered",))
 
     return Rule(tuple(range(len(inputs))), (0,), (propose,))

@@ -24,13 +24,12 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    outputs_like,
+    lie_last,
     own_layout,
     pointwise_rule,
     trait_if,
     vector,
     whole,
-    with_attributes,
 )
 from layoutopt.rules.labels import Kind
 from layoutopt.rules.rule import Context, Rule
@@ -62,12 +61,11 @@ def _broadcasting(node: Node, context: Context) -> Rule:
 
 def _prelu(node: Node, context: Context) -> Rule:
     """``n c h w, c 1 1 -> n c h w``"""
-    result = whole(node.output(0))
-    rank = len(result.labels)
+    rank = len(shape_of(node.output(0)))
     inputs = {i: aligned(node.input(i), rank) for i in _with_layout(node, (0, 1), rank)}
     sloped = [label for label, size in zip(*inputs[1][:2]) if size != 1] if 1 in inputs else []
     moved = trait_if("prelu-channels-last", lambda a: bool(sloped) and a.positions(sloped) != [1])
-    return axiswise(context, inputs, {0: result}, Form(with_attributes(node), traits=moved))
+    return axiswise(node, context, Form(traits=moved), inputs=inputs)
 
 
 def _broadcast_shape(node: Node, facts: Facts) -> Shape:
@@ -79,9 +77,9 @@ def _biased_activation(node: Node, context: Context) -> Rule:
     if node.input(1) is None:
         return unary(node, context)
     last = len(input_shape(node)) - 1
-    form = Form(with_attributes(node), lambda a: a.position(last) == len(a.axes) - 1)
+    form = Form(fits=lie_last(last))
     inputs = {0: whole(node.input(0)), 1: vector(node.input(1), last)}
-    return axiswise(context, inputs, outputs_like(node), form, kinds={last: Kind.ONE_AXIS})
+    return axiswise(node, context, form, inputs=inputs, kinds={last: Kind.ONE_AXIS})
 
 
 def _dropout(node: Node, context: Context) -> Rule:
@@ -89,8 +87,7 @@ def _dropout(node: Node, context: Context) -> Rule:
     training = node.input(2)
     if training and (training.data is None or training.data.dtype == object or training.data.any()):
         raise Unknown("in training mode, it draws its mask in storage order")
-    form = Form(with_attributes(node))
-    return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), form)
+    return axiswise(node, context, Form())
 
 
 def is_elementwise(op: str) -> bool:

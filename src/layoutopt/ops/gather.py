@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
@@ -12,36 +11,23 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axis
 from layoutopt.ops.registry import AXIS_REMAPPED, Family, define, like, type_of
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, on_axis, whole
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, Rule
+from layoutopt.rules.rule import Context, Rule, edited
 from layoutopt.rules.shapes import concrete, same
 
 
 def _gather_shape(node: Node, facts: Facts) -> Shape:
-    shape = input_shape(node)
-    axis = axis_of(node, 0, len(shape))
-    return (*shape[:axis], *input_shape(node, 1), *shape[axis + 1 :])
-
-
-def _blocks_shape(node: Node, facts: Facts) -> Shape:
-    shape = input_shape(node)
-    axis = wrap_axis(node.attribute("gather_axis", 0), len(shape))
-    if type_of(node) == Types.UINT8:  # each byte holds several codes
+    shape, is_packed = input_shape(node), node.op != "Gather"
+    axis = wrap_axis(node.attribute("gather_axis" if is_packed else "axis", 0), len(shape))
+    if is_packed and type_of(node) == Types.UINT8:  # each byte holds several codes
         shape = (*shape[:-1], shape[-1] * (8 // (node.attribute("bits", 4) or 8)))
     return (*shape[:axis], *input_shape(node, 1), *shape[axis + 1 :])
 
 
 def _gather(node: Node, context: Context) -> Rule:
     """``a g b, i j -> a i j b``. The data's ``g`` shares a label with ``i``."""
-    if operand(node, 0).dtype == TensorProto.STRING:
+    if operand(node, 0).dtype == Types.STRING:
         raise Unknown("onnxruntime gathers strings rightly along the last axis only")
     rank, count = len(input_shape(node)), len(input_shape(node, 1))
     axis, width = axis_of(node, 0, rank), max(count, 1)
@@ -57,9 +43,11 @@ def _gather(node: Node, context: Context) -> Rule:
         positions = arrangement.positions(picks)
         return not positions or positions[-1] - positions[0] == count - 1
 
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis, 0)), adjacent)
-    outputs = outputs_like(node, [*range(axis), *picks, *after])
-    return axiswise(context, inputs, outputs, form, kinds=kinds, same_rank=count > 1)
+    form = Form(lambda a: edited(node, axis=a.position(axis, 0)), adjacent)
+    result = [*range(axis), *picks, *after]
+    return axiswise(
+        node, context, form, inputs=inputs, result=result, kinds=kinds, same_rank=count > 1
+    )
 
 
 def _take(node: Node, shape: tuple[int, ...], array: Array, indices: Array) -> Any:
@@ -74,10 +62,9 @@ def _by_elements(node: Node, context: Context) -> Rule:
     """``a b c, a b c, ... -> a b c``: GatherElements and ScatterElements."""
     labels = whole(node.input(0)).labels
     inputs = {index: whole(value, labels) for index, value in enumerate(node.inputs)}
-    axis = axis_of(node, 0, len(labels))
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
+    form = Form(on_axis(node, axis_of(node, 0, len(labels))))
     kinds = dict.fromkeys(labels, Kind.WHOLE)
-    return axiswise(context, inputs, outputs_like(node), form, kinds=kinds, same_rank=True)
+    return axiswise(node, context, form, inputs=inputs, kinds=kinds, same_rank=True)
 
 
 def _one_hot_shape(node: Node, facts: Facts) -> Shape:
@@ -92,8 +79,8 @@ def _one_hot(node: Node, context: Context) -> Rule:
     rank = len(shape_of(node.output(0)))
     axis = axis_of(node, -1, rank)
     indices = whole(node.input(0), [label for label in range(rank) if label != axis])
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-    return axiswise(context, {0: indices}, outputs_like(node), form, kinds={axis: Kind.WHOLE})
+    form = Form(on_axis(node, axis))
+    return axiswise(node, context, form, inputs={0: indices}, kinds={axis: Kind.WHOLE})
 
 
 def _scatter_nd(
@@ -139,5 +126,5 @@ define("ScatterND", _BY_TUPLES, shape=same, evaluate=_scatter_nd)
 
 define(
     "ms.GatherBlockQuantized",
-    Family("reads a table of packed blocks", shape=_blocks_shape, types=like(2)),
+    Family("reads a table of packed blocks", shape=_gather_shape, types=like(2)),
 )

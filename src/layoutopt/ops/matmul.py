@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -11,7 +12,7 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
-from layoutopt.ir.orders import EMPTY, Layout, permuted
+from layoutopt.ir.orders import EMPTY, Layout, transposed
 from layoutopt.ops.matmul_candidates import Suggestions
 from layoutopt.ops.registry import (
     OPS,
@@ -28,18 +29,17 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    outputs_like,
     over_last_axis,
     own_layout,
     vector,
     whole,
-    with_attributes,
 )
-from layoutopt.rules.labels import Kind
+from layoutopt.rules.labels import Kind, Operand
 from layoutopt.rules.rule import Candidate, Context, In, Rule, edited, itself
 from layoutopt.rules.shapes import broadcast_shapes, unknown_dims
 from layoutopt.rules.windows import reindexing
 
+_M, _K, _N = range(3)
 _FLAGS = ("transBatchA", "transA"), ("transBatchB", "transB")
 
 
@@ -86,20 +86,20 @@ def _by_vector(node: Node, context: Context) -> Rule:
     def lies(place: int) -> Callable[[Arrangement], bool]:
         return lambda a: a.position(k) == len(a.axes) - place
 
-    forms = [Form(with_attributes(node), lies(from_end))]
+    forms = [Form(fits=lies(from_end))]
     if node.op == "MatMul":
         swapped = [itself(node, {0: In(1), 1: In(0)})]
         forms.append(Form(lambda _: swapped, lies(3 - from_end), rewrite="swap-matmul"))
     inputs = {index: data, other: vector(node.input(other), k)}
-    outputs = outputs_like(node, [label for label in data.labels if label != k])
-    return axiswise(context, inputs, outputs, *forms, kinds={k: Kind.ONE_AXIS})
+    result = [label for label in data.labels if label != k]
+    return axiswise(node, context, *forms, inputs=inputs, result=result, kinds={k: Kind.ONE_AXIS})
 
 
 def _by_rows(node: Node, context: Context) -> Rule:
     """``a b k -> a b n``, for onnxruntime's products by one quantized matrix."""
     if not (node.attribute("N") or len(input_shape(node, 1)) == 2):
         raise Unknown("its second factor is not one matrix")
-    return over_last_axis(node, context, [0], same_rank=True)
+    return over_last_axis(node, context)
 
 
 def _packed_columns(node: Node) -> int:
@@ -133,10 +133,9 @@ def _fused(node: Node, context: Context) -> Rule:
         options[index][own] = {}
         for flags in () if is_constant(node.input(index)) else product(batch_flags, (0, 1)):
             stored = tuple(perm[axis] for axis in inverse(_flagged(len(perm), *flags)))
-            layout = Layout(permuted(own.shape, stored), tuple(own.shape[a] for a in stored))
-            options[index].setdefault(layout, dict(zip(names, flags)))
+            options[index].setdefault(transposed(own.shape, stored), dict(zip(names, flags)))
     candidates = [
-        Candidate((a, b), partial(edited, node, options[0][a] | options[1][b]))
+        Candidate((a, b), partial(edited, node, **options[0][a], **options[1][b]))
         for a, b in product(*options)
     ]
     return Rule((0, 1), (), (lambda port, layout: candidates[1:],))
@@ -163,30 +162,27 @@ def _gemm_shape(node: Node, facts: Facts) -> Shape:
     return (*a[:-1], columns)
 
 
+def _gemm_factors(node: Node) -> list[Operand]:
+    return [
+        whole(node.input(0), [_K, _M] if node.attribute("transA") else [_M, _K]),
+        whole(node.input(weight_index(node)), [_N, _K] if node.attribute("transB") else [_K, _N]),
+    ]
+
+
 def _gemm(node: Node, context: Context) -> Rule:
     """``m k, k n, m n -> m n``, with either factor perhaps transposed."""
-    m, k, n = 0, 1, 2
-    operands = [
-        whole(node.input(0), [k, m] if node.attribute("transA", 0) else [m, k]),
-        whole(node.input(1), [n, k] if node.attribute("transB", 0) else [k, n]),
-    ]
+    operands = _gemm_factors(node)
     if node.input(2):
         addend = aligned(node.input(2), 2)
-        operands.append(addend._replace(labels=(m, n)[2 - len(addend.labels) :]))
+        operands.append(addend._replace(labels=(_M, _N)[2 - len(addend.labels) :]))
     inputs = tuple(range(len(operands)))
-    operands.append(whole(node.output(0), [m, n]))
-    return Suggestions(node, context, operands, m, k, n).rule(inputs)
+    operands.append(whole(node.output(0), [_M, _N]))
+    return Suggestions(node, context, operands, _M, _K, _N).rule(inputs)
 
 
 def _quantized_gemm(node: Node, context: Context) -> Rule:
     """``m k, k n -> m n``, where only the indexes within ``k`` may be shuffled."""
-    m, k, n = 0, 1, 2
-    operands = [
-        whole(node.input(0), [k, m] if node.attribute("transA", 0) else [m, k]),
-        whole(node.input(3), [n, k] if node.attribute("transB", 0) else [k, n]),
-    ]
-    kinds = {m: Kind.WHOLE, k: Kind.ONE_AXIS, n: Kind.WHOLE}
-    return Rule((0, 3), (), (reindexing(node, operands, kinds),))
+    return Rule((0, 3), (), (reindexing(_gemm_factors(node), free=[_K]),))
 
 
 def _gemm_mult_adds(node: Node) -> Dim:
@@ -207,14 +203,7 @@ _MATMUL = Family(
 define("MatMul", _MATMUL, ends_fusion=True)
 define("MatMulInteger", _MATMUL, vectors=[3], types=fixed_types(Types.INT32), dynamic_kernel=True)
 define("QLinearMatMul", _MATMUL, vectors=[4, 5], types=like(7), weights={0: "A", 3: "B"})
-_FUSED = Family(
-    "needs its matrix axes last; its batch axes go in any order",
-    _by_rows,
-    lambda _: "needs its matrix axes last",
-    tables=[1],
-    shape=_matmul_shape,
-    mult_adds=_matmul_mult_adds,
-)
+_FUSED = replace(_MATMUL, rule=_by_rows, tables=[1])
 define("ms.DynamicQuantizeMatMul", _FUSED, vectors=[2, 3, 4], weights=_FACTORS | {4: "C"})
 define(
     "ms.MatMulIntegerToFloat", _FUSED, vectors=[3, 5, 6], weights=_FACTORS | {6: "C"}, types=like(2)

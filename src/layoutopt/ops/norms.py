@@ -11,7 +11,7 @@ from onnx import TensorProto as Types
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axes
+from layoutopt.ir.operands import Unknown, axes_or_all, axis_of, input_shape, operand, shape_of
 from layoutopt.ir.orders import Layout
 from layoutopt.ops.registry import (
     AXES_REMAPPED,
@@ -27,15 +27,13 @@ from layoutopt.rules.axiswise import (
     Form,
     aligned,
     axiswise,
-    outputs_like,
     over_last_axis,
     vector,
     whole,
-    with_attributes,
 )
 from layoutopt.rules.decompose import StepWriter, decomposed
 from layoutopt.rules.labels import Kind, Operand, holds, signature
-from layoutopt.rules.rule import Candidate, Context, In, Recipe, Rule, Sizes, itself
+from layoutopt.rules.rule import Argument, Candidate, Context, In, Recipe, Rule, Sizes, edited
 from layoutopt.rules.shapes import same, unknown_dims
 
 
@@ -56,21 +54,25 @@ def _simplified_norm_shapes(node: Node, facts: Facts) -> list[Shape]:
 
 def _layer_norm(node: Node, context: Context) -> Rule:
     """``a b c, c, c -> a b c``, with the normalized labels last."""
-    data = whole(node.input(0))
-    rank = len(data.labels)
+    rank = len(input_shape(node))
     tail = list(range(axis_of(node, -1, rank), rank))
-    inputs = {0: data, **{i: aligned(node.input(i), rank) for i in (1, 2) if node.input(i)}}
-    recipe = with_attributes(node, axis=lambda a: _from_end(a, tail))
-    native = Form(recipe, lambda a: a.trails(tail))
-    other = decomposed(node, "layer-norm", _decomposed_layer_norm, tail)
-    return axiswise(context, inputs, outputs_like(node), native, other, marked=tail)
+    inputs = {index: aligned(node.input(index), rank) for index in filter(node.input, range(3))}
+
+    def recipe(arrangement: Arrangement) -> Recipe:  # fusions in runtimes expect a negative axis
+        return edited(node, axis=arrangement.positions(tail)[0] - len(arrangement.axes))
+
+    forms = (
+        Form(recipe, lambda a: a.trails(tail)),
+        decomposed(node, "layer-norm", _layer_steps, tail),
+    )
+    return axiswise(node, context, *forms, inputs=inputs, marked=tail)
 
 
 def _simplified_norm(node: Node, context: Context) -> Rule:
     rank = len(input_shape(node))
     if axis_of(node, -1, rank) != rank - 1 or len(input_shape(node, 1)) != 1:
         raise Unknown(_AXES_LAST)
-    return over_last_axis(node, context, [0], same_rank=True)
+    return over_last_axis(node, context)
 
 
 def _embedded_shapes(node: Node, facts: Facts) -> list[Shape]:
@@ -83,27 +85,17 @@ def _embedded_types(node: Node) -> list[int]:
     return [real, Types.INT32, real]
 
 
-def _from_end(arrangement: Arrangement, labels: list[int]) -> int:
-    """The first axis of `labels`, counted from the end as fusions in runtimes expect."""
-    return arrangement.positions(labels)[0] - len(arrangement.axes)
-
-
-def _decomposed_layer_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
-    writer = StepWriter(node, arrangement.positions(over))
-    normalized = writer.normalized(centred=node.op == "LayerNormalization")
+def _layer_steps(writer: StepWriter, arrangement: Arrangement) -> str:
+    normalized = writer.normalized(centred=writer.node.op == "LayerNormalization")
     result = writer.add("Mul", normalized, writer.wide(In(1)))
-    if node.input(2):
-        result = writer.add("Add", result, writer.wide(In(2)))
-    writer.narrow(result)
-    return writer.recipe()
+    return writer.add("Add", result, writer.wide(In(2))) if writer.node.input(2) else result
 
 
 def _mean_variance_norm(node: Node, context: Context) -> Rule:
     """``n c h w -> n c h w``, over the named labels."""
-    data = whole(node.input(0))
-    axes = wrap_axes(node.attribute("axes", [0, 2, 3]), len(data.labels)) or list(data.labels)
-    form = Form(with_attributes(node, axes=lambda a: a.positions(axes)))
-    return axiswise(context, {0: data}, outputs_like(node), form, marked=axes, same_rank=True)
+    axes = axes_or_all(node.attribute("axes", [0, 2, 3]) or None, len(input_shape(node)))
+    form = Form(lambda a: edited(node, axes=a.positions(axes)))
+    return axiswise(node, context, form, marked=axes, same_rank=True)
 
 
 def _channels_second(context: Context, arrangement: Arrangement) -> bool:
@@ -114,7 +106,7 @@ def _channels_second(context: Context, arrangement: Arrangement) -> bool:
 
 
 def _points_as_batch(
-    node: Node, operands: tuple[Operand, ...], port: int, layout: Layout
+    operands: tuple[Operand, ...], port: int, layout: Layout
 ) -> Iterator[Candidate]:
     """``(n t) c h w``: a BatchNormalization takes whatever lies before its channels for a batch."""
     shared = signature(operands, ((1, Kind.ONE_AXIS),))
@@ -124,56 +116,46 @@ def _points_as_batch(
         layouts = tuple(filter(None, (shared.layout(i, stored) for i in range(len(operands)))))
         traits = () if any(axes[at + 1 :]) else ("points-as-batch",)
         if len(layouts) == len(operands) and any(piece.label for piece in stored[0]):
-            yield Candidate(layouts, lambda: [itself(node)], traits)
+            yield Candidate(layouts, Recipe, traits)
 
 
-def _channel_shape(arrangement: Arrangement) -> tuple[int, ...]:
-    """The shape in which a vector broadcasts along label 1."""
-    return (-1, *[1] * (len(arrangement.axes) - 1 - arrangement.position(1)))
+def _per_channel(writer: StepWriter, arrangement: Arrangement, vector: Argument) -> Argument:
+    """A vector in the shape in which it broadcasts along label 1."""
+    shape = (-1, *[1] * (len(arrangement.axes) - 1 - arrangement.position(1)))
+    if isinstance(vector, np.ndarray):
+        return writer.number(vector.reshape(shape))
+    return writer.add("Reshape", vector, Sizes(shape)) if len(shape) > 1 else vector
 
 
-def _decomposed_instance_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
-    writer, shape = StepWriter(node, arrangement.positions(over)), _channel_shape(arrangement)
+def _instance_steps(writer: StepWriter, arrangement: Arrangement) -> str:
     result = writer.normalized(centred=True)
     for op, index in (("Mul", 1), ("Add", 2)):
-        data = operand(node, index).data
-        if data is None:
-            column = writer.wide(writer.add("Reshape", In(index), Sizes(shape)))
-        else:
-            column = writer.number(data.reshape(shape))
-        result = writer.add(op, result, column)
-    writer.narrow(result)
-    return writer.recipe()
+        data = operand(writer.node, index).data
+        given = writer.wide(In(index)) if data is None else data
+        result = writer.add(op, result, _per_channel(writer, arrangement, given))
+    return result
 
 
-def _decomposed_batch_norm(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
-    writer, shape = StepWriter(node, []), _channel_shape(arrangement)
-    if any(operand(node, index).data is None for index in range(1, 5)):
-        return _batch_norm_at_run_time(writer, shape)
-    scale, bias, mean, variance = (
-        np.asarray(operand(node, index).data, np.float64).reshape(shape) for index in range(1, 5)
-    )
-    with np.errstate(all="ignore"):
-        gain = scale / np.sqrt(variance + node.attribute("epsilon", 1e-5))
-        scaled = writer.add("Mul", writer.wide(In(0)), writer.number(gain))
-        writer.narrow(writer.add("Add", scaled, writer.number(bias - mean * gain)))
-    return writer.recipe()
-
-
-def _batch_norm_at_run_time(writer: StepWriter, shape: tuple[int, ...]) -> Recipe:
-    scale, bias, mean, variance = (writer.wide(In(index)) for index in range(1, 5))
-    padded = writer.add("Add", variance, writer.number(writer.node.attribute("epsilon", 1e-5)))
-    gain = writer.add("Div", scale, writer.add("Sqrt", padded))
-    shift = writer.add("Sub", bias, writer.add("Mul", mean, gain))
-    if len(shape) > 1:
-        gain, shift = (writer.add("Reshape", each, Sizes(shape)) for each in (gain, shift))
-    writer.narrow(writer.add("Add", writer.add("Mul", writer.wide(In(0)), gain), shift))
-    return writer.recipe()
+def _batch_steps(writer: StepWriter, arrangement: Arrangement) -> str:
+    stored = [operand(writer.node, index).data for index in range(1, 5)]
+    epsilon = writer.node.attribute("epsilon", 1e-5)
+    if any(each is None for each in stored):
+        scale, bias, mean, variance = (writer.wide(In(index)) for index in range(1, 5))
+        root = writer.add("Sqrt", writer.add("Add", variance, writer.number(epsilon)))
+        gain = writer.add("Div", scale, root)
+        factors: list[Argument] = [gain, writer.add("Sub", bias, writer.add("Mul", mean, gain))]
+    else:
+        scales, biases, means, variances = (np.asarray(each, np.float64) for each in stored)
+        with np.errstate(all="ignore"):
+            gains = scales / np.sqrt(variances + epsilon)
+            factors = [writer.number(gains), writer.number(biases - means * gains)]
+    factor, shift = (_per_channel(writer, arrangement, each) for each in factors)
+    return writer.add("Add", writer.add("Mul", writer.wide(In(0)), factor), shift)
 
 
 _PER_CHANNEL = {
-    "BatchNormalization": ("batch-norm", _decomposed_batch_norm),
-    "InstanceNormalization": ("instance-norm", _decomposed_instance_norm),
+    "BatchNormalization": ("batch-norm", _batch_steps),
+    "InstanceNormalization": ("instance-norm", _instance_steps),
 }
 """The norms whose channels may be shuffled, each with its kind of rewrite and its recipe."""
 
@@ -186,18 +168,17 @@ def _channel_norm(node: Node, context: Context) -> Rule:
     if not node.attribute("spatial", 1):
         raise Unknown("its statistics are per position")
     spatial = list(data.labels[2:])
-    forms = [Form(with_attributes(node), partial(_channels_second, context))]
+    forms = [Form(fits=partial(_channels_second, context))]
     inputs, kinds = {0: data}, {0: Kind.ONE_AXIS, 1: Kind.WHOLE}
     if node.op in _PER_CHANNEL:
-        kind, recipe = _PER_CHANNEL[node.op]
-        form = decomposed(node, kind, recipe, spatial)
+        form = decomposed(node, *_PER_CHANNEL[node.op], spatial)
         forms.append(form._replace(fits=lambda a: not a.shuffles(1) and form.fits(a)))
         inputs |= {index: vector(node.input(index), 1) for index in range(1, len(node.inputs))}
         kinds[1] = Kind.ONE_AXIS
-    rule = axiswise(context, inputs, outputs_like(node), *forms, kinds=kinds, marked=spatial)
+    rule = axiswise(node, context, *forms, inputs=inputs, kinds=kinds, marked=spatial)
     if node.op != "BatchNormalization" or not rule.signature:
         return rule
-    as_batch = partial(_points_as_batch, node, rule.signature.operands)
+    as_batch = partial(_points_as_batch, rule.signature.operands)
     return replace(rule, proposers=(*rule.proposers, as_batch))
 
 
@@ -227,7 +208,7 @@ define(
 define(
     "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization",
     _LAYER_NORM,
-    rule=lambda node, context: over_last_axis(node, context, [0, 1], same_rank=True),
+    rule=lambda node, context: over_last_axis(node, context, [0, 1]),
     vectors=[2, 3, 4],
     shape=lambda node, facts: [*_layer_norm_shapes(node, facts), input_shape(node)],
     types=fixed_types(None, Types.FLOAT, Types.FLOAT, None),

@@ -10,18 +10,10 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axes_or_all, input_shape, integers, numbers
 from layoutopt.ops.registry import ARGUMENTS_PERMUTED, AXES_REMAPPED, Family, define
-from layoutopt.rules.arguments import is_runtime, like_input, reordered, runtime_axes
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    trait_if,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.arguments import is_runtime, reordered, runtime_axes
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, trait_if
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
+from layoutopt.rules.rule import Context, Recipe, Rule, edited
 from layoutopt.rules.shapes import concrete, replaced
 
 
@@ -45,32 +37,24 @@ def _pad(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``, with an amount before and after each label."""
     if is_runtime(node, 3):
         return runtime_axes(node, context, 3)
-    data = whole(node.input(0))
-    before, after = _amounts(node, len(data.labels))
+    before, after = _amounts(node, len(input_shape(node)))
     axes, named = list(before), node.input(3)
     padded = axes if named is not None else [a for a in axes if (before[a], after[a]) != (0, 0)]
     runtime = named is None and is_runtime(node, 1)
 
     def recipe(arrangement: Arrangement) -> Recipe:
         if named is not None:
-            return [itself(node, {3: like_input(node, 3, list(map(arrangement.position, axes)))})]
+            return edited(node, axes=list(map(arrangement.position, axes)))
         if runtime:
-            return reordered(node, 1, arrangement, halves=2)
-        amounts = arrangement.spread(before, 0) + arrangement.spread(after, 0)
-        if node.opset < 11:
-            return [itself(node, attributes={"pads": amounts})]
-        return [itself(node, {1: Sizes(tuple(amounts))})]
+            return reordered(node, arrangement, pads=2)
+        return edited(node, pads=arrangement.spread(before, 0) + arrangement.spread(after, 0))
 
     def mirrors_elsewhere(arrangement: Arrangement) -> bool:
         mirrors = node.attribute("mode", "constant") != "constant"
         return mirrors and bool(padded) and not arrangement.trails(padded)
 
-    kinds = dict.fromkeys(padded, Kind.WHOLE)
-    outputs, form = (
-        outputs_like(node, data.labels),
-        Form(recipe, traits=trait_if("mirror-pad-off-last-axes", mirrors_elsewhere)),
-    )
-    return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=runtime)
+    form = Form(recipe, traits=trait_if("mirror-pad-off-last-axes", mirrors_elsewhere))
+    return axiswise(node, context, form, kinds=dict.fromkeys(padded, Kind.WHOLE), same_rank=runtime)
 
 
 def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *arguments: Array) -> Any:
@@ -85,11 +69,9 @@ def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *arguments: Arra
 
 def _crop_pad(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``, along the labels that the attribute `axes` names."""
-    data = whole(node.input(0))
-    axes = axes_or_all(node.attribute("axes"), len(data.labels))
-    form = Form(with_attributes(node, axes=lambda a: list(map(a.position, axes))))
-    kinds = dict.fromkeys(axes, Kind.WHOLE)
-    return axiswise(context, {0: data}, outputs_like(node, data.labels), form, kinds=kinds)
+    axes = axes_or_all(node.attribute("axes"), len(input_shape(node)))
+    form = Form(lambda a: edited(node, axes=list(map(a.position, axes))))
+    return axiswise(node, context, form, kinds=dict.fromkeys(axes, Kind.WHOLE))
 
 
 define(

@@ -9,25 +9,16 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
 from layoutopt.ops.registry import CHANNELS_FIRST, Family, define, fixed_types
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
 from layoutopt.rules.decompose import StepWriter, decomposed
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, In, Recipe, Rule
+from layoutopt.rules.rule import Context, In, Rule, edited
 from layoutopt.rules.windows import (
     BATCH,
     CHANNELS,
-    FILTERS,
     WINDOW,
     Window,
     image_dims,
-    image_kinds,
     image_shape,
     lowering,
     reindexing,
@@ -49,12 +40,10 @@ def _pool(node: Node, context: Context) -> Rule:
     """``n c h w -> n c h w``"""
     if any(node.outputs[1:]):
         raise Unknown("its indices count elements in storage order")
-    rank = len(input_shape(node))
-    labels = [BATCH, *range(CHANNELS, rank + 1)]
+    labels = [BATCH, *range(CHANNELS, len(input_shape(node)) + 1)]
     operands = [whole(node.input(0), labels), whole(node.output(0), labels)]
-    kinds = {label: kind for label, kind in image_kinds(rank).items() if label != FILTERS}
     lower = lowering(node, context.max_rank, operands, tuple(node.attribute("kernel_shape", ())))
-    return Rule((0,), (0,), (reindexing(node, operands, kinds), *lower))
+    return Rule((0,), (0,), (reindexing(operands), *lower))
 
 
 def _global_shape(node: Node, facts: Facts) -> Shape:
@@ -74,18 +63,16 @@ def _global_pool(node: Node, context: Context) -> Rule:
         is_last = arrangement.positions(spatial) == list(range(2, rank))
         return is_last and rank == context.kernel_rank(spatial[-1] + 1)
 
-    forms = [Form(with_attributes(node), fits)]
+    forms = [Form(fits=fits)]
     if node.op != "GlobalLpPool" or node.attribute("p", 2) in (1, 2):
         forms.append(decomposed(node, "global-pool", _as_reduction, spatial))
-    return axiswise(context, {0: whole(node.input(0))}, outputs_like(node), *forms, marked=spatial)
+    return axiswise(node, context, *forms, marked=spatial)
 
 
-def _as_reduction(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
-    writer = StepWriter(node, arrangement.positions(over))
+def _as_reduction(writer: StepWriter, arrangement: Arrangement) -> str:
     ops = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
-    op = ops.get(node.op) or f"ReduceL{node.attribute('p', 2)}"
-    writer.narrow(writer.reduce(op, writer.wide(In(0))))
-    return writer.recipe()
+    op = ops.get(writer.node.op) or f"ReduceL{writer.node.attribute('p', 2)}"
+    return writer.reduce(op, writer.wide(In(0)))
 
 
 def _quantized_pool(node: Node, context: Context) -> Rule:
@@ -102,10 +89,8 @@ def _quantized_pool(node: Node, context: Context) -> Rule:
         in_order = [label for label in rest if label != channels] == spatial
         return batch == 0 and channels in (rest[0], rest[-1]) and (in_order or not has_window)
 
-    recipe = with_attributes(node, channels_last=lambda a: int(a.position(channels) != 1))
-    kinds = dict.fromkeys(spatial, Kind.WHOLE)
-    outputs, form = outputs_like(node), Form(recipe, fits)
-    return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
+    form = Form(lambda a: edited(node, channels_last=int(a.position(channels) != 1)), fits)
+    return axiswise(node, context, form, kinds=dict.fromkeys(spatial, Kind.WHOLE), same_rank=True)
 
 
 _IMAGE = Family(CHANNELS_FIRST, needs=lambda _: CHANNELS_FIRST, channels_first=True)

@@ -7,7 +7,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape
 from layoutopt.ops.elementwise import UNARY, unary
 from layoutopt.ops.registry import ANY_LAYOUT, Family, define, fixed_types, type_of
-from layoutopt.rules.axiswise import Form, axiswise, outputs_like, vector, whole, with_attributes
+from layoutopt.rules.axiswise import Form, axiswise, on_axis, vector, whole
 from layoutopt.rules.labels import Kind
 from layoutopt.rules.rule import Context, Rule
 from layoutopt.rules.shapes import same
@@ -22,19 +22,12 @@ def _rule(node: Node, context: Context) -> Rule:
     axis = axis_of(node, 1, len(data.labels))
     if node.opset < 13 and "." not in node.op:
         raise Unknown("before opset 13, nothing can say along which axis its scales lie")
-    given = [index for index in (1, 2) if node.input(index)]
-    extras = {
-        i: whole(node.input(i), data.labels) if blocked else vector(node.input(i), axis)
-        for i in given
-    }
-    return axiswise(
-        context,
-        {0: data, **extras},
-        outputs_like(node),
-        Form(with_attributes(node, axis=lambda a: a.position(axis))),
-        kinds={axis: Kind.WHOLE if blocked else Kind.ONE_AXIS},
-        same_rank=bool(blocked),
-    )
+    inputs = {0: data}
+    for index in filter(node.input, (1, 2)):
+        given = node.input(index)
+        inputs[index] = whole(given, data.labels) if blocked else vector(given, axis)
+    form, kinds = Form(on_axis(node, axis)), {axis: Kind.WHOLE if blocked else Kind.ONE_AXIS}
+    return axiswise(node, context, form, inputs=inputs, kinds=kinds, same_rank=bool(blocked))
 
 
 def _code_type(node: Node) -> list[int]:

@@ -11,18 +11,11 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axes_or_all, axis_of, input_shape, integers, wrap_axes
 from layoutopt.ops.registry import AXES_REMAPPED, AXIS_REMAPPED, Family, define, fixed_types
-from layoutopt.rules.arguments import is_runtime, runtime_axes, takes_axes_input
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.arguments import is_runtime, runtime_axes
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, on_axis
 from layoutopt.rules.decompose import channel_mean
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, Recipe, Rule, itself
+from layoutopt.rules.rule import Context, Rule, edited
 from layoutopt.rules.shapes import unknown_dims
 from layoutopt.rules.traits import Traits
 
@@ -54,30 +47,20 @@ def _reduced_shape(node: Node, facts: Facts) -> Shape:
 
 def _reduction(node: Node, context: Context) -> Rule:
     """``n h w c -> n c``"""
-    data = whole(node.input(0))
+    rank = len(input_shape(node))
     if is_runtime(node, 1):
         return runtime_axes(node, context, 1)
-    axes = reduced_axes(node, len(data.labels))
-
-    def recipe(arrangement: Arrangement) -> Recipe:
-        positions = arrangement.positions(axes)
-        if not axes:
-            return [itself(node)]
-        if takes_axes_input(node.op, node.opset):
-            return [itself(node, {1: np.array(positions, np.int64)})]
-        return [itself(node, attributes={"axes": positions})]
+    axes = reduced_axes(node, rank)
 
     def traits(arrangement: Arrangement) -> Traits:
-        trailed = bool(axes) and min(axes) + len(axes) == len(data.labels)
+        trailed = bool(axes) and min(axes) + len(axes) == rank
         found = ("reduction-off-last-axes",) * (trailed and not arrangement.trails(axes))
-        was_there = axes == [1] and len(data.labels) == 4
+        was_there = axes == [1] and rank == 4
         averages = node.op == "ReduceMean" and not was_there
         return found + (channel_mean(arrangement, axes) if averages else ())
 
-    form = Form(recipe, traits=traits)
-
-    outputs = outputs_like(node, _kept(node, len(data.labels), axes))
-    return axiswise(context, {0: data}, outputs, form, marked=axes)
+    form = Form(lambda a: edited(node, axes=a.positions(axes)) if axes else [], traits=traits)
+    return axiswise(node, context, form, result=_kept(node, rank, axes), marked=axes)
 
 
 def _reduce_prod(node: Node, shape: tuple[int, ...], array: Array, *axes: Array) -> Any:
@@ -93,11 +76,10 @@ def _arg_shape(node: Node, facts: Facts) -> Shape:
 
 def _arg_reduction(node: Node, context: Context) -> Rule:
     """``n h w c -> n h w``"""
-    data = whole(node.input(0))
-    axis = axis_of(node, 0, len(data.labels))
-    form = Form(with_attributes(node, axis=lambda a: a.position(axis)))
-    outputs = outputs_like(node, _kept(node, len(data.labels), [axis]))
-    return axiswise(context, {0: data}, outputs, form, kinds={axis: Kind.WHOLE})
+    rank = len(input_shape(node))
+    axis = axis_of(node, 0, rank)
+    form, result = Form(on_axis(node, axis)), _kept(node, rank, [axis])
+    return axiswise(node, context, form, result=result, kinds={axis: Kind.WHOLE})
 
 
 _REDUCTION = Family(

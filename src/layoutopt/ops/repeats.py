@@ -14,9 +14,9 @@ from layoutopt.ir.operands import Unknown, input_shape, integers, numbers, opera
 from layoutopt.ir.orders import real_dims
 from layoutopt.ops.registry import ARGUMENTS_PERMUTED, Family, define
 from layoutopt.rules.arguments import is_runtime, reordered
-from layoutopt.rules.axiswise import Arrangement, Form, aligned, axiswise, outputs_like, whole
+from layoutopt.rules.axiswise import Arrangement, Form, aligned, axiswise, whole
 from layoutopt.rules.labels import Fit, Kind
-from layoutopt.rules.rule import Context, Recipe, Rule, Sizes, itself
+from layoutopt.rules.rule import Context, Recipe, Rule, edited
 from layoutopt.rules.shapes import broadcast_shapes, concrete, unknown_dims
 
 
@@ -33,17 +33,15 @@ def _tile_shape(node: Node, facts: Facts) -> Shape:
 
 def _tile(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``, with a count for each label."""
-    data, runtime = whole(node.input(0)), is_runtime(node, 1)
-    repeats = dict(enumerate(_repeats(node)))
+    repeats, runtime = dict(enumerate(_repeats(node))), is_runtime(node, 1)
 
     def recipe(arrangement: Arrangement) -> Recipe:
         if runtime:
-            return reordered(node, 1, arrangement)
-        return [itself(node, {1: Sizes(tuple(arrangement.spread(repeats, 1)))})]
+            return reordered(node, arrangement, repeats=1)
+        return edited(node, repeats=arrangement.spread(repeats, 1))
 
     kinds = {label: Kind.WHOLE for label, count in repeats.items() if count != 1}
-    outputs = outputs_like(node, data.labels)
-    return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds, same_rank=runtime)
+    return axiswise(node, context, Form(recipe), kinds=kinds, same_rank=runtime)
 
 
 def _expand_shape(node: Node, facts: Facts) -> Shape:
@@ -64,9 +62,9 @@ def _expand(node: Node, context: Context) -> Rule:
             new if old == 1 or isinstance(new, int) else 1 if old == new else asked
             for old, new, asked in zip(had, has, arrangement.spread(target, 1))
         ]
-        return [itself(node, {1: Sizes(tuple(dims))})]
+        return edited(node, shape=dims)
 
-    return axiswise(context, {0: data}, {0: result}, Form(recipe))
+    return axiswise(node, context, Form(recipe), inputs={0: data})
 
 
 def _filled_shape(node: Node, facts: Facts) -> Shape:
@@ -75,8 +73,8 @@ def _filled_shape(node: Node, facts: Facts) -> Shape:
 
 def _constant_of_shape(node: Node, context: Context) -> Rule:
     """``-> a b c``"""
-    form = Form(lambda a: [itself(node, {0: Sizes(real_dims(a.layouts[0].shape))})])
-    return axiswise(context, {}, outputs_like(node), form)
+    form = Form(lambda a: edited(node, input=real_dims(a.layouts[0].shape)))
+    return axiswise(node, context, form, inputs={})
 
 
 def _filled_type(node: Node) -> list[int]:

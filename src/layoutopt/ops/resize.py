@@ -9,20 +9,12 @@ from layoutopt.ir.dims import Dim, Shape, as_size, nominal, static, symbol
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import (
-    Unknown,
-    axes_or_all,
-    input_shape,
-    numbers,
-    operand,
-    shape_of,
-    wrap_axes,
-)
+from layoutopt.ir.operands import Unknown, axes_or_all, input_shape, numbers, operand, shape_of
 from layoutopt.ops.registry import Family, define
-from layoutopt.rules.arguments import picked
-from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, trait_if, whole
+from layoutopt.rules.arguments import reordered
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, trait_if
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Argument, Context, In, Recipe, Rule, Sizes, itself
+from layoutopt.rules.rule import Context, Recipe, Rule, edited
 
 
 def _size_argument(node: Node) -> tuple[str, int]:
@@ -80,12 +72,10 @@ def _rule(node: Node, context: Context) -> Rule:
     Nearest-neighbour runs in any order. Cubic and antialiased run channels-first only. Linear runs
     channels-last too, but there integers round differently.
     """
-    data, named = whole(node.input(0)), node.attribute("axes")
-    rank, mode = len(data.labels), node.attribute("mode", "nearest")
-    axes = list(data.labels) if named is None else wrap_axes(named, rank)
+    rank, mode = len(input_shape(node)), node.attribute("mode", "nearest")
+    axes = axes_or_all(named := node.attribute("axes"), rank)
     scaled = _scaled_labels(node, axes)
     mapping = node.attribute("coordinate_transformation_mode", "half_pixel")
-    crops = mapping == "tf_crop_and_resize"
     floats = operand(node, 0).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
     if mode != "nearest" and (mapping.startswith("tf_") or not floats):
         raise Unknown("runtimes interpolate its type or coordinates differently in each layout")
@@ -108,30 +98,14 @@ def _rule(node: Node, context: Context) -> Rule:
 
     def recipe(arrangement: Arrangement) -> Recipe:
         if named is not None:
-            return [itself(node, attributes={"axes": list(map(arrangement.position, axes))})]
-        name, index = _size_argument(node)
-        perm = arrangement.perm
-        if node.input(index) is None:
-            return [itself(node, attributes={name: [node.attribute(name)[axis] for axis in perm]})]
-        steps, inputs = Recipe(), dict[int, Argument]()
-        inputs[index] = _picked_argument(node, index, perm, steps)
-        if crops:
-            inputs[1] = _picked_argument(node, 1, perm + [rank + axis for axis in perm], steps)
-        return [*steps, itself(node, inputs)]
+            return edited(node, axes=list(map(arrangement.position, axes)))
+        runs = {_size_argument(node)[0]: 1} | (
+            {"roi": 2} if mapping == "tf_crop_and_resize" else {}
+        )
+        return reordered(node, arrangement, True, **runs)
 
-    kinds = dict.fromkeys(data.labels, Kind.WHOLE)
-    outputs, form = outputs_like(node, data.labels), Form(recipe, fits, traits)
-    return axiswise(context, {0: data}, outputs, form, kinds=kinds, same_rank=True)
-
-
-def _picked_argument(node: Node, index: int, indexes: list[int], steps: Recipe) -> Argument:
-    """Input `index` reordered: at once if it is known, or else by a step added to `steps`."""
-    data = operand(node, index).data
-    if data is not None:
-        reordered = np.take(data, indexes)
-        return Sizes(tuple(reordered)) if data.dtype == object else reordered
-    steps.append(picked(In(index), indexes, f"vector{index}"))
-    return f"vector{index}"
+    kinds = dict.fromkeys(range(rank), Kind.WHOLE)
+    return axiswise(node, context, Form(recipe, fits, traits), kinds=kinds, same_rank=True)
 
 
 define(

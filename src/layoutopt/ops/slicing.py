@@ -19,10 +19,10 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, integers, numbers, wrap_axes
 from layoutopt.ops.registry import AXES_REMAPPED, Family, define
-from layoutopt.rules.arguments import is_runtime, like_input, runtime_axes
-from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, trait_if, whole
+from layoutopt.rules.arguments import is_runtime, runtime_axes
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, trait_if, whole
 from layoutopt.rules.labels import Kind, holds
-from layoutopt.rules.rule import Argument, Context, Recipe, Rule, itself
+from layoutopt.rules.rule import Context, Recipe, Rule, edited
 from layoutopt.rules.shapes import replaced
 
 TO_THE_END = 1_000_000_000
@@ -111,17 +111,11 @@ def _rule(node: Node, context: Context) -> Rule:
                 if span and isinstance(step := arrangement.step(axis), int):
                     arguments["starts"][entry] = span.start // step
                     arguments["ends"][entry] = span.stop // step
-        if node.opset < 10:
-            return [itself(node, attributes=arguments)]
-        indexes = {"starts": 1, "ends": 2, "axes": 3}
-        inputs: dict[int, Argument] = {
-            indexes[name]: like_input(node, 1, entries) for name, entries in arguments.items()
-        }
-        return [itself(node, inputs)]
+        return edited(node, **arguments)
 
     kinds = {axis: Kind.OUTER if span else Kind.WHOLE for axis, span in spans.items()}
     form = Form(recipe, fits, trait_if("slice-on-last-axis", cuts_last))
-    return axiswise(context, {0: data}, outputs_like(node, data.labels), form, kinds=kinds)
+    return axiswise(node, context, form, kinds=kinds)
 
 
 def _evaluate(node: Node, shape: tuple[int, ...], array: Array, *bounds: Array) -> Array:

@@ -1,38 +1,26 @@
 """Softmax and its kin."""
 
 from layoutopt.ir.model import Node
-from layoutopt.ir.operands import Unknown, axis_of
+from layoutopt.ir.operands import Unknown, axis_of, input_shape
 from layoutopt.ops.along_axis import along_axis
 from layoutopt.ops.registry import AXIS_REMAPPED, Family, define
-from layoutopt.rules.axiswise import (
-    Arrangement,
-    Form,
-    axiswise,
-    outputs_like,
-    trait_if,
-    whole,
-    with_attributes,
-)
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, on_axis, trait_if
 from layoutopt.rules.decompose import StepWriter, decomposed
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, In, Recipe, Rule
+from layoutopt.rules.rule import Context, In, Rule, edited
 from layoutopt.rules.shapes import same
 
 
 def _rule(node: Node, context: Context) -> Rule:
     """``a b c -> a b c``, along one label; before opset 13, along all from one label on."""
-    data = whole(node.input(0))
-    rank, picks_first = len(data.labels), node.op == "Hardmax"
+    rank, picks_first = len(input_shape(node)), node.op == "Hardmax"
     if node.opset >= 13:
         axis = axis_of(node, -1, rank)
-
         moved = trait_if(
             "softmax-off-last-axis", lambda a: axis == rank - 1 and not a.trails([axis])
         )
-
-        form = Form(with_attributes(node, axis=lambda a: a.position(axis)), traits=moved)
         kinds = {axis: Kind.WHOLE if picks_first else Kind.ONE_AXIS}
-        return axiswise(context, {0: data}, outputs_like(node), form, kinds=kinds)
+        return axiswise(node, context, Form(on_axis(node, axis), traits=moved), kinds=kinds)
 
     tail = list(range(axis_of(node, 1, rank), rank))
 
@@ -40,24 +28,21 @@ def _rule(node: Node, context: Context) -> Rule:
         in_order = picks_first and sorted(tail, key=arrangement.position) == tail
         return arrangement.trails(tail) and (in_order or not picks_first)
 
-    forms = [Form(with_attributes(node, axis=lambda a: a.positions(tail)[0]), fits)]
+    forms = [Form(lambda a: edited(node, axis=a.positions(tail)[0]), fits)]
     if not picks_first:
         forms.append(decomposed(node, "softmax", _decomposition, tail))
     kinds = dict.fromkeys(tail, Kind.WHOLE) if picks_first else {}
-    return axiswise(context, {0: data}, outputs_like(node), *forms, kinds=kinds, marked=tail)
+    return axiswise(node, context, *forms, kinds=kinds, marked=tail)
 
 
-def _decomposition(node: Node, over: list[int], arrangement: Arrangement) -> Recipe:
-    writer = StepWriter(node, arrangement.positions(over))
+def _decomposition(writer: StepWriter, arrangement: Arrangement) -> str:
     data = writer.wide(In(0))
     shifted = writer.add("Sub", data, writer.reduce("ReduceMax", data))
     powers = writer.add("Exp", shifted)
     total = writer.reduce("ReduceSum", powers)
-    if node.op == "Softmax":
-        writer.narrow(writer.add("Div", powers, total))
-    else:
-        writer.narrow(writer.add("Sub", shifted, writer.add("Log", total)))
-    return writer.recipe()
+    if writer.node.op == "Softmax":
+        return writer.add("Div", powers, total)
+    return writer.add("Sub", shifted, writer.add("Log", total))
 
 
 def _quantized_rule(node: Node, context: Context) -> Rule:

@@ -35,7 +35,7 @@ from layoutopt.ir.operands import (
     shape_of,
     wrap_axes,
 )
-from layoutopt.ir.orders import EMPTY, Layout, permuted
+from layoutopt.ir.orders import EMPTY, Layout, transposed
 from layoutopt.ops.registry import AxisLabels, Family, define, fixed_types
 from layoutopt.rules.axiswise import whole
 from layoutopt.rules.rule import Candidate, Context, In, Out, Rule, Step
@@ -124,8 +124,7 @@ def _copying_rule(node: Node, context: Context) -> Rule:
     ]
 
     def laid_out(port: int, order: tuple[int, ...]) -> Layout:
-        perm, shape = tuple(axis for run in order for axis in runs[port][run]), shapes[port]
-        return Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
+        return transposed(shapes[port], tuple(axis for run in order for axis in runs[port][run]))
 
     def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         for order in permutations(range(len(shared))) if len(shared) <= _MOST_RUNS else ():

@@ -141,10 +141,8 @@ def _fused_projection(node: Node, site: Site) -> Replacement | None:
                 result = writer.add("Add", result, contents(bias)[part], shape=shape)
             split, perm = finest_move(factors)
             split = replaced(split, perm[factors.index((size, stride))], len(span))
-            if perm != tuple(sorted(perm)):
-                parted, shape = writer.reshaped(result, shape, split), Move(split, perm).result
-                result = writer.add("Transpose", parted, perm=list(perm), shape=shape)
-            steps += [*writer.steps, Step("Reshape", [result], [Out(index)])]
+            moved = writer.moved(result, shape, Move(split, perm))
+            steps += [*writer.steps, Step("Reshape", [moved], [Out(index)])]
         return steps
 
     return {cutter: partial(recipe, cutter, spans) for cutter, (_, spans) in zip(cutters, cuts)}

@@ -8,16 +8,16 @@ import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import Shape, static
+from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
-from layoutopt.ir.orders import Order, between, compose, finest_move
+from layoutopt.ir.orders import Move, between, compose, finest_move
 from layoutopt.ops.blocks import space_to_depth_order
 from layoutopt.ops.constants import contents, is_quantized
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
 from layoutopt.rules.decompose import StepWriter
-from layoutopt.rules.rule import Argument, In, Recipe, Step, itself
+from layoutopt.rules.rule import In, Recipe, Step, itself
 from layoutopt.rules.windows import Window
 
 _MOVES = ("Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -105,12 +105,14 @@ def _patches(node: Node, site: Site) -> Replacement | None:
         if len(shape) == 4 and (blocks := space_to_depth_order(shape, _BLOCK)):
             rest = between(blocks, alias.order) if unfolds else compose(alias.order, blocks)
             if rest is not None and len(rest) <= 3 + (shape[0] > 1):
-                return {node: partial(_as_conv, node, alias.stage, shape, rest, unfolds)}
+                return {
+                    node: partial(_as_conv, node, alias.stage, shape, finest_move(rest), unfolds)
+                }
     return None
 
 
 def _as_conv(
-    node: Node, source: Value, image: tuple[int, ...], rest: Order, unfolds: bool
+    node: Node, source: Value, image: tuple[int, ...], rest: Move, unfolds: bool
 ) -> Recipe:
     writer, (n, c, h, w) = StepWriter(node), image
     deep = (n, c * _BLOCK**2, h // _BLOCK, w // _BLOCK)
@@ -118,19 +120,11 @@ def _as_conv(
     window = {"group": c, "kernel_shape": [_BLOCK] * 2, "strides": [_BLOCK] * 2}
     if unfolds:
         data = writer.add("Conv", source, kernel, shape=deep, **window)
-        writer.add("Reshape", _reordered(writer, data, deep, rest))
+        writer.add("Reshape", writer.moved(data, deep, rest))
     else:
-        data = writer.add("Reshape", _reordered(writer, source, shape_of(source), rest), shape=deep)
+        data = writer.add("Reshape", writer.moved(source, source.shape, rest), shape=deep)
         writer.add("ConvTranspose", data, kernel, shape=None, **window)
     return writer.recipe()
-
-
-def _reordered(writer: StepWriter, data: Argument, shape: Shape, order: Order) -> Argument:
-    if not order:
-        return data
-    step = finest_move(order)
-    data = writer.reshaped(data, shape, step.shape)
-    return writer.add("Transpose", data, perm=list(step.perm), shape=step.result)
 
 
 @pattern("Conv", "split-patch-conv")

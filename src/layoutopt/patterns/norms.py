@@ -15,11 +15,12 @@ from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import Unknown, shape_of
+from layoutopt.ir.orders import Move
 from layoutopt.ops.registry import is_constant
 from layoutopt.patterns.matching import Replacement, Site, pattern, require
 from layoutopt.patterns.moments import ONE, Moments, is_same
 from layoutopt.rules.decompose import StepWriter
-from layoutopt.rules.rule import Argument, Recipe, itself
+from layoutopt.rules.rule import Recipe, itself
 from layoutopt.shapes.values import MAX_STORED_BYTES
 
 _SCALED, _CENTRED = (1, 0, 0, -1), (0, 1, 0, -1)
@@ -104,14 +105,10 @@ def _norm_of(moments: Moments, root: Node, site: Site) -> _Norm | None:
 def _as_one_op(norm: _Norm, perm: Perm, is_layer_norm: bool) -> Recipe:
     writer = StepWriter(norm.last)
     scale, bias = norm.scale.astype(np.float32), norm.bias.astype(np.float32)
-    moved, stays = tuple(shape_of(norm.x)[axis] for axis in perm), list(perm) == sorted(perm)
-    data: Argument = (
-        norm.x if stays else writer.add("Transpose", norm.x, perm=list(perm), shape=moved)
-    )
+    step = Move(shape_of(norm.x), perm)
+    data, moved = writer.moved(norm.x, step.shape, step), step.result
     if is_layer_norm:
-        vectors = (
-            np.broadcast_to(each.ravel(), static(moved[-1:]) or ()) for each in (scale, bias)
-        )
+        vectors = (np.resize(each, static(moved[-1:]) or ()) for each in (scale, bias))
         data = writer.add("LayerNormalization", data, *vectors, axis=-1, epsilon=norm.epsilon)
     else:
         flat, ones = (*moved[:2], numel(moved[2:])), np.ones(static(moved[1:2]) or (), np.float32)
@@ -120,12 +117,9 @@ def _as_one_op(norm: _Norm, perm: Perm, is_layer_norm: bool) -> Recipe:
             "InstanceNormalization", data, ones, 0 * ones, epsilon=norm.epsilon, shape=flat
         )
         scale, bias = scale.transpose(perm), bias.transpose(perm)
+        outside = (math.prod((len(each), *each.shape[3:])) for each in (scale, bias))
         image = moved
-        if (
-            max(map(math.prod, (scale.shape[3:], bias.shape[3:], scale.shape[:1], bias.shape[:1])))
-            == 1
-            < len(moved) - 3
-        ):
+        if len(moved) > 4 and max(outside) == 1:
             image = (moved[0], moved[1] * moved[2], *moved[3:])  # the groups make up the channels
             full = static((1, *moved[1:3], *[1] * (len(moved) - 3))) or ()
             scale, bias = (
@@ -133,6 +127,5 @@ def _as_one_op(norm: _Norm, perm: Perm, is_layer_norm: bool) -> Recipe:
             )
         data = writer.add("Mul", writer.reshaped(data, flat, image), scale)
         data = writer.reshaped(writer.add("Add", data, bias, shape=image), image, moved)
-    if not stays:
-        data = writer.add("Transpose", data, perm=list(inverse(perm)))
+    writer.moved(data, moved, Move(moved, inverse(perm)))
     return writer.recipe()

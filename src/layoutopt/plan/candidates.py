@@ -20,7 +20,7 @@ from layoutopt.ir.orders import (
     compose,
     merged,
     natural,
-    permuted,
+    transposed,
 )
 from layoutopt.ops.custom import described
 from layoutopt.ops.lookup import rule_for
@@ -290,8 +290,7 @@ class CandidateSearch:
             firsts = list(roles.values())
             perms.append(tuple(sorted(roles, key=lambda axis: firsts.index(roles[axis]))))
         for perm in perms:
-            moved = Layout(permuted(shape, perm), tuple(shape[axis] for axis in perm))
-            for each in merged(moved, target.max_rank or len(shape)):
+            for each in merged(transposed(shape, perm), target.max_rank or len(shape)):
                 if (order := compose(domain.views[port], each.order)) is not None:
                     yield layer, port, Layout(order, each.shape)
 

@@ -110,5 +110,7 @@ def link_rule(link: ScopeLink, context: Context) -> Rule:
     def fits(arrangement: Arrangement) -> bool:
         return axis is None or arrangement.position(axis) == axis
 
-    form = Form(lambda arrangement: [], fits)
-    return axiswise(context, dict(enumerate(operands)), {}, form, kinds=kinds, same_rank=True)
+    form = Form(fits=fits)
+    return axiswise(
+        None, context, form, inputs=dict(enumerate(operands)), kinds=kinds, same_rank=True
+    )

@@ -1,23 +1,24 @@
-"""Rewrites the inputs that name a node's axes, whether they are constant or not."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Rewrites the arguments that depend on a node's axes, where they are known only at run time."""
 
 import numpy as np
-from onnx import helper
+from onnx.helper import tensor_dtype_to_np_dtype
 
-from layoutopt.files.payload import Array
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
-from layoutopt.rules.axiswise import Arrangement, Form, axiswise, outputs_like, whole
+from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
 from layoutopt.rules.labels import Kind
-from layoutopt.rules.rule import Context, In, Recipe, Rule, Step, itself
-
-
-def like_input(node: Node, index: int, entries: Sequence[int] | int) -> Array:
-    """A constant of the integer type that input `index` has."""
-    return np.array(entries, helper.tensor_dtype_to_np_dtype(operand(node, index).dtype))
+from layoutopt.rules.rule import (
+    Argument,
+    Context,
+    In,
+    Recipe,
+    Rule,
+    Sizes,
+    Step,
+    input_places,
+    itself,
+)
 
 
 def is_runtime(node: Node, index: int) -> bool:
@@ -27,30 +28,34 @@ def is_runtime(node: Node, index: int) -> bool:
 
 def runtime_axes(node: Node, context: Context, index: int) -> Rule:
     """For a node whose input `index` names axes only at run time: they go through a table."""
-    data = whole(node.input(0))
-    if node.opset < 11 or not operand(node, index).dtype:
+    labels, dtype = whole(node.input(0)).labels, operand(node, index).dtype
+    if node.opset < 11 or not dtype:
         raise Unknown("its axes are not a constant")
 
     def recipe(arrangement: Arrangement) -> Recipe:
-        table = like_input(node, index, list(map(arrangement.position, data.labels)))
+        table = np.array([*map(arrangement.position, labels)], tensor_dtype_to_np_dtype(dtype))
         return [Step("Gather", [table, In(index)], ["axes"]), itself(node, {index: "axes"})]
 
-    kinds = dict.fromkeys(data.labels, Kind.WHOLE)
-    outputs = outputs_like(node, data.labels)
-    return axiswise(context, {0: data}, outputs, Form(recipe), kinds=kinds, same_rank=True)
+    kinds = dict.fromkeys(labels, Kind.WHOLE)
+    return axiswise(node, context, Form(recipe), result=labels, kinds=kinds, same_rank=True)
 
 
-def picked(source: Any, indexes: Sequence[int], name: str) -> Step:
-    """A step that reorders a vector which is known only at run time."""
-    return Step("Gather", [source, np.array(indexes, np.int64)], [name])
+def reordered(node: Node, arrangement: Arrangement, known: bool = False, **runs: int) -> Recipe:
+    """The node with some arguments reordered, where each label has kept one axis.
 
-
-def reordered(node: Node, index: int, arrangement: Arrangement, halves: int = 1) -> Recipe:
-    """The node with a run-time vector reordered, where each label has kept one axis."""
-    perm = arrangement.perm
-    indexes = [half * len(perm) + label for half in range(halves) for label in perm]
-    return [picked(In(index), indexes, "vector"), itself(node, {index: "vector"})]
-
-
-def takes_axes_input(op: str, opset: int) -> bool:
-    return opset >= (13 if op == "ReduceSum" else 18)
+    Each has so many `runs` of an entry for each axis. A Gather does it, unless the argument is
+    `known` to have entries that can be written down.
+    """
+    perm, places, steps = arrangement.perm, input_places(node.op, node.opset), Recipe()
+    inputs, attributes = dict[int, Argument](), {}
+    for name, count in runs.items():
+        indexes = [run * len(perm) + label for run in range(count) for label in perm]
+        if name not in places:
+            attributes[name] = [node.attribute(name)[index] for index in indexes]
+        elif known and (data := operand(node, places[name]).data) is not None:
+            data = np.take(data, indexes)
+            inputs[places[name]] = Sizes(tuple(data)) if data.dtype == object else data
+        else:
+            steps.append(Step("Gather", [In(places[name]), np.array(indexes, np.int64)], [name]))
+            inputs[places[name]] = name
+    return [*steps, itself(node, inputs, attributes)]

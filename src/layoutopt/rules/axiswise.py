@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from layoutopt.ir.dims import Dim, Shape
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown
 from layoutopt.ir.orders import Layout, natural
 from layoutopt.rules.labels import Axes, Fit, Kind, Operand, Signature, holds, signature
-from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, itself
+from layoutopt.rules.rule import Candidate, Context, Recipe, Rule, edited
 from layoutopt.rules.traits import Traits
 
 _T = TypeVar("_T")
@@ -59,13 +59,10 @@ class Arrangement(NamedTuple):
         return [axis[0].label for axis in self.axes]
 
 
-_Settings = Mapping[str, Callable[[Arrangement], Any]]
-
-
 class Form(NamedTuple):
-    """One way to write a layer, for the arrangements that it `fits`."""
+    """One way to write a layer, for the arrangements that it `fits`. By default, as it is."""
 
-    recipe: Callable[[Arrangement], Recipe]
+    recipe: Callable[[Arrangement], Recipe] = lambda arrangement: []
     fits: Callable[[Arrangement], bool] = lambda arrangement: True
     traits: Callable[[Arrangement], Traits] = lambda arrangement: ()
     rewrite: str | None = None
@@ -76,14 +73,14 @@ def trait_if(name: str, test: Callable[[Arrangement], bool]) -> Callable[[Arrang
     return lambda arrangement: (name,) if test(arrangement) else ()
 
 
-def with_attributes(node: Node, **settings: Callable[[Arrangement], Any]) -> Callable[..., Recipe]:
-    """The recipe that is the node itself, with attributes that depend on the arrangement."""
-    return partial(_with_attributes, node, settings or None)
+def on_axis(node: Node, label: int) -> Callable[[Arrangement], Recipe]:
+    """The recipe in which the argument `axis` follows a label."""
+    return lambda arrangement: edited(node, axis=arrangement.position(label))
 
 
-def _with_attributes(node: Node, settings: _Settings | None, arrangement: Arrangement) -> Recipe:
-    attributes = {name: setting(arrangement) for name, setting in (settings or {}).items()}
-    return [itself(node, attributes=attributes)]
+def lie_last(*labels: int) -> Callable[[Arrangement], bool]:
+    """Whether these labels have the very last axes, in this order."""
+    return lambda a: [*map(a.position, labels)] == [*range(len(a.axes))[-len(labels) :]]
 
 
 def own_layout(value: Value | None) -> Layout:
@@ -120,20 +117,22 @@ def vector(value: Value | None, label: int) -> Operand:
     return Operand((label,), whole(value, [label]).shape, Fit.VECTOR)
 
 
-def outputs_like(node: Node, labels: Sequence[int] | None = None) -> dict[int, Operand]:
-    return {index: whole(value, labels) for index, value in enumerate(node.outputs) if value}
-
-
 def axiswise(
+    node: Node | None,
     context: Context,
-    inputs: Mapping[int, Operand],
-    outputs: Mapping[int, Operand],
     *forms: Form,
+    inputs: Mapping[int, Operand] | None = None,
+    result: Sequence[int] | None = None,
     kinds: Mapping[int, Kind] | None = None,
     marked: Collection[int] = (),
     same_rank: bool = False,
 ) -> Rule:
-    """The rule for a layer with these operands. The cheapest form that fits is taken."""
+    """The rule for a layer. The cheapest form that fits is taken.
+
+    Unless `inputs` are given, only the first has a layout. Each output has the labels `result`.
+    """
+    inputs = {0: whole(node.input(0) if node else None)} if inputs is None else inputs
+    outputs = {i: whole(v, result) for i, v in enumerate(node.outputs if node else ()) if v}
     operands = (*inputs.values(), *outputs.values())
     shared = signature(operands, tuple((kinds or {}).items()), frozenset(marked), same_rank)
     usable = [form for form in forms if form.rewrite is None or form.rewrite in context.rewrites]
@@ -145,7 +144,7 @@ def pointwise_rule(inputs: tuple[tuple[int, Layout], ...], result: Layout) -> Ru
     """For any node that stays as it is. `inputs` are given by position, and broadcast."""
     layouts = (*(layout for _, layout in inputs), result)
     shared = signature(tuple([_aligned(each.shape, len(result.shape)) for each in layouts]))
-    proposer = partial(_propose, shared, [Form(lambda arrangement: [])])
+    proposer = partial(_propose, shared, [Form()])
     return Rule(tuple(dict(inputs)), (0,), (proposer,), shared, is_shared=True)
 
 
@@ -162,7 +161,7 @@ def _propose(
     return candidates
 
 
-def over_last_axis(node: Node, context: Context, inputs: Sequence[int], same_rank: bool) -> Rule:
+def over_last_axis(node: Node, context: Context, inputs: Sequence[int] = (0,)) -> Rule:
     """``a b c -> a b d``: the op works on each row of these inputs, so the rows go in any order."""
     labels = whole(node.input(0)).labels
     if not labels:
@@ -170,6 +169,7 @@ def over_last_axis(node: Node, context: Context, inputs: Sequence[int], same_ran
     operands = {index: whole(node.input(index), labels) for index in inputs}
     if len({operand.shape for operand in operands.values()}) > 1:
         raise Unknown("its operands broadcast")
-    form = Form(with_attributes(node), lambda a: a.position(labels[-1]) == len(a.axes) - 1)
-    outputs, kinds = outputs_like(node, labels), {labels[-1]: Kind.WHOLE}
-    return axiswise(context, operands, outputs, form, kinds=kinds, same_rank=same_rank)
+    form, kinds = Form(fits=lie_last(labels[-1])), {labels[-1]: Kind.WHOLE}
+    return axiswise(
+        node, context, form, inputs=operands, result=labels, kinds=kinds, same_rank=True
+    )

@@ -10,9 +10,9 @@ from layoutopt.files.weights import Array
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import operand
-from layoutopt.rules.arguments import takes_axes_input
+from layoutopt.ir.orders import Move
 from layoutopt.rules.axiswise import Arrangement, Form
-from layoutopt.rules.rule import Argument, In, Out, Recipe, Step
+from layoutopt.rules.rule import Argument, In, Out, Recipe, Step, input_places
 from layoutopt.rules.traits import Traits
 
 
@@ -22,18 +22,24 @@ def channel_mean(arrangement: Arrangement, over: list[int]) -> Traits:
 
 
 def decomposed(
-    node: Node, kind: str, recipe: Callable[[Node, list[int], Arrangement], Recipe], over: list[int]
+    node: Node, kind: str, write: Callable[["StepWriter", Arrangement], str], over: list[int]
 ) -> Form:
-    """The form that `recipe` writes, working `over` these labels.
+    """The form whose steps `write` adds, working `over` these labels.
 
     It suits only a node with one output, whose operands share one floating-point type.
     """
+
+    def recipe(arrangement: Arrangement) -> Recipe:
+        writer = StepWriter(node, arrangement.positions(over))
+        result = write(writer, arrangement)
+        if writer.widens:
+            writer.add("Cast", result, to=writer.dtype)
+        return writer.recipe()
+
     dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value}
     floats = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
     usable = len(dtypes) == 1 and dtypes <= floats and not any(node.outputs[1:])
-    return Form(
-        partial(recipe, node, over), lambda _: usable, partial(channel_mean, over=over), kind
-    )
+    return Form(recipe, lambda _: usable, partial(channel_mean, over=over), kind)
 
 
 class StepWriter:
@@ -54,21 +60,21 @@ class StepWriter:
     def reshaped(self, data: Argument, old: Shape | None, new: Shape) -> Argument:
         return data if old == new else self.add("Reshape", data, shape=new)
 
+    def moved(self, data: Argument, shape: Shape | None, step: Move) -> Argument:
+        """`data`, which has `shape`, after a Reshape and a Transpose where those do anything."""
+        if step.perm == tuple(sorted(step.perm)):
+            return data
+        parted = self.reshaped(data, shape, step.shape)
+        return self.add("Transpose", parted, perm=list(step.perm), shape=step.result)
+
     def wide(self, argument: Argument) -> Argument:
         return self.add("Cast", argument, to=TensorProto.FLOAT) if self.widens else argument
 
-    def narrow(self, argument: str) -> str:
-        return self.add("Cast", argument, to=self.dtype) if self.widens else argument
-
     def number(self, value: float | Array) -> Array:
-        return np.array(value, np.float32 if self.widens else self.numpy_type)
-
-    @property
-    def numpy_type(self) -> np.dtype[np.generic]:
-        return helper.tensor_dtype_to_np_dtype(self.dtype)
+        return np.array(value, "f" if self.widens else helper.tensor_dtype_to_np_dtype(self.dtype))
 
     def reduce(self, op: str, data: Argument) -> str:
-        if takes_axes_input(op, self.node.opset):
+        if "axes" in input_places(op, self.node.opset):
             return self.add(op, data, np.array(self.axes, np.int64))
         return self.add(op, data, axes=self.axes)
 

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
 
 from layoutopt.files.weights import Array
 from layoutopt.ir.dims import Shape
@@ -150,6 +154,19 @@ def itself(
     return Step(None, arguments, list(map(Out, range(len(node.outputs)))), attributes or {})
 
 
-def edited(node: Node, attributes: Mapping[str, Any]) -> Recipe:
-    """The recipe that is the node itself, with these attributes."""
-    return [itself(node, attributes=attributes)]
+def edited(node: Node, /, **arguments: Any) -> Recipe:
+    """The recipe that is the node itself with these arguments, each as its opset takes it."""
+    places, inputs = input_places(node.op, node.opset), dict[int, Argument]()
+    for name in arguments.keys() & places.keys():
+        entries, like = np.array(arguments.pop(name)), node.input(places[name]) or node.input(1)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(like.dtype) if like else np.int64
+        is_symbolic = entries.dtype == object
+        inputs[places[name]] = Sizes(tuple(entries)) if is_symbolic else entries.astype(dtype)
+    return [itself(node, inputs, arguments)]
+
+
+@cache
+def input_places(op: str, opset: int) -> dict[str, int]:
+    """The position of each input of a standard op, by its name."""
+    inputs = onnx.defs.get_schema(op, opset).inputs if onnx.defs.has(op, opset) else []
+    return {each.name: index for index, each in enumerate(inputs)}

@@ -5,7 +5,7 @@ the weights are shuffled to match. That is how a channel shuffle disappears into
 runtimes and the standard round an output's size differently, that dim is left unknown.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, combinations, product, repeat
 
@@ -24,7 +24,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, operand
 from layoutopt.ir.orders import EMPTY, UNCHANGED, Layout, permuted, shape_after
 from layoutopt.rules.labels import Axis, Kind, Operand, Piece, signature
-from layoutopt.rules.rule import Candidate, Proposer, edited, itself
+from layoutopt.rules.rule import Candidate, Proposer, Recipe, edited
 
 BATCH, FILTERS, CHANNELS = 0, 1, 2
 WINDOW = "auto_pad dilations kernel_shape pads strides"
@@ -82,18 +82,18 @@ def image_shape(node: Node, batch: Dim, channels: Dim, sizes: list[Dim]) -> Shap
     return (batch, *sizes, channels) if last else (batch, channels, *sizes)
 
 
-def image_kinds(rank: int) -> dict[int, Kind]:
-    return {label: Kind.ONE_AXIS if label < 3 else Kind.WHOLE for label in range(rank + 1)}
-
-
-def reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -> Proposer:
-    """Every operand keeps its shape; the labels of kind ONE_AXIS may be shuffled."""
+def reindexing(
+    operands: list[Operand], free: Collection[int] = (BATCH, FILTERS, CHANNELS)
+) -> Proposer:
+    """Every operand keeps its shape, and the indexes within the labels `free` may be shuffled."""
+    labels = dict.fromkeys(label for each in operands for label in each.labels)
+    kinds = tuple((label, Kind.ONE_AXIS if label in free else Kind.WHOLE) for label in labels)
     shuffles: list[Axis] = []
 
     def propose(port: int, layout: Layout) -> Iterator[Candidate]:
         if shape_after(operands[port].shape, layout.order) is not None:
             return  # it moves whole axes, as nearly every proposal does
-        shared = signature(tuple(operands), tuple(kinds.items()))
+        shared = signature(tuple(operands), kinds)
         axes = list(filter(None, shared.pieces(port, layout) or []))
         present = [label for label, size in shared.sizes[port].items() if size != 1]
         fresh = [axis for axis in axes if len(axis) > 1 and axis not in shuffles]
@@ -111,7 +111,7 @@ def reindexing(node: Node, operands: list[Operand], kinds: Mapping[int, Kind]) -
                 for index, each in enumerate(shared.operands)
             ]
             if None not in layouts:
-                yield Candidate(tuple(filter(None, layouts)), lambda: [itself(node)])
+                yield Candidate(tuple(filter(None, layouts)), Recipe)
 
     return propose
 
@@ -160,7 +160,7 @@ def lowering(node: Node, max_rank: int, operands: list[Operand], kernel: Shape) 
             if len(operands) > 2:
                 parted = *operands[1].shape[:2], *chain(*zip(repeat(1), kernel))
                 layouts[1] = _grouped(parted, groups)
-            candidates.append(Candidate(tuple(layouts), partial(edited, node, edits)))
+            candidates.append(Candidate(tuple(layouts), partial(edited, node, **edits)))
     return [lambda port, layout: candidates] if candidates else []
 
 
