@@ -1,7 +1,6 @@
 """layoutopt as an ``onnx_ir`` pass, for onnxscript's pass lists and ``torch.onnx.export``."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 from layoutopt.files.load import Loaded
@@ -40,7 +39,7 @@ class LayoutPass(ir.passes.InPlacePass):
         before = store.serialized(model)
         result = optimize(Loaded(before, store.folder), **self._options)
         self.report = result.report
-        after = replace(result._draft, folder=None).build()  # with no folder, stubs stay stubs
+        after, store.folder = result._draft.proto, result._draft.folder
         if after == before:
             return ir.passes.PassResult(model, modified=False)
         rewritten = ir.serde.deserialize_model(after)

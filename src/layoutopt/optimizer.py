@@ -15,7 +15,6 @@ import onnx
 
 from layoutopt.driver import Outcome, Progress, improve
 from layoutopt.errors import InternalError, LayoutoptError, OptionError
-from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.branches import mend_bodies
 from layoutopt.interface.inputs import Dims, InputShapes, narrow_inputs
@@ -31,7 +30,7 @@ from layoutopt.plan.price import FREE
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.report_builder import Start, measure, report_on
 from layoutopt.rules.rule import AxisRule
-from layoutopt.serde.exporter import draft_unchanged, export_model
+from layoutopt.serde.exporter import export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model, standard_opsets
 from layoutopt.serde.output import ModelOutput
 from layoutopt.shapes.infer import infer_shapes
@@ -45,7 +44,7 @@ _UNPLANNED = "so the layouts within the model are unchanged"
 class Result(ModelOutput):
     """An optimized model, and the report on it. Made by `optimize`."""
 
-    def __init__(self, draft: Draft, report: Report, source: object) -> None:
+    def __init__(self, draft: Loaded, report: Report, source: object) -> None:
         super().__init__(draft, source)
         self.report = report
 
@@ -138,7 +137,7 @@ def optimize(
         require_loads(prepared)
         prepared, outcome = plan_layouts(prepared, request, say)
         report = report_of(prepared, outcome, request)
-        draft = export_model(outcome.model) if report.changed else draft_unchanged(given)
+        draft = export_model(outcome.model) if report.changed else given
         release(imported)
         release(outcome.model)
         return Result(draft, report, model)

@@ -1,15 +1,16 @@
 """Small models with weights in every place that one can be, and ways to store and run them."""
 
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from layoutopt.files.draft import PendingTensor
 from layoutopt.files.load import load
 from layoutopt.files.save import save
+from layoutopt.files.stubs import tensor_of
 from layoutopt.files.weights import PermutedWeight, StoredWeight
-from layoutopt.serde.exporter import draft_unchanged
 
 NCHW, NHWC = [2, 5, 12, 13], [2, 12, 13, 5]
 PLACES = ("initializer", "constant", "subgraph", "function")
@@ -64,15 +65,16 @@ def store(model, path, location=None):
 
 
 def copy_model(source, target):
-    return save(draft_unchanged(load(source, lazy=True)), target)
+    return save(load(source, lazy=True), target)
 
 
 def with_first_weight_flipped(source):
     """A draft of a model file in which the first initializer has other bytes."""
-    draft = draft_unchanged(load(source, lazy=True))
-    old = StoredWeight(draft.initializers[0], draft.folder)
+    draft = load(source, lazy=True)
+    first = draft.proto.graph.initializer[0]
+    old = StoredWeight(deepcopy(first), draft.folder)
     flipped = PermutedWeight(old, (2, int(np.prod(old.shape)) // 2), (1, 0), old.shape)
-    draft.initializers[0] = PendingTensor(old.tensor.name, flipped)
+    first.CopyFrom(tensor_of(flipped, first.name, draft.folder))
     return draft
 
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from files.samples import PLACES, copy_model, info, model_of, run, sandwich, store
 from layoutopt.errors import ModelError
 from layoutopt.files.load import load
-from layoutopt.serde.exporter import draft_unchanged
+from layoutopt.files.stubs import filled
 
 
 def refusal(source, **keywords):
@@ -43,7 +43,7 @@ def test_lazy_loading_leaves_weights_out_of_the_proto_and_loses_nothing(tmp_path
     loaded = load(path, lazy=True)
     assert loaded.proto.ByteSize() < 1000
     path.unlink()
-    assert draft_unchanged(loaded).build() == sandwich(place)
+    assert filled(loaded) == sandwich(place)
 
 
 @pytest.mark.parametrize("form", ["protobuf", "textproto", "json", "onnxtxt"])

@@ -29,7 +29,7 @@ from layoutopt.files import atomic
 from layoutopt.files import save as saving
 from layoutopt.files.load import load
 from layoutopt.files.save import save
-from layoutopt.serde.exporter import draft_unchanged
+from layoutopt.files.stubs import filled
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_the_extension_chooses_the_form(tmp_path, name, location):
         tensor.raw_data = (numpy_helper.to_array(tensor).round() + 0.5).tobytes()
     copy_model(store(model, tmp_path / "m.onnx", location), tmp_path / name)
     assert (tmp_path / name).read_bytes().isascii()
-    assert_array_equal(run(draft_unchanged(load(tmp_path / name)).build()), run(model))
+    assert_array_equal(run(filled(load(tmp_path / name))), run(model))
 
 
 def test_a_text_form_that_would_lose_numbers_is_refused(tmp_path):
@@ -137,10 +137,10 @@ def test_in_place_keeps_the_first_data_file_and_piles_up_no_others(tmp_path, ext
     original = snapshot(tmp_path)["m.onnx.data"]
     for _ in range(3):
         draft = with_first_weight_flipped(external)
-        want = run(draft.build())
+        want = run(filled(draft))
         save(draft, external)
         assert_array_equal(run(external), want)
-        assert_array_equal(run(draft.build()), want)  # though its data file may be gone by now
+        assert_array_equal(run(filled(draft)), want)  # though its data file may be gone by now
         assert len(snapshot(tmp_path)) == 3
     assert snapshot(tmp_path)["m.onnx.data"] == original
 
@@ -169,7 +169,7 @@ def test_the_inputs_data_is_never_the_output(tmp_path, external):
 
 
 def test_a_data_file_that_changed_meanwhile_is_not_trusted(tmp_path, external):
-    draft = draft_unchanged(load(external))
+    draft = load(external)
     with open(tmp_path / "m.onnx.data", "ab") as file:
         file.write(b"more")
     with pytest.raises(ModelError, match="has changed"):
@@ -182,12 +182,12 @@ def test_a_whole_model_is_on_disk_between_any_two_steps(tmp_path, external, monk
     out = external if in_place else tmp_path / "out.onnx"
     copy_model(external, out)
     draft = with_first_weight_flipped(external)
-    either, seen = [run(out).tobytes(), run(draft.build()).tobytes()], []
+    either, seen = [run(out).tobytes(), run(filled(draft)).tobytes()], []
 
     def watched(step):
         def call(*args, **keywords):
             step(*args, **keywords)
-            model = draft_unchanged(load(out)).build()
+            model = filled(load(out))
             seen.append(either.index(run(model).tobytes()))
 
         return call

@@ -6,11 +6,10 @@ from onnx import TensorProto, helper, numpy_helper
 from files.samples import info, model_of, store
 from layoutopt.errors import ModelError
 from layoutopt.files import folder, payload
-from layoutopt.files.draft import PendingTensor
 from layoutopt.files.load import load
 from layoutopt.files.save import save
+from layoutopt.files.stubs import tensor_of
 from layoutopt.files.weights import PermutedWeight, SparseWeight, StoredWeight
-from layoutopt.serde.exporter import draft_unchanged
 
 DTYPES = sorted(helper.get_all_tensor_dtypes() - {TensorProto.STRING})
 
@@ -37,11 +36,11 @@ def test_every_type_is_read_and_permuted_bit_for_bit(tmp_path, dtype, storage):
     model = model_of([], [], [info("w", None, dtype)], [tensor])
     path = store(model, tmp_path / "m.onnx", "w.bin" if storage == "external" else None)
 
-    draft = draft_unchanged(load(path, lazy=True))
-    weight = StoredWeight(draft.initializers[0], draft.folder)
+    draft = load(path, lazy=True)
+    weight = StoredWeight(draft.proto.graph.initializer[0], draft.folder)
     moved = PermutedWeight(weight, array.shape, (2, 0, 1), want.shape)
     assert moved.read().tobytes() == want.tobytes()
-    draft.initializers.append(PendingTensor("moved", moved))
+    draft.proto.graph.initializer.append(tensor_of(moved, "moved", draft.folder))
     save(draft, tmp_path / "out.onnx")
 
     kept, made = onnx.load(tmp_path / "out.onnx").graph.initializer
@@ -60,7 +59,8 @@ def test_any_shape_is_encoded_in_row_major_order(shape, monkeypatch):
 def sparse(indices, dims):
     values = numpy_helper.from_array(np.float32([7, 9]), "s")
     return SparseWeight(
-        helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64(indices)), dims)
+        helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64(indices)), dims),
+        folder.Folder(),
     )
 
 

@@ -9,6 +9,7 @@ import pytest
 import layoutopt
 from fuzz.generate import generate
 from layoutopt.files.load import load
+from layoutopt.files.stubs import filled
 from layoutopt.ir.names import Namer
 from layoutopt.options import resolve_options
 from layoutopt.plan.planner import make_plan
@@ -58,7 +59,7 @@ def test_the_total_of_the_solver_is_the_price_of_the_written_model(keywords):
         step = rewrite(stripped, plan, Namer([*names, *(node.name for node in model.nodes())]))
         if plan.changes and not step.stuck:
             infer_shapes(step.model, options, again=True)
-            written = costs.price_of(imported(export_model(step.model).build(), options))
+            written = costs.price_of(imported(filled(export_model(step.model)), options))
             foreseen = total([before, plan.change])
             assert (written.cost, written.transposes) == (foreseen.cost, foreseen.transposes), seed
             compared += 1

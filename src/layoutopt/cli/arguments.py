@@ -4,10 +4,13 @@ import argparse
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layoutopt.errors import OptionError
 from layoutopt.rules.traits import ALL_REWRITES
+
+if TYPE_CHECKING:
+    from layoutopt.files.folder import Folder
 
 _CHANNEL_FLAGS = ("channels_first", "channels_last")
 
@@ -46,7 +49,7 @@ def default_output(path: str, tag: str) -> str:
 
 
 def check_outputs(
-    args: argparse.Namespace, path: str, folder: Path | None, output: str | None, flag: str
+    args: argparse.Namespace, path: str, folder: "Folder", output: str | None, flag: str
 ) -> None:
     """Checks that `output` and the file that `flag` names can be written, and overwrite nothing.
 

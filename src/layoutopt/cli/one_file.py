@@ -5,13 +5,12 @@ import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import layoutopt
 from layoutopt.cli import arguments, check, runtimes, terminal
 from layoutopt.errors import RunError
 from layoutopt.files.atomic import write_bytes
-from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
 from layoutopt.report import Report
@@ -57,7 +56,7 @@ def optimize_file(
         say(f"reading {path}")
         original = load(path, lazy=not args.check)  # a runtime needs the whole proto
         if others is not None:
-            cast(Folder, original.folder).others = others
+            original.folder.others = others
             keywords, absent = _with_own_dims(original, keywords)
         arguments.check_outputs(args, path, original.folder, output, "--report")
         result = layoutopt.optimize(original, progress=say, **keywords)

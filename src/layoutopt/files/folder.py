@@ -1,25 +1,18 @@
 """Finds the data of tensors that do not hold it themselves: external tensors, and stubs."""
 
-from __future__ import annotations
-
 import os
 import stat
 import weakref
 from collections.abc import Collection, Iterator
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnx import TensorProto
 
 from layoutopt.errors import ModelError
 from layoutopt.files.payload import CHUNK, Payload, raw_size
-from layoutopt.files.wire import stub_index
-
-if TYPE_CHECKING:
-    _Path = Path
-else:
-    _Path = type(Path())  # Path itself takes subclasses only from Python 3.12
+from layoutopt.files.wire import mark, stub_index
 
 LFS_POINTER = b"version https://git-lfs."
 _EXTERNAL = TensorProto.EXTERNAL  # looked up once, since it is needed for every tensor
@@ -73,23 +66,36 @@ class DataFile:
             raise ModelError(f"cannot read the data file {self.path}: {error.strerror}") from error
 
 
-class Folder(_Path):
+@dataclass
+class Folder:
     """The folder that a model was read from, with all that is needed to find its tensors' data."""
 
     model_file: Path | None = None
-    """The model's own path, or None if it came from a stream."""
+    """The model's own path, or None if it came from memory or from a stream."""
+    held: list[Payload] = field(default_factory=list)
+    """The data of the model's stubs, by index."""
+    data_files: dict[str, DataFile] = field(default_factory=dict)
+    """The data files that the model uses, by location."""
     others: Collection[str] = ()
     """The real paths of the files that other models of the same run read or write."""
 
-    @cached_property
-    def held(self) -> list[Payload]:
-        """The data of the model's stubs, by index."""
-        return []
+    def hold(self, tensor: TensorProto, payload: Payload) -> TensorProto:
+        """Makes `tensor`, which has no data, a stub for `payload`."""
+        self.held.append(payload)
+        return mark(tensor, len(self.held) - 1)
 
-    @cached_property
-    def data_files(self) -> dict[str, DataFile]:
-        """The data files that the model uses, by location."""
-        return {}
+    def reaches(self, tensor: TensorProto) -> bool:
+        """External data is out of reach if the model was not read from a path."""
+        return self.model_file is not None or not is_external(tensor)
+
+    def locate(self, tensor: TensorProto) -> Payload | None:
+        """Finds the data of an external tensor or a stub. Other tensors give None."""
+        if is_external(tensor):
+            return self._external_data(tensor)
+        index = stub_index(tensor)
+        if index is not None and index >= len(self.held):
+            raise ModelError(f"{describe(tensor)} has no data")
+        return None if index is None else self.held[index]
 
     def data_file_at(self, path: Path) -> DataFile | None:
         """Finds the model's data file that `path` leads to, even by a link or another name."""
@@ -104,62 +110,49 @@ class Folder(_Path):
         if file := self.data_file_at(path):
             file.pin()
 
-
-def is_external(tensor: TensorProto) -> bool:
-    return bool(tensor.data_location == _EXTERNAL)
-
-
-def locate(tensor: TensorProto, folder: Path | None) -> Payload | None:
-    """Finds the data of an external tensor or a stub in `folder`. Other tensors give None."""
-    if is_external(tensor):
-        if not isinstance(folder, Folder):
+    def _external_data(self, tensor: TensorProto) -> Payload:
+        if self.model_file is None:
             raise ModelError(
                 f"the data of {describe(tensor)} is in a file that was not loaded with the "
                 "model; pass the model's path instead of the model"
             )
-        return _external_data(tensor, folder)
-    index = stub_index(tensor)
-    if index is None:
-        return None
-    if not isinstance(folder, Folder) or index >= len(folder.held):
-        raise ModelError(f"{describe(tensor)} has no data")
-    return folder.held[index]
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location")
+        if not location or not isinstance(location, str) or "\0" in location:
+            raise ModelError(f"{describe(tensor)} is external, but names no usable data file")
+        if location not in self.data_files:
+            self.data_files[location] = DataFile(_within(self.model_file.parent, location))
+        file = self.data_files[location]
+        try:
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
+        except ValueError:
+            offset = length = -1
+        if offset < 0 or length < 0:
+            raise ModelError(f"{describe(tensor)} has an invalid offset or length in {file.path}")
+        needed = raw_size(tensor.data_type, tensor.dims)
+        length = length or (max(file.status.st_size - offset, 0) if needed is None else needed)
+        if offset + length > file.status.st_size:
+            raise ModelError(
+                f"the data file {file.path} is too short: it has {file.status.st_size:,} bytes, "
+                f"and {describe(tensor)} ends at {offset + length:,}"
+            )
+        return file.span(offset, length)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == _EXTERNAL)
 
 
 def describe(tensor: TensorProto) -> str:
     return f"the tensor {tensor.name!r}" if tensor.name else "a constant"
 
 
-def _external_data(tensor: TensorProto, folder: Folder) -> Payload:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location")
-    if not location or not isinstance(location, str) or "\0" in location:
-        raise ModelError(f"{describe(tensor)} is external, but names no usable data file")
-    if location not in folder.data_files:
-        folder.data_files[location] = DataFile(_within(folder, location))
-    file = folder.data_files[location]
-    try:
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
-    except ValueError:
-        offset = length = -1
-    if offset < 0 or length < 0:
-        raise ModelError(f"{describe(tensor)} has an invalid offset or length in {file.path}")
-    needed = raw_size(tensor.data_type, tensor.dims)
-    length = length or (max(file.status.st_size - offset, 0) if needed is None else needed)
-    if offset + length > file.status.st_size:
-        raise ModelError(
-            f"the data file {file.path} is too short: it has {file.status.st_size:,} bytes, "
-            f"and {describe(tensor)} ends at {offset + length:,}"
-        )
-    return file.span(offset, length)
-
-
-def _within(folder: Folder, location: str) -> Path:
+def _within(folder: Path, location: str) -> Path:
     """Refuses a location that leaves `folder` as written. Links, as in a cache, are allowed."""
     relative = Path(os.path.normpath(location))
     if relative.anchor or ".." in relative.parts:
         raise ModelError(f"the data path {location!r} leaves the model's folder")
-    return Path(folder, relative)
+    return folder / relative
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

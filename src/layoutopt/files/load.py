@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -30,22 +30,22 @@ _IR_VERSION_TAG = b"\x08"  # the first byte of every model that protobuf wrote
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model, and the folder of its external data (None if it was handed over in memory)."""
+    """A model, and the folder that leads to the data of its stubs and external tensors."""
 
     proto: onnx.ModelProto
-    folder: Path | None = None
+    folder: Folder = field(default_factory=Folder)
 
 
 def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
     """Reads `source` if it is a path, or stdin for ``"-"``. Raises ModelError if it is unusable.
 
     With `lazy`, the large tensors of a binary file are stubs in the proto, so that copying it is
-    cheap. Their data stays with the folder, where `StoredWeight` and `Draft` find it.
+    cheap. Their data stays with the folder, where `StoredWeight` and `save` find it.
     """
     if isinstance(source, Loaded):
         return source
     if isinstance(source, onnx.ModelProto):
-        validate(source, None)
+        validate(source, Folder())
         return Loaded(source)
     if not isinstance(source, bytes | bytearray | str | os.PathLike):
         return _from_ir(source)
@@ -79,8 +79,7 @@ def _from_path(source: str | os.PathLike[str], lazy: bool) -> Loaded:
             raise ModelError("no model is piped in")
         return _from_bytes(sys.stdin.buffer.read(), lazy)
     path = Path(source).absolute()
-    folder = Folder(path.parent)
-    folder.model_file = path
+    folder = Folder(path)
     proto = _parse(_read(path), folder, lazy)
     validate(proto, folder)
     return Loaded(proto, folder)

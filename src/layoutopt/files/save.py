@@ -12,9 +12,10 @@ from google.protobuf.message import EncodeError
 
 from layoutopt.errors import ModelError
 from layoutopt.files import atomic, formats, sidecar, wire
-from layoutopt.files.draft import SMALLEST_EXTERNAL, Detached, Draft
 from layoutopt.files.folder import Folder
+from layoutopt.files.load import Loaded
 from layoutopt.files.payload import Payload
+from layoutopt.files.stubs import SMALLEST_EXTERNAL, Detached, outline
 
 MAX_MODEL_BYTES = (1 << 31) - 1
 """The largest message that protobuf can parse. A larger model gets a data file."""
@@ -22,40 +23,41 @@ MAX_MODEL_BYTES = (1 << 31) - 1
 _FRAMING = 128  # the most that one tensor's tags and lengths, or its location, can add
 
 
-def save(draft: Draft, path: str | os.PathLike[str]) -> Path | None:
+def save(loaded: Loaded, path: str | os.PathLike[str]) -> Path | None:
     """Writes to `path`, or to stdout for ``"-"``, in the form that the extension names.
 
     Tensors that were external go to a data file beside it, and so do all large ones of a model
     past 2 GB. Returns the path of that file, if any. Raises ModelError if it cannot write.
     """
-    check_destination(path, draft.folder)
-    model, detached = draft.outline()
+    check_destination(path, loaded.folder)
+    model, detached = outline(loaded)
     with atomic.writing("standard output" if path == "-" else path):
         if path != "-" and not atomic.is_stream(Path(path)):
-            return _save_file(model, detached, Path(path), draft)
-        if not _fits(model, detached, draft.insertions):
+            return _save_file(model, detached, Path(path), loaded.folder)
+        if not _fits(model, detached):
             raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
         with nullcontext(sys.stdout.buffer) if path == "-" else open(path, "wb") as stream:
-            _write(model, _marked(detached), draft.insertions, None, stream)
+            _write(model, _marked(detached), None, stream)
             stream.flush()
         return None
 
 
-def check_destination(path: str | os.PathLike[str], folder: Path | None = None) -> None:
+def check_destination(path: str | os.PathLike[str], folder: Folder) -> None:
     """Raises ModelError if a model that was read from `folder` is not to be written to `path`."""
     if path == "-":
         if sys.stdout.isatty():
             raise ModelError("standard output is a terminal; redirect it, or name a file with -o")
         return
     atomic.check_writable(path)
-    if isinstance(folder, Folder) and folder.data_file_at(Path(path)):
+    if folder.data_file_at(Path(path)):
         raise ModelError(f"cannot write {path}: it is a data file of the input")
 
 
-def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Draft) -> Path | None:
-    external, inline = _divide(model, detached, draft.insertions)
-    write_model = partial(_write, model, _marked(inline), draft.insertions, formats.form_for(path))
-    source = draft.folder if isinstance(draft.folder, Folder) else Folder()
+def _save_file(
+    model: onnx.ModelProto, detached: Detached, path: Path, source: Folder
+) -> Path | None:
+    external, inline = _divide(model, detached)
+    write_model = partial(_write, model, _marked(inline), formats.form_for(path))
     original = source.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
     # A link is followed, unless that would overwrite a cached input or leave the data file behind.
@@ -75,9 +77,7 @@ def _save_file(model: onnx.ModelProto, detached: Detached, path: Path, draft: Dr
     return data_path
 
 
-def _divide(
-    model: onnx.ModelProto, detached: Detached, insertions: wire.Insertions
-) -> tuple[Detached, Detached]:
+def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detached]:
     """Divides the tensors into those that go to the data file and those that stay in the model."""
     for spill in (False, True):
         external: Detached = []
@@ -85,20 +85,17 @@ def _divide(
         for tensor, payload in detached:
             spills = spill and payload.is_raw and payload.size >= SMALLEST_EXTERNAL
             (external if payload.external or spills else inline).append((tensor, payload))
-        if _fits(model, inline, insertions, len(external)):
+        if _fits(model, inline, len(external)):
             return external, inline
     raise ModelError("the model is past 2 GB even without the tensors that a data file can take")
 
 
-def _fits(
-    model: onnx.ModelProto, inline: Detached, insertions: wire.Insertions, external_count: int = 0
-) -> bool:
+def _fits(model: onnx.ModelProto, inline: Detached, external_count: int = 0) -> bool:
     try:
         size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
     except (EncodeError, ValueError):
         return False
-    size += wire.size_of([*insertions.values(), *(payload for _, payload in inline)])
-    return bool(size <= MAX_MODEL_BYTES)
+    return bool(size + sum(payload.size for _, payload in inline) <= MAX_MODEL_BYTES)
 
 
 def _marked(inline: Detached) -> list[Payload]:
@@ -108,14 +105,8 @@ def _marked(inline: Detached) -> list[Payload]:
     return [payload for _, payload in inline]
 
 
-def _write(
-    model: onnx.ModelProto,
-    held: list[Payload],
-    insertions: wire.Insertions,
-    form: str | None,
-    file: BinaryIO,
-) -> None:
-    parts = wire.splice_in(model.SerializeToString(), held, insertions)
+def _write(model: onnx.ModelProto, held: list[Payload], form: str | None, file: BinaryIO) -> None:
+    parts = wire.splice_in(model.SerializeToString(), held)
     chunks = (c for part in parts for c in (part.chunks() if isinstance(part, Payload) else [part]))
     if form in (None, "protobuf"):
         file.writelines(chunks)

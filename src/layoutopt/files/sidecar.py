@@ -19,9 +19,9 @@ from onnx import TensorProto
 
 from layoutopt.files import formats
 from layoutopt.files.atomic import Staged, scratch_name
-from layoutopt.files.draft import Detached
 from layoutopt.files.folder import Folder
 from layoutopt.files.payload import CHUNK, Payload
+from layoutopt.files.stubs import Detached
 
 _PAGE = 4096  # a large tensor starts on a page, so that a runtime can map it
 _ALIGNMENT = 64

@@ -32,9 +32,9 @@ class TensorStore:
         if tensor.nbytes < wire.LARGE and not isinstance(tensor, ir.ExternalTensor):
             return tensor
         stub = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-        self.folder.held.append(Payload(tensor.nbytes, lambda: [tensor.tobytes()]))
+        payload = Payload(tensor.nbytes, lambda: [tensor.tobytes()])
         self._tensors.append(tensor)
-        return ir.serde.TensorProtoTensor(wire.mark(stub, len(self._tensors) - 1))
+        return ir.serde.TensorProtoTensor(self.folder.hold(stub, payload))
 
     def take(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Swaps a stub for the stored tensor, or for a lazy one if the pass made the stub."""

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from layoutopt.errors import ModelError
-from layoutopt.files.folder import Folder, describe, is_external, locate
+from layoutopt.files.folder import Folder, describe
 from layoutopt.files.payload import Payload, element_bits, raw_size
 from layoutopt.files.walk import Scope, contents
 
 
-def validate(model: onnx.ModelProto, folder: Path | None) -> None:
+def validate(model: onnx.ModelProto, folder: Folder) -> None:
     """Raises ModelError unless names are text and each tensor has the data that its dims need.
 
-    External data is not read, and with no `folder` it is not looked for either.
+    External data is not read, and is looked for only if the model was read from a path.
     """
     if not model.HasField("graph"):
         raise ModelError("the model has no graph")
@@ -28,7 +27,7 @@ def validate(model: onnx.ModelProto, folder: Path | None) -> None:
     for (_, name, _), count in definitions.items():
         if count > 1:
             raise ModelError(f"the function {name!r} is defined twice")
-    unclaimed = set(folder.held if isinstance(folder, Folder) else ())
+    unclaimed = set(folder.held)
     for item in contents(model):
         if isinstance(item, TensorProto):
             if payload := _check_tensor(item, folder):
@@ -63,7 +62,7 @@ def _check_text(texts: list[Any]) -> None:
         raise ModelError(f"the model holds text that is not valid UTF-8: {repr(bad[:60])[1:]}")
 
 
-def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
+def _check_tensor(tensor: TensorProto, folder: Folder) -> Payload | None:
     """Checks one tensor. If it is external or a stub, its data is returned."""
     dims, dtype = tensor.dims[:], tensor.data_type
     _check_text([tensor.name])
@@ -71,9 +70,9 @@ def _check_tensor(tensor: TensorProto, folder: Path | None) -> Payload | None:
         raise ModelError(f"{describe(tensor)} has a negative dimension")
     if not dtype:
         raise ModelError(f"{describe(tensor)} has no element type")
-    if folder is None and is_external(tensor):
+    if not folder.reaches(tensor):
         return None
-    payload = locate(tensor, folder)
+    payload = folder.locate(tensor)
     if dtype in helper.get_all_tensor_dtypes() and not tensor.HasField("segment"):
         _check_size(tensor, dims, payload)  # other tensors are copied, but never read
     return payload

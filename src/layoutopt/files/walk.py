@@ -16,8 +16,9 @@ _NESTING = frozenset(
 
 
 def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
-    """Yields each graph and function, and then its initializers and the tensors in attributes."""
-    pending: list[Scope] = [*model.functions, model.graph]
+    """Yields each graph and function with its tensors. The main initializers come last of all."""
+    main = model.graph
+    pending: list[Scope] = [*model.functions, main]
     for info in model.training_info:
         pending += [info.initialization, info.algorithm]
     while pending:
@@ -25,7 +26,7 @@ def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
         yield scope
         holders = [a for node in scope.node for a in node.attribute[:] if a.type in _NESTING]
         if isinstance(scope, onnx.GraphProto):
-            yield from scope.initializer
+            yield from () if scope is main else scope.initializer
             sparse = list(scope.sparse_initializer)
         else:
             holders += scope.attribute_proto
@@ -36,10 +37,15 @@ def contents(model: onnx.ModelProto) -> Iterator[Scope | onnx.TensorProto]:
             sparse += (*_present(attribute, "sparse_tensor"), *attribute.sparse_tensors)
         for item in sparse:
             yield from _present(item, "values", "indices")
+    yield from main.initializer
 
 
 def _present(message: Any, *fields: str) -> list[Any]:
     return [getattr(message, field) for field in fields if message.HasField(field)]
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for item in contents(model) if isinstance(item, Scope) for node in item.node)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

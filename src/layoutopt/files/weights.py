@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from layoutopt.errors import ModelError
-from layoutopt.files.folder import describe, is_external, locate
+from layoutopt.files.folder import Folder, describe
 from layoutopt.files.payload import Array as Array
 from layoutopt.files.payload import Bytes, Payload, decode, encode, plain_type, raw_size
 from layoutopt.files.wire import merge_into
@@ -27,7 +26,7 @@ class StoredWeight:
     """A tensor of the input model. Its external data, if any, lies under `folder`."""
 
     tensor: onnx.TensorProto
-    folder: Path | None = None
+    folder: Folder
 
     @property
     def dtype(self) -> int:
@@ -43,12 +42,12 @@ class StoredWeight:
         return (
             self.dtype in helper.get_all_tensor_dtypes()
             and not self.tensor.HasField("segment")
-            and (self.folder is not None or not is_external(self.tensor))
+            and self.folder.reaches(self.tensor)
         )
 
     def read(self) -> Array:
         """Returns the contents, perhaps read-only. Raises ModelError if they cannot be read."""
-        tensor, payload = self.tensor, locate(self.tensor, self.folder)
+        tensor, payload = self.tensor, self.folder.locate(self.tensor)
         try:
             if payload is None and (numpy_type := plain_type(self.dtype)) is not None:
                 if raw := tensor.raw_data:
@@ -68,7 +67,7 @@ class SparseWeight:
     """A sparse tensor of the input model, read as a dense one."""
 
     tensor: onnx.SparseTensorProto
-    folder: Path | None = None
+    folder: Folder
 
     @property
     def dtype(self) -> int:
@@ -149,20 +148,15 @@ class PermutedWeight:
 Weight = StoredWeight | SparseWeight | ArrayWeight | PermutedWeight
 
 
-def stored_source(weight: Weight) -> StoredWeight | None:
-    """Finds the dense tensor of the input model that `weight` is, or is a view of."""
-    while isinstance(weight, PermutedWeight):
-        weight = weight.source
-    return weight if isinstance(weight, StoredWeight) else None
-
-
 def payload_of(weight: Weight) -> Payload | None:
     """Returns the raw bytes of `weight`, computed as they are written. Strings give None."""
     size = raw_size(weight.dtype, weight.shape)
     if size is None:
         return None
-    source = stored_source(weight)
-    stored = source and locate(source.tensor, source.folder)
+    source = weight
+    while isinstance(source, PermutedWeight):
+        source = source.source
+    stored = source.folder.locate(source.tensor) if isinstance(source, StoredWeight) else None
     if weight is source and stored and stored.field == "raw_data":
         return stored
 

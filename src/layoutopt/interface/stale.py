@@ -6,15 +6,14 @@ from them. The declarations may not change, so that arithmetic must not be folde
 
 import onnx
 
-from layoutopt.files.draft import SMALLEST_EXTERNAL, Draft
 from layoutopt.files.load import Loaded
-from layoutopt.files.wire import merge_into
+from layoutopt.files.stubs import SMALLEST_EXTERNAL, filled, lean_copy
 from layoutopt.ir.counting import runs_of_scopes
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.model import Model
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.strip import is_known
-from layoutopt.serde.exporter import contradicts, draft_unchanged
+from layoutopt.serde.exporter import contradicts
 
 
 def seal_for_stale_outputs(model: Model) -> str | None:
@@ -37,14 +36,11 @@ def inference_doubt(model: Model) -> str | None:
     return "a branch or body does not fit its data" if model.has_bodies and is_quick else None
 
 
-def new_complaint(draft: Draft, original: Loaded) -> str | None:
+def new_complaint(draft: Loaded, original: Loaded) -> str | None:
     """Returns the error of onnx's strict shape inference on `draft`, if `original` has none."""
 
-    def complaint(each: Draft) -> str | None:
-        model, detached = each.outline()
-        for tensor, payload in detached:
-            if payload.size < SMALLEST_EXTERNAL:  # of the others, only type and shape are needed
-                merge_into(tensor, payload)
+    def complaint(each: Loaded) -> str | None:
+        model = filled(lean_copy(each), SMALLEST_EXTERNAL)  # of the others, the shape will do
         infos = *model.graph.input, *model.graph.output, *model.graph.value_info
         for dim in (dim for info in infos for dim in info.type.tensor_type.shape.dim):
             if dim.dim_value < 0:  # onnx takes it for a size, and runtimes for an unknown
@@ -56,4 +52,4 @@ def new_complaint(draft: Draft, original: Loaded) -> str | None:
         return None
 
     found = complaint(draft)
-    return None if found and complaint(draft_unchanged(original)) else found
+    return None if found and complaint(original) else found

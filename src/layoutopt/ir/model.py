@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import networkx as nx
 import onnx
 
+from layoutopt.files.folder import Folder
 from layoutopt.files.weights import Array, Weight
 from layoutopt.ir.attributes import NO_ATTRIBUTES, Attributes, attributes_of
 from layoutopt.ir.dims import Dim, Shape
@@ -187,7 +187,7 @@ class Model:
     """An imported model. `proto` is the input, which is referenced and never edited."""
 
     proto: onnx.ModelProto
-    folder: Path | None
+    folder: Folder
     graph: Graph
     functions: dict[FunctionKey, Graph]
     """Callers come before the functions that they call."""

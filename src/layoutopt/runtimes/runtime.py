@@ -25,7 +25,6 @@ from layoutopt.files.save import save
 from layoutopt.runtimes.catalog import RUNTIMES, target_for
 from layoutopt.runtimes.drivers import Arrays, Inspection, send
 from layoutopt.runtimes.process import Refusal, executable, guarded
-from layoutopt.serde.exporter import draft_unchanged
 
 _QUOTED = 200
 _CPU_OP_SHARE = 0.25
@@ -174,7 +173,7 @@ class Runtime:
             fields["feeds"] = {i.name: job.feeds[i.name] for i in graph.input if i.name in fed}
             fields["outputs"] = [info.name for info in graph.output]
             if self.about.converts:
-                save(draft_unchanged(pin(loaded, job.feeds)), path := Path(folder, "model.onnx"))
+                save(pin(loaded, job.feeds), path := Path(folder, "model.onnx"))
         self._ask(job.timeout, "load", folder, {"path": str(path), **fields, **job.options})
         self._folders[job] = folder
         return folder

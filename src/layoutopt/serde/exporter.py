@@ -2,55 +2,47 @@
 
 from collections.abc import Collection
 from copy import deepcopy
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 import onnx
 from onnx import helper
 
-from layoutopt.files.draft import Draft, PendingTensor
+from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded
-from layoutopt.files.weights import ArrayWeight, SparseWeight, StoredWeight, Weight
+from layoutopt.files.stubs import copy_without, tensor_of
+from layoutopt.files.weights import ArrayWeight, SparseWeight, Weight
 from layoutopt.ir.dims import Dim, lone_atom
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ops.registry import OPS
 from layoutopt.serde.importer import graph_attributes
 
-_Message = TypeVar("_Message", onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto)
-_Initializers = list[onnx.TensorProto | PendingTensor]
 _REBUILT = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
 
 
-def draft_unchanged(loaded: Loaded) -> Draft:
-    """Returns a draft of the model exactly as it was read."""
-    proto = loaded.proto
-    shell = _copy(proto, without=("graph",))
-    shell.graph.CopyFrom(_copy(proto.graph, without=("node", "initializer")))
-    return Draft(shell, list(proto.graph.node), list(proto.graph.initializer), loaded.folder)
-
-
-def export_model(model: Model) -> Draft:
-    """Returns a draft of the model. Shapes must have been inferred, to keep `value_info` true."""
-    exporter = _Exporter(lists_initializers=model.proto.ir_version < 4)
-    shell = _copy(model.proto, without=("graph", "functions"))
-    initializers = exporter.declare(model.graph, shell.graph)
-    ends = {info.name: info for info in (*shell.graph.output, *shell.graph.input)}
-    for info in shell.graph.value_info:  # an entry may repeat a declaration that has changed
+def export_model(model: Model) -> Loaded:
+    """Converts a model whose shapes are inferred. Its large weights become stubs."""
+    folder = replace(model.folder, held=[*model.folder.held])
+    exporter = _Exporter(folder, lists_initializers=model.proto.ir_version < 4)
+    out = copy_without(model.proto, ("graph", "functions"))
+    exporter.graph(model.graph, out.graph, external=bool(folder.data_files))
+    ends = {info.name: info for info in (*out.graph.output, *out.graph.input)}
+    for info in out.graph.value_info:  # an entry may repeat a declaration that has changed
         if info.name in ends:
             info.type.CopyFrom(ends[info.name].type)
-    shell.graph.value_info.extend(_call_results(model, shell.graph))
+    out.graph.value_info.extend(_call_results(model, out.graph))
     for proto in model.proto.functions:
         graph = model.functions[proto.domain, proto.name, proto.overload]
-        shell.functions.add().CopyFrom(exporter.function(graph) if graph.proto is proto else proto)
-    entries = {entry.key: entry for entry in shell.metadata_props}
+        out.functions.add().CopyFrom(exporter.function(graph) if graph.proto is proto else proto)
+    entries = {entry.key: entry for entry in out.metadata_props}
     for key, text in model.metadata.items():
-        (entries.get(key) or shell.metadata_props.add(key=key)).value = text
-    nodes = [exporter.node(node) for node in model.graph.nodes]
-    return Draft(shell, nodes, initializers, model.folder)
+        (entries.get(key) or out.metadata_props.add(key=key)).value = text
+    return Loaded(out, folder)
 
 
 def export_node(node: Node) -> onnx.NodeProto:
-    """Converts one node. The result may be the input's own proto, so do not edit it."""
-    return _Exporter(lists_initializers=False).node(node)
+    """Converts one node, with stubs for new large tensors. Do not edit the result."""
+    return _Exporter(Folder(), lists_initializers=False).node(node)
 
 
 def dim_name(dim: Dim) -> str | None:
@@ -60,39 +52,38 @@ def dim_name(dim: Dim) -> str | None:
 
 
 class _Exporter:
-    def __init__(self, lists_initializers: bool) -> None:
-        self.lists_initializers = lists_initializers
-        self.made = onnx.GraphProto().node
-        """New nodes live in this one message. A message for each would take a kilobyte more."""
+    def __init__(self, folder: Folder, lists_initializers: bool) -> None:
+        """`folder` is given the data of the stubs that are made."""
+        self.folder, self.lists_initializers = folder, lists_initializers
 
-    def declare(self, graph: Graph, out: onnx.GraphProto) -> _Initializers:
-        """Fills in `out` except for its nodes and dense initializers, and returns the latter."""
+    def graph(self, graph: Graph, out: onnx.GraphProto, external: bool = False) -> None:
+        """Fills in `out`. With `external`, its large new initializers are bound for a data file."""
         assert isinstance(graph.proto, onnx.GraphProto)
-        out.CopyFrom(_copy(graph.proto, without=_REBUILT))
+        out.CopyFrom(copy_without(graph.proto, _REBUILT))
         out.input.extend(map(_named, graph.input_types, graph.inputs))
         out.output.extend(map(_named, graph.output_types, graph.outputs))
         out.value_info.extend(_value_info(graph))
-        initializers: _Initializers = []
         pads = {node.input(1) for node in graph.nodes if node.op == "Pad"}
         for value, weight in graph.initializers.items():
             if value in pads and isinstance(weight, ArrayWeight):
                 # rknn-toolkit2 2.5.0 edits these in place, and crashes if they are raw bytes.
                 numbers = weight.read().ravel().tolist()
-                initializers.append(
+                out.initializer.append(
                     helper.make_tensor(value.name, weight.dtype, weight.shape, numbers)
                 )
             elif isinstance(weight, SparseWeight):
                 out.sparse_initializer.append(weight.tensor)
                 out.sparse_initializer[-1].values.name = value.name
             else:
-                initializers.append(_tensor(value.name, weight))
+                out.initializer.add().CopyFrom(tensor_of(weight, value.name, self.folder, external))
         if self.lists_initializers:
             _list_initializers(graph, out)
-        return initializers
+        for node in graph.nodes:
+            out.node.add().CopyFrom(self.node(node))
 
     def function(self, graph: Graph) -> onnx.FunctionProto:
         assert isinstance(graph.proto, onnx.FunctionProto)
-        out = _copy(graph.proto, without=_REBUILT)
+        out = copy_without(graph.proto, _REBUILT)
         out.input.extend(value.name for value in graph.inputs)
         out.output.extend(value.name for value in graph.outputs)
         out.node.extend(map(self.node, graph.nodes))
@@ -100,49 +91,31 @@ class _Exporter:
         return out
 
     def node(self, node: Node) -> onnx.NodeProto:
+        """Returns the input's own proto if the node is unchanged."""
         inputs = [value.name if value else "" for value in node.inputs]
         outputs = [value.name if value else "" for value in node.outputs]
-        source = node.proto
-        proto: onnx.NodeProto
-        if source is None:
-            proto = self.made.add(op_type=node.op, name=node.name or None)
-        elif (
-            node.edits
-            or node.bodies
-            or (source.input[:], source.output[:], source.name) != (inputs, outputs, node.name)
-        ):
-            proto = onnx.NodeProto() if node.bodies else self.made.add()
-            proto.CopyFrom(source)
-        else:
+        source, is_edited = node.proto, node.edits or node.bodies
+        wiring = source and (source.input[:], source.output[:], source.name)
+        if source and not is_edited and wiring == (inputs, outputs, node.name):
             return source
+        proto = deepcopy(source) if source else onnx.NodeProto(op_type=node.op)
         if proto.name != node.name:
             proto.name = node.name
         proto.input[:], proto.output[:] = inputs, outputs
         for name, setting in (node.edits or {}).items():
-            _set_attribute(proto, name, setting)
-        if not node.bodies:
-            return proto
+            is_weight = isinstance(setting, Weight)
+            _set_attribute(
+                proto, name, tensor_of(setting, "", self.folder) if is_weight else setting
+            )
         for capture in node.captures:
             capture.inner.name = capture.outer.name
         for body, out in zip(node.bodies, graph_attributes(proto)):
-            stored = self.declare(body, out)
+            self.graph(body, out)
             pairs = *zip(out.input, body.inputs), *zip(out.output, body.outputs)
             for info, value in () if body.sealed else pairs:
                 if contradicts(info, value):
                     info.type.tensor_type.ClearField("shape")
-            out.initializer.extend(t.build() if isinstance(t, PendingTensor) else t for t in stored)
-            out.node.extend(map(_Exporter(self.lists_initializers).node, body.nodes))
-        made: onnx.NodeProto = self.made.add()
-        made.CopyFrom(proto)  # the copy does not keep the memory of the replaced bodies
-        return made
-
-
-def _copy(message: _Message, without: Collection[str]) -> _Message:
-    """Copies a protobuf message, except for the fields that are named in `without`."""
-    kept = {
-        each.name: content for each, content in message.ListFields() if each.name not in without
-    }
-    return type(message)(**kept)
+        return proto
 
 
 def _named(info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:
@@ -152,20 +125,12 @@ def _named(info: onnx.ValueInfoProto, value: Value) -> onnx.ValueInfoProto:
     return info
 
 
-def _tensor(name: str, weight: Weight) -> onnx.TensorProto | PendingTensor:
-    if isinstance(weight, StoredWeight) and weight.tensor.name == name:
-        return weight.tensor
-    return PendingTensor(name, weight)
-
-
 def _set_attribute(proto: onnx.NodeProto, name: str, setting: Any) -> None:
     index = next((i for i, old in enumerate(proto.attribute) if old.name == name), None)
     if setting is None:
         if index is not None:
             del proto.attribute[index]
         return
-    if isinstance(setting, Weight):
-        setting = PendingTensor("", setting).build()
     kind = onnx.AttributeProto.INTS if isinstance(setting, list) and not setting else None
     slot = proto.attribute.add() if index is None else proto.attribute[index]
     slot.CopyFrom(helper.make_attribute(name, setting, attr_type=kind))

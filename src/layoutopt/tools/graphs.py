@@ -2,7 +2,6 @@
 
 import onnx
 
-from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded
 from layoutopt.interface.declarations import DeclaredShape
 from layoutopt.ir.dims import Shape
@@ -12,7 +11,7 @@ from layoutopt.serde.exporter import dim_name
 
 def title_of(loaded: Loaded, otherwise: str) -> str:
     """Gives the name of the model's file, if it has one."""
-    path = loaded.folder.model_file if isinstance(loaded.folder, Folder) else None
+    path = loaded.folder.model_file
     return path.name if path else otherwise
 
 

@@ -2,38 +2,26 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
-
-from onnx import TensorProto, helper
+from onnx import GraphProto
 
 from layoutopt.errors import ModelError
-from layoutopt.files.draft import Draft
 from layoutopt.files.load import Loaded, ModelSource, load
-from layoutopt.files.payload import Payload
-from layoutopt.files.weights import ArrayWeight
-from layoutopt.ir.model import Model, Value
-from layoutopt.ir.names import Namer
+from layoutopt.ir.model import Value
 from layoutopt.options import Names, listed
 from layoutopt.serde.exporter import export_model
 from layoutopt.serde.importer import OLDEST_OPSET, import_model
 from layoutopt.serde.output import ModelOutput
 from layoutopt.shapes.infer import infer_shapes
-from layoutopt.tools.probe_nodes import CONSTANTS, NAME, Probe
+from layoutopt.tools.probe_nodes import ProbeWriter
 from layoutopt.tools.tensors import choose_tensors
 from layoutopt.util.selection import Selection
-
-_WIDER_THAN_FLOAT = frozenset(
-    {TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
-    | {TensorProto.UINT32, TensorProto.UINT64}
-)
 
 
 class Probed(ModelOutput):
     """A model with probes. Made by `probe`."""
 
     def __init__(
-        self, draft: Draft, summaries: dict[str, str], warnings: list[str], source: object
+        self, draft: Loaded, summaries: dict[str, str], warnings: list[str], source: object
     ) -> None:
         super().__init__(draft, source)
         self.summaries = summaries
@@ -62,50 +50,19 @@ def probe(
         raise ModelError(f"probes need the standard ops at opset {OLDEST_OPSET} or later")
     infer_shapes(imported)
     chosen, warnings = choose_tensors(graph, selection, weights)
-    prober = _Prober(imported)
-    probes = {value: prober.probe(value) for value in chosen}
+    writer = ProbeWriter(imported)
+    probes: dict[Value | None, GraphProto] = {value: writer.write(value) for value in chosen}
+    summaries = {value.name: probes[value].output[0].name for value in chosen}
+    draft = export_model(imported)
+    out, own = draft.proto.graph, draft.proto.graph.node[:]
+    out.ClearField("node")
     # Each probe follows its tensor at once, so that a runtime need not keep the tensor longer.
-    sources: list[Value | None] = [value for value in chosen if value.producer is None]
-    insertions = {
-        index: prober.nodes(found)
-        for index, values in enumerate([sources, *(node.outputs for node in graph.nodes)])
-        if (found := [probes[value] for value in values if value in probes])
-    }
-    draft = replace(export_model(imported), insertions=insertions)
-    for each in probes.values() if outputs else ():
-        info = helper.make_tensor_value_info(each.summary, each.dtype, [4])
-        draft.shell.graph.output.append(info)
-    return Probed(draft, {each.tensor: each.summary for each in probes.values()}, warnings, model)
-
-
-class _Prober:
-    """Names the probes of a model, and gives it the constants that they read."""
-
-    def __init__(self, model: Model) -> None:
-        self.graph = model.graph
-        taken = [value.name for scope in model.scopes() for value in scope.values()]
-        taken += [info.name for info in self.graph.proto.value_info]
-        taken += [node.name for node in model.nodes()]
-        self.namer = Namer(taken)
-        self.prefixes = Namer(found["prefix"] for name in taken if (found := NAME.fullmatch(name)))
-        self.constants: dict[str, str] = {}
-
-    def probe(self, tensor: Value) -> Probe:
-        """Names a probe, which sums in float32 unless that would round the tensor's elements."""
-        dtype = TensorProto.DOUBLE if tensor.dtype in _WIDER_THAN_FLOAT else TensorProto.FLOAT
-        prefix = self.prefixes.fresh("probe_" + re.sub(r"\W", "_", tensor.name, flags=re.ASCII))
-        summary = self.namer.fresh(f"{tensor.name}_summary")
-        return Probe(tensor.name, summary, prefix, dtype, tensor.dtype != dtype)
-
-    def nodes(self, probes: list[Probe]) -> Payload:
-        """Returns the probes' nodes. There are thirty for each, so they are made when written."""
-        size = sum(len(each.serialized(self._constant)) for each in probes)
-        known = self.constants.__getitem__  # not `self`, which would keep the graph in memory
-        return Payload(size, lambda: (each.serialized(known) for each in probes), "node")
-
-    def _constant(self, name: str) -> str:
-        if name not in self.constants:
-            array, value = CONSTANTS[name], Value(self.namer.fresh(f"probe_{name}"))
-            value.weight = ArrayWeight(array)
-            self.graph.initializers[value], self.constants[name] = value.weight, value.name
-        return self.constants[name]
+    for value in filter(probes.__contains__, (*graph.inputs, *graph.initializers)):
+        out.MergeFrom(probes.pop(value))
+    for node, proto in zip(graph.nodes, own):
+        out.node.add().CopyFrom(proto)
+        for result in filter(probes.__contains__, node.outputs):
+            out.MergeFrom(probes.pop(result))
+    if not outputs:
+        del out.output[len(graph.outputs) :]
+    return Probed(draft, summaries, warnings, model)

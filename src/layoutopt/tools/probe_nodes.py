@@ -1,20 +1,24 @@
 """The nodes of one probe. Their ops have the same form in every opset from 7 on."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, TensorProto, helper
 
-from layoutopt.files.weights import Array
+from layoutopt.files.weights import Array, ArrayWeight
+from layoutopt.ir.model import Model, Value
 from layoutopt.ir.names import Namer
 
-NAME = re.compile(r"(?P<prefix>probe_.*)_[A-Za-z]+(_[0-9]+)?")
+_NAME = re.compile(r"(?P<prefix>probe_.*)_[A-Za-z]+(_[0-9]+)?")
 """Matches the names of a probe's nodes and of their outputs."""
 
+_WIDER_THAN_FLOAT = frozenset(
+    {TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
+    | {TensorProto.UINT32, TensorProto.UINT64}
+)
 _SAFE_SIZE = 2.0**44  # float32 can sum 2**36 squares of differences between numbers up to this
-CONSTANTS: dict[str, Array] = {
+_CONSTANTS: dict[str, Array] = {
     "flat": np.array([-1], np.int64),
     "one": np.ones(1, np.float32),
     "one_double": np.ones(1, np.float64),
@@ -25,39 +29,38 @@ CONSTANTS: dict[str, Array] = {
 }
 
 
-class Probe(NamedTuple):
-    tensor: str
-    summary: str
-    prefix: str
-    dtype: int
-    """The type in which the tensor is summed."""
-    needs_cast: bool
+class ProbeWriter:
+    """Writes the probes of a model, and gives it the constants that they read.
 
-    def serialized(self, constant: Callable[[str], str]) -> bytes:
-        """Serializes the nodes as a graph. `constant` gives the tensor for a key of `CONSTANTS`."""
-        data: bytes = _Builder(self, constant).summarize().SerializeToString()
-        return data
+    Each figure is a tensor of the shape [1] until the Concat that ends its probe.
+    """
 
+    def __init__(self, model: Model) -> None:
+        self.graph = model.graph
+        taken = [value.name for scope in model.scopes() for value in scope.values()]
+        taken += [info.name for info in self.graph.proto.value_info]
+        taken += [node.name for node in model.nodes()]
+        self.namer = Namer(taken)
+        self.prefixes = Namer(found["prefix"] for name in taken if (found := _NAME.fullmatch(name)))
+        self.constants: dict[str, str] = {}
 
-class _Builder:
-    """Writes the nodes of one probe. Each figure is a tensor of the shape [1] until the Concat."""
-
-    def __init__(self, probe: Probe, constant: Callable[[str], str]) -> None:
-        self.probe, self.constant = probe, constant
-        self.graph, self.namer = GraphProto(), Namer(())
-
-    def summarize(self) -> GraphProto:
-        add, tensor, dtype = self._add, self.probe.tensor, self.probe.dtype
-        real = add("Cast", tensor, to=dtype) if self.probe.needs_cast else tensor
-        flat = add("Reshape", real, self.constant("flat"))
+    def write(self, tensor: Value) -> GraphProto:
+        """Returns the nodes and output of a probe. It sums in float32 unless that would round."""
+        add, name = self._add, tensor.name
+        dtype = TensorProto.DOUBLE if tensor.dtype in _WIDER_THAN_FLOAT else TensorProto.FLOAT
+        self.prefix = self.prefixes.fresh("probe_" + re.sub(r"\W", "_", name, flags=re.ASCII))
+        self.probe, self.steps = GraphProto(), Namer(())
+        real = name if tensor.dtype == dtype else add("Cast", name, to=dtype)
+        flat = add("Reshape", real, self._constant("flat"))
         low, high = add("ReduceMin", flat), add("ReduceMax", flat)
         if dtype == TensorProto.DOUBLE:
             mean, std = self._moments(flat, dtype)
         else:
             mean, std = self._careful_moments(flat, low, high)
         add("Concat", low, high, mean, std, axis=0)
-        self.graph.node[-1].output[0] = self.probe.summary
-        return self.graph
+        self.probe.node[-1].output[0] = summary = self.namer.fresh(f"{name}_summary")
+        self.probe.output.append(helper.make_tensor_value_info(summary, dtype, [4]))
+        return self.probe
 
     def _moments(self, flat: str, dtype: int) -> tuple[str, str]:
         """Adds the nodes for the mean and std. The std of fewer than two numbers is NaN."""
@@ -65,7 +68,7 @@ class _Builder:
         mean = add("ReduceMean", flat)
         deviations = add("Sub", flat, mean)
         squares = add("ReduceSum", add("Mul", deviations, deviations))  # ReduceSumSquare drifts
-        one = self.constant("one_double" if dtype == TensorProto.DOUBLE else "one")
+        one = self._constant("one_double" if dtype == TensorProto.DOUBLE else "one")
         freedom = add("Sub", add("Cast", add("Size", flat), to=dtype), one)
         return mean, add("Div", add("Sqrt", squares), add("Sqrt", freedom))
 
@@ -77,7 +80,7 @@ class _Builder:
         far from 0 drifts, even out of the values' range. Scale and estimate stay finite, so that
         an infinity reaches the mean as one.
         """
-        add, constant = self._add, self.constant
+        add, constant = self._add, self._constant
         excess = add("Mul", add("Max", add("Neg", low), high), constant("inverse_safe_size"))
         scale = self._clamped(excess, constant("one"), constant("largest_scale"))
         scaled = add("Div", flat, scale)
@@ -91,8 +94,13 @@ class _Builder:
         return self._add("Min", self._add("Max", figure, low), high)
 
     def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self.namer.fresh(f"{self.probe.prefix}_{op}")
-        node = self.graph.node.add(op_type=op, name=name, input=inputs, output=[name])
-        for key, setting in attributes.items():
-            node.attribute.append(helper.make_attribute(key, setting))
+        name = self.steps.fresh(f"{self.prefix}_{op}")
+        settings = [helper.make_attribute(*each) for each in attributes.items()]
+        self.probe.node.add(op_type=op, name=name, input=inputs, output=[name], attribute=settings)
         return name
+
+    def _constant(self, key: str) -> str:
+        if key not in self.constants:
+            name, weight = self.namer.fresh(f"probe_{key}"), ArrayWeight(_CONSTANTS[key])
+            self.graph.initializers[Value(name, weight)], self.constants[key] = weight, name
+        return self.constants[key]

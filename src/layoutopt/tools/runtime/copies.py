@@ -9,14 +9,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import EncodeError
 
-from layoutopt.files.draft import SMALLEST_EXTERNAL
-from layoutopt.files.folder import Folder, locate
 from layoutopt.files.load import Loaded, load
 from layoutopt.files.save import save
-from layoutopt.files.walk import contents, tensors
-from layoutopt.files.wire import merge_into
+from layoutopt.files.stubs import SMALLEST_EXTERNAL, filled
+from layoutopt.files.walk import nodes
 from layoutopt.ops.registry import OPS
-from layoutopt.serde.exporter import draft_unchanged
 
 
 def write_exposed(loaded: Loaded, expose: Iterable[str], path: Path) -> dict[str, Any]:
@@ -25,14 +22,14 @@ def write_exposed(loaded: Loaded, expose: Iterable[str], path: Path) -> dict[str
     Returns the options for a job in onnxruntime or onnx.reference.
     """
     if (serialized := _serialized(loaded)) is None:
-        save(draft_unchanged(loaded), path)
+        save(loaded, path)
         serialized = _with_small_tensors(loaded := load(path)).SerializeToString()
     outputs = dict.fromkeys(info.name for info in loaded.proto.graph.output)
     extra = [name for name in dict.fromkeys(expose) if name not in outputs]
     # Protobuf merges messages that follow one another, so this adds outputs without a copy.
     more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra])
     path.write_bytes(serialized + onnx.ModelProto(graph=more).SerializeToString())
-    folder = os.path.abspath(loaded.folder or path.parent)
+    folder = os.path.abspath((loaded.folder.model_file or path).parent)
     return {"outputs": [*outputs, *extra], "data_folder": folder}
 
 
@@ -43,9 +40,7 @@ def _serialized(loaded: Loaded) -> bytes | None:
     that are links, as in a download cache, which it may refuse to follow.
     """
     folder = loaded.folder
-    if isinstance(folder, Folder) and (
-        folder.held or any(file.path.is_symlink() for file in folder.data_files.values())
-    ):
+    if folder.held or any(file.path.is_symlink() for file in folder.data_files.values()):
         return None
     try:
         serialized: bytes = _with_small_tensors(loaded).SerializeToString()
@@ -56,16 +51,7 @@ def _serialized(loaded: Loaded) -> bytes | None:
 
 def _with_small_tensors(loaded: Loaded) -> onnx.ModelProto:
     """The model with its small tensors inside, since onnxruntime reads no shape from a file."""
-    if not isinstance(loaded.folder, Folder) or not loaded.folder.data_files:
-        return loaded.proto
-    model = deepcopy(loaded.proto)
-    for tensor in tensors(model):
-        payload = locate(tensor, loaded.folder)
-        if payload and payload.size < SMALLEST_EXTERNAL:
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            tensor.ClearField("external_data")
-            merge_into(tensor, payload)
-    return model
+    return filled(loaded, SMALLEST_EXTERNAL) if loaded.folder.data_files else loaded.proto
 
 
 def seeded(loaded: Loaded) -> Loaded:
@@ -85,6 +71,5 @@ def seeded(loaded: Loaded) -> Loaded:
 
 def _random_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """A Dropout with a third input may be in training mode."""
-    scopes = (item for item in contents(model) if not isinstance(item, onnx.TensorProto))
-    nodes = (node for scope in scopes for node in scope.node if not node.domain)
-    return [n for n in nodes if OPS[n.op_type].random or (n.op_type == "Dropout" and n.input[2:])]
+    found = (node for node in nodes(model) if not node.domain)
+    return [n for n in found if OPS[n.op_type].random or (n.op_type == "Dropout" and n.input[2:])]

@@ -21,7 +21,6 @@ from layoutopt.files.weights import Array
 from layoutopt.interface.record import perms_between
 from layoutopt.ir.names import inverse
 from layoutopt.runtimes.runtime import Job, Runtime
-from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.serde.importer import import_model
 from layoutopt.tools.runtime.copies import seeded, write_exposed
 from layoutopt.util.text import shape_text
@@ -72,7 +71,7 @@ class Subject:
             job = Job(Path(scratch.name, "model.onnx"), fixed, self.timeout)
             weakref.finalize(job, scratch.cleanup)
             if isinstance(mode, Runtime):
-                save(draft_unchanged(self.loaded), job.model)
+                save(self.loaded, job.model)
             else:
                 job.options = write_exposed(self.loaded, expose, job.model) | {"mode": mode}
             self._job, self._purpose = job, purpose

@@ -118,6 +118,6 @@ def _read_numpy(path: Path) -> Batch:
 def _read_tensor(path: Path) -> tuple[str, Array]:
     try:
         tensor = onnx.TensorProto.FromString(path.read_bytes())
-        return tensor.name or path.stem, StoredWeight(tensor, Folder(path.parent)).read()
+        return tensor.name or path.stem, StoredWeight(tensor, Folder(path)).read()
     except (OSError, DecodeError, LayoutoptError, KeyError, TypeError, ValueError) as error:
         raise SourceError(f"cannot read {path} as an ONNX tensor: {error}") from None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from layoutopt.files.atomic import write_bytes
-from layoutopt.files.draft import Draft
 from layoutopt.files.formats import form_for
+from layoutopt.files.load import Loaded
 from layoutopt.report import InterfaceChange
 from layoutopt.serde.output import ModelOutput
 from layoutopt.target.loader import target_text
@@ -81,7 +81,7 @@ class Tuned(ModelOutput):
 
     def __init__(
         self,
-        draft: Draft,
+        draft: Loaded,
         source: object,
         report: TuneReport,
         target: Target | None,

@@ -13,8 +13,9 @@ from pathlib import Path
 from shutil import copyfile, rmtree
 
 from layoutopt.errors import OptionError, RunError
-from layoutopt.files.draft import Draft
+from layoutopt.files.load import Loaded
 from layoutopt.files.save import save
+from layoutopt.files.stubs import outline
 from layoutopt.optimizer import Result
 from layoutopt.report import Report
 from layoutopt.target.model import Target
@@ -34,7 +35,7 @@ _LONGEST_ERROR = 240
 class Entry:
     name: str
     target: Target | None
-    draft: Draft
+    draft: Loaded
     transposes: int
     report: Report | None = None
     file: Path | None = None
@@ -177,10 +178,10 @@ class Search:
         self.clock.say(f"{len(self.entries)} tried{best}: {doing}")
 
 
-def _fingerprint(draft: Draft) -> bytes:
+def _fingerprint(draft: Loaded) -> bytes:
     """Equal files have equal ones. Large weights count by their shape, so that none is read."""
-    outline, detached = draft.outline()
-    digest = hashlib.sha256(outline.SerializeToString(deterministic=True))
+    model, detached = outline(draft)
+    digest = hashlib.sha256(model.SerializeToString(deterministic=True))
     for _, payload in detached:
         for chunk in payload.chunks() if payload.size <= _LARGEST_HASHED else ():
             digest.update(chunk)

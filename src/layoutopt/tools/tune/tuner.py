@@ -12,13 +12,11 @@ from typing import Any
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files import formats
-from layoutopt.files.folder import Folder
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.optimizer import optimize
 from layoutopt.options import listed
 from layoutopt.runtimes.command import Command
 from layoutopt.runtimes.runtime import Job, Runtime
-from layoutopt.serde.exporter import draft_unchanged
 from layoutopt.target.loader import TargetSource, load_target
 from layoutopt.target.model import Target
 from layoutopt.tools.check.checker import check as check_models
@@ -176,15 +174,13 @@ def _original(loaded: Loaded, keywords: dict[str, Any]) -> Entry:
     if interface := {name: keywords[name] for name in _INTERFACE if keywords.get(name)}:
         result = optimize(loaded, exclude="*", **interface)
         return Entry(ORIGINAL, None, result._draft, result.report.after.transposes, result.report)
-    draft = draft_unchanged(loaded)
-    return Entry(ORIGINAL, None, draft, count_transposes(loaded), file=_whole_file(loaded))
+    return Entry(ORIGINAL, None, loaded, count_transposes(loaded), file=_whole_file(loaded))
 
 
 def _whole_file(loaded: Loaded) -> Path | None:
     """The file that the model was read from, if that is binary and holds all of it."""
-    folder = loaded.folder
-    path = folder.model_file if isinstance(folder, Folder) and not folder.data_files else None
-    if path is None or not path.is_file():
+    path = loaded.folder.model_file
+    if path is None or loaded.folder.data_files or not path.is_file():
         return None
     with path.open("rb") as file:
         return None if formats.text_form(file.read(formats.HEAD)) else path
