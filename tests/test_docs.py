@@ -112,7 +112,7 @@ def recipe(title):
     return read("docs/recipes.md").split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-@pytest.mark.parametrize("page", ["usage", "targets", "checking", "inspecting"])
+@pytest.mark.parametrize("page", ["usage", "targets", "runtimes", "checking", "inspecting"])
 def test_the_examples_run(page, readers_folder, capsys):
     assert run_examples(read(f"docs/{page}.md"), capsys) > 2
 

@@ -1,6 +1,7 @@
 """One worker answers for a runtime, whatever a model does to it."""
 
 import os
+import shlex
 import subprocess
 import sys
 import venv
@@ -19,6 +20,7 @@ from layoutopt.runtimes.runtime import Job, Runtime
 from models import parse
 from processes import eventually, has_ended, needs_linux
 
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 X = np.random.default_rng(0).random((2, 3, 5), np.float32)
 Y = -X.transpose(1, 2, 0)
 
@@ -126,6 +128,19 @@ def test_another_environment_needs_the_runtime_but_not_layoutopt():
 def test_bad_options(arguments, message):
     with pytest.raises(OptionError, match=message):
         Runtime(*arguments)
+
+
+def test_each_runtime_has_an_extra_that_installs_its_packages():
+    project = pytest.importorskip("tomllib").loads(PROJECT.read_text())["project"]
+    for name in RUNTIMES.keys() - {"fake", "rknn", "onnx.reference"}:
+        wanted = set(shlex.split(RUNTIMES[name].packages)) - {"onnx"}
+        listed = project["optional-dependencies"][name]
+        assert {each.replace("onnxruntime>=1.21", "onnxruntime") for each in listed} == wanted
+
+
+def test_a_provider_is_not_planned_for_as_if_it_were_the_cpu():
+    targets = [Runtime("onnxruntime", provider).target for provider in ("CPU", "CUDA")]
+    assert targets == ["onnxruntime", "portable"]
 
 
 def test_an_unknown_provider_is_named_beside_the_known_ones():

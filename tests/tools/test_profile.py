@@ -65,8 +65,8 @@ def test_a_second_model_gets_the_inputs_in_its_own_layout_and_sizes(capsys):
     ("op", "ms", "verdict"),
     [
         ("Transpose", 1.5, "at most 2% of the time: not worth it"),
-        ("Transpose", 25, "at most 25% of the time: worth a try"),
-        ("ShuffleChannels", 25, "at most 25% of the time: worth a try"),
+        ("Transpose", 25, "at most 25% of the time: worth a try with --target onnxruntime"),
+        ("ShuffleChannels", 25, "at most 25% of the time: worth a try with --target onnxruntime"),
     ],
 )
 def test_the_verdict_follows_the_share(monkeypatch, op, ms, verdict):
@@ -87,6 +87,8 @@ def test_a_compilers_estimate_is_never_a_time(monkeypatch, capsys):
     assert (result.cpu_ops, result.partitions, result.off_accelerator) == (1, 2, {"Erf": 1})
     assert "30% of the estimated traffic" in str(result)
     assert "time" not in str(result).replace("runtime", "")
+    pair = layoutopt.profile("m.onnx", "m.onnx", runtime="fake")
+    assert str(pair).endswith("m.onnx has 1.00 times the estimated traffic of m.onnx")
     assert main(["check", "m.onnx", "m.onnx", "--runtime", "fake"]) == 2
     assert main(["m.onnx", "--check", "--runtime", "fake"]) == 0
     assert "ran in onnxruntime" in capsys.readouterr().out
@@ -113,6 +115,7 @@ def test_the_gate_takes_the_measured_count(capsys):
     data = json.loads(capsys.readouterr().out)
     assert data["measured"] == {"runtime": "onnxruntime", "before": 0, "after": 0}
     assert data["profile"]["time_ratio"] > 0
+    assert "--target onnxruntime plans for this runtime" in data["hints"]
     assert main(["m.onnx", "--runtime", "onnxruntime", "--max-transposes", "0"]) == 1
     assert "run by onnxruntime (measured)" in capsys.readouterr().err
 

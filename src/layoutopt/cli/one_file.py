@@ -61,7 +61,7 @@ def optimize_file(
         arguments.check_outputs(args, path, original.folder, output, "--report")
         result = layoutopt.optimize(original, progress=say, **keywords)
         report = replace(result.report, warnings=(*absent, *result.report.warnings))
-        if not args.quiet and (hint := _rewrite_hint(original, report, keywords)):
+        if not (args.quiet or args.runtime) and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 
     if args.check or args.runtime:  # on a saved copy, so that they cover the writing too
@@ -78,6 +78,9 @@ def optimize_file(
                 return FileResult(report, checked, error=error, exit_code=3)
     if profile:
         report = replace(report, measured=profile.counts())
+        if not keywords["target"] and profile.target != "portable":
+            hint = f"--target {profile.target} plans for this runtime"
+            report = replace(report, hints=(*report.hints, hint))
     with terminal.progress(not args.quiet) as say:
         if args.report:
             from layoutopt.tools.html.page import render_html

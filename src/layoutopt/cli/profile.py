@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from layoutopt.files.atomic import write_bytes
     from layoutopt.files.load import load
-    from layoutopt.runtimes.catalog import target_for
     from layoutopt.tools.html.page import render_html
 
     models = {path: load(path, lazy=True) for path in (args.model, args.other) if path}
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         terminal.print_error(str(error))
         return 3
     if args.report:
-        page = render_html(first, {"target": target_for(found.runtime)}, [found])
+        page = render_html(first, {"target": found.target}, [found])
         write_bytes(args.report, page.encode())
     if args.json:
         terminal.print_json(found.to_dict())

@@ -65,8 +65,8 @@ class Runtime:
             raise OptionError("--provider needs --runtime onnxruntime")
         self.name, self.about = name, RUNTIMES[name]
         self.python = executable(python or sys.executable)
-        self.target = target_for(name)
         self.provider = None if str(provider).lower() == "cpu" else provider
+        self.target = "portable" if self.provider else target_for(name)
         self.abilities = self.about.abilities + (("placement",) if self.provider else ())
         self.threads, self.version = threads, ""
         self._env = {

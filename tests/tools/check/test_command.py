@@ -1,4 +1,5 @@
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -53,9 +54,11 @@ def test_inputs_from_a_file(capsys):
     assert json.loads(capsys.readouterr().out)["input_shapes"] == [{"x": [2, 6, 7, 3]}]
 
 
-@pytest.mark.parametrize("path", ["missing.npz", "a.onnx", "objects.npz", "."])
+@pytest.mark.parametrize("path", ["missing.npz", "a.onnx", "objects.npz", "torn.npz", "."])
 def test_a_bad_inputs_file_is_one_line(capsys, path):
     np.savez("objects.npz", x=np.array([{}]))
+    with zipfile.ZipFile("torn.npz", "w") as archive:
+        archive.writestr("x.npy", b"\x93NUMPY\x01\x00\x04\x00{(((")
     assert main(["check", "a.onnx", "right.onnx", "--inputs", path]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert path in line

@@ -71,6 +71,7 @@ class GpuDelegate(LiteRt):
 
     def load(self) -> None:
         self.convert()
+        self.found = super().inspect()  # first, as the CPU says more clearly why a model fails
         both = HardwareAccelerator.GPU | HardwareAccelerator.CPU
         try:
             self.compiled = CompiledModel.from_file(_FILE, both)
@@ -84,22 +85,17 @@ class GpuDelegate(LiteRt):
     def run(self, feeds: Arrays) -> Any:
         signature, compiled = self.plain.get_signature_runner(), self.compiled
         (key,), arrays = compiled.get_signature_list(), dict(self.fitted(feeds))
-        inputs, outputs, by_index = {}, {}, {}
-        for name, slot in signature.get_input_details().items():
-            inputs[name], array = (
-                compiled.create_input_buffer_by_name(key, name),
-                arrays[slot["index"]],
-            )
-            inputs[name].write(array.ravel().view(_carrier(array.dtype)))
-        for name, slot in signature.get_output_details().items():
-            outputs[name] = by_index[slot["index"]] = compiled.create_output_buffer_by_name(
-                key, name
-            )
+        sources, results = signature.get_input_details(), signature.get_output_details()
+        inputs = {name: compiled.create_input_buffer_by_name(key, name) for name in sources}
+        outputs = {name: compiled.create_output_buffer_by_name(key, name) for name in results}
+        for name, slot in sources.items():
+            inputs[name].write(_carried(arrays[slot["index"]]))
         compiled.run_by_name(key, inputs, outputs)
-        return [_read(by_index[slot["index"]], slot) for slot in self.results]
+        by_index = {slot["index"]: _read(outputs[name], slot) for name, slot in results.items()}
+        return [by_index[slot["index"]] for slot in self.results]
 
     def inspect(self) -> Inspection:
-        found = super().inspect()
+        found = self.found
         found.partitions = self.log.count("-based API from graph")
         left = re.search(r"remaining (\d+) operations", self.log)
         found.cpu_ops = int(left[1]) if left else 0 if found.partitions else len(found.kernels)
@@ -115,13 +111,13 @@ def _is_image(shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and shape[1] <= 4 and len(set(shape[1:])) > 1
 
 
-def _carrier(dtype: Any) -> Any:
+def _carried(array: Any) -> Any:
     """A buffer takes only float32, int32 and int8, so other types travel as their bytes."""
-    return np.float32 if dtype == np.float32 else np.int8
+    return array.reshape(-1).view(np.float32 if array.dtype == np.float32 else np.int8)
 
 
 def _read(buffer: Any, slot: dict[str, Any]) -> Any:
     result = np.empty(slot["shape"], slot["dtype"])
-    raw = result.reshape(-1).view(_carrier(result.dtype))
+    raw = _carried(result)
     raw[:] = buffer.read(raw.size, raw.dtype.type)
     return result

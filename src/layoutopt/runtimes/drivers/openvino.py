@@ -29,10 +29,10 @@ class OpenVino(Driver):
     def inspect(self) -> Inspection:
         compiled = self._compiled(profiles=True)
         request, totals = compiled.create_infer_request(), []
-        for runs in range(1, 11):  # a counter holds the mean so far, which one slow run spoils
+        for runs in range(1, 15):  # a counter holds the mean so far, which one slow run spoils
             request.infer(list(self.feeds.values()))
             totals.append([runs * row.real_time.total_seconds() for row in request.profiling_info])
-        seconds = np.median(np.diff(totals, axis=0), axis=0).clip(0)
+        seconds = np.quantile(np.diff(totals, axis=0), 0.2, axis=0).clip(0)
         ops = {op.friendly_name for op in compiled.get_runtime_model().get_ops()}
         kernels = [
             Kernel(row.node_type, row.node_name, cost=1000 * float(taken))

@@ -98,7 +98,8 @@ def _with_names(loaded: Loaded) -> Loaded:
 
 
 def _inspected(subject: Subject, runtime: Runtime, job: Job) -> Profile:
-    blank = Profile(subject.label, runtime.name, runtime.version, shapes_of(job.feeds))
+    shapes = shapes_of(job.feeds)
+    blank = Profile(subject.label, runtime.name, runtime.version, runtime.target, shapes)
     try:
         if "time" in runtime.abilities:
             runtime.run(job)  # alone, so that a failure is laid to the right model

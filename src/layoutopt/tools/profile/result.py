@@ -44,6 +44,8 @@ class Profile(Serializable):
     model: str
     runtime: str
     version: str
+    target: str
+    """The one that plans for this runtime."""
     input_shapes: dict[str, tuple[int, ...]]
     error: str | None = None
     """Why the runtime did not take this model, if it took the other."""
@@ -117,26 +119,28 @@ class Profile(Serializable):
         lines = [f"{each.model}: {each.error}" for each in (self, last) if each.error]
         if last.off_accelerator:
             lines.append(f"off the accelerator in {last.model}: {some_of(last.off_accelerator, 8)}")
+        return lines + list(self._gain(self.other) if self.other else self._prospect())
+
+    def _gain(self, other: Profile) -> Iterator[str]:
+        old, new = (each.estimates.get("traffic_bytes") for each in (self, other))
         if self.time_ratio:
-            return [
-                *lines,
-                f"{last.model} takes {self.time_ratio:.2f} times as long as {self.model}",
-            ]
-        share, what = last.layout_share, "the time"
-        if traffic := last.estimates.get("traffic_bytes"):
-            share, what = last.estimates["layout_bytes"] / traffic, "the estimated traffic"
-        if share is not None:
-            share += last.shuffle_share
-            lines.append(
-                f"removing all layout kernels of {last.model} would save at most "
-                f"{math.ceil(100 * share)}% of {what}: "
-                + ("worth a try" if share > _SMALL_SHARE or last.cpu_ops else "not worth it")
-            )
-        elif not self.other:
-            lines.append(
-                f"{self.runtime} times no kernels; give the optimized model too, to compare"
-            )
-        return lines
+            yield f"{other.model} takes {self.time_ratio:.2f} times as long as {self.model}"
+        elif old and new:
+            yield f"{other.model} has {new / old:.2f} times the estimated traffic of {self.model}"
+
+    def _prospect(self) -> Iterator[str]:
+        share, what, attempt = self.layout_share, "the time", f"--target {self.target}"
+        if traffic := self.estimates.get("traffic_bytes"):
+            share, what = self.estimates["layout_bytes"] / traffic, "the estimated traffic"
+        if share is None:
+            yield f"{self.runtime} times no kernels; optimize with {attempt}, and compare the two"
+            return
+        share += self.shuffle_share
+        pays = share > _SMALL_SHARE or self.cpu_ops
+        yield (
+            f"removing all layout kernels would save at most {math.ceil(100 * share)}% of {what}: "
+            + (f"worth a try with {attempt}" if pays else "not worth it")
+        )
 
     def __str__(self) -> str:
         return as_text([self.table()], self.notes())

@@ -1,6 +1,7 @@
 """Inputs that a user brings, as arrays or in an .npz file."""
 
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -17,6 +18,12 @@ from layoutopt.ir.model import Graph
 from layoutopt.tools.runtime.feeds import Feeds, input_dtype, required_inputs
 
 Inputs = Mapping[str, ArrayLike] | str | os.PathLike[str]
+
+DAMAGE = (
+    *(OSError, EOFError, ValueError, TypeError, OverflowError, MemoryError, RuntimeError),
+    *(SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
+"""What numpy and zipfile raise for a damaged file."""
 
 
 def given_feeds(graph: Graph, inputs: Inputs) -> Feeds:
@@ -38,7 +45,7 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Array]:
             return dict(archive)
     except OSError as error:
         raise OptionError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGE as error:
         raise OptionError(f"{os.fspath(path)} is not an .npz file of arrays: {error}") from error
 
 

@@ -2,9 +2,6 @@
 
 import os
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,17 +13,13 @@ from google.protobuf.message import DecodeError
 from layoutopt.errors import LayoutoptError, OptionError
 from layoutopt.files.folder import Folder
 from layoutopt.files.weights import Array, StoredWeight
+from layoutopt.tools.runtime.given import DAMAGE
 from layoutopt.tools.stats.batches import Batch, SourceError, as_batch, named
 from layoutopt.tools.stats.stream import is_url, receive
 
 Source = str | os.PathLike[str] | Iterable[Any]
 
 _TEST_TENSOR = re.compile(r"(input|output)_[0-9]+\.pb")
-_DAMAGE = (
-    *(OSError, EOFError, ValueError, TypeError, OverflowError, MemoryError, RuntimeError),
-    *(SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
-)
-"""What numpy and zipfile raise for a damaged file."""
 
 
 def is_stream(source: Source) -> bool:
@@ -95,7 +88,7 @@ def _read(path: Path) -> Batch:
         return named(map(_read_tensor, _test_tensors(path)))
     try:
         return _read_numpy(path)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         if "pickle" in str(cause) or "Python objects" in str(cause):
             cause = "it holds pickled objects, which are never loaded"
