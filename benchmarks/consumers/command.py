@@ -11,10 +11,13 @@ from consumer import CONSUMERS, ENVIRONMENTS, HERE
 
 sys.path.append(str(HERE.parent))
 
+import common
 import running
 
 
-def add_home_argument(parser):
+def parse(parser):
+    """Adds the flags that both commands have, and exits if a chosen consumer is not installed."""
+    common.add_only_argument(parser)
     parser.add_argument(
         "--home",
         type=lambda text: Path(text).resolve(),
@@ -22,9 +25,6 @@ def add_home_argument(parser):
         metavar="FOLDER",
         help="where `install` put the consumers (default: $CONSUMERS, or else this environment)",
     )
-
-
-def add_consumers_argument(parser):
     parser.add_argument(
         "--consumers",
         nargs="+",
@@ -33,15 +33,12 @@ def add_consumers_argument(parser):
         metavar="NAME",
         help=f"any of {', '.join(CONSUMERS)} (default: all)",
     )
-
-
-def require_installed(home, names):
-    needed = {ENVIRONMENTS.get(CONSUMERS[name].runtime, "runtimes") for name in names}
-    for environment in needed if home else ():
-        if not (home / environment / "ready").exists():
-            sys.exit(
-                f"{environment} is not installed; run: {HERE / 'install'} {home} {environment}"
-            )
+    args = parser.parse_args()
+    for name in args.consumers if args.home else ():
+        folder = args.home / ENVIRONMENTS.get(name, "runtimes")
+        if not (folder / "ready").exists():
+            sys.exit(f"{name} is not installed; run: {HERE / 'install'} {args.home} {folder.name}")
+    return args
 
 
 def sample(source):

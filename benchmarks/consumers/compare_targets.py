@@ -50,16 +50,12 @@ def main():
         metavar="FOLDER",
         help="folders of .onnx files (default: fixtures/exports, and what export_models.py made)",
     )
-    common.add_only_argument(parser)
-    command.add_consumers_argument(parser)
-    command.add_home_argument(parser)
     common.add_output_argument(parser, "targets")
     parser.add_argument("--chart", type=Path, metavar="FILE.png", help="default: beside the output")
     parser.add_argument(
         "--merge", action="store_true", help="keep the output's other consumers and models"
     )
-    args = parser.parse_args()
-    command.require_installed(args.home, args.consumers)
+    args = command.parse(parser)
     folders = args.folders or [FIXTURES, common.MODELS]
     paths = {path.stem: path for folder in folders for path in sorted(folder.glob("*.onnx"))}
     if not paths:

@@ -18,19 +18,13 @@ from layoutopt.runtimes.process import Refusal
 from layoutopt.runtimes.runtime import Job, Runtime, pin
 
 HERE = Path(__file__).resolve().parent
-ENVIRONMENTS = {
-    "litert": "tflite",
-    "litert-gpu": "tflite",
-    "qnn": "qnn",
-    "rknn": "rknn",
-    "coreml": "coreml",
-}
+ENVIRONMENTS = {"litert": "tflite", "litert-gpu": "tflite"}
+ENVIRONMENTS |= {name: name for name in ("qnn", "rknn", "coreml")}
 """The folders that `install` makes. All other runtimes share the one named "runtimes"."""
 
 
 class Consumer(NamedTuple):
     title: str
-    runtime: str
     target: str
     figure: str
     """The one that is compared. Lower is better."""
@@ -38,15 +32,16 @@ class Consumer(NamedTuple):
 
 
 CONSUMERS = {
-    "qnn": Consumer("Qualcomm", "qnn", "qnn", "traffic_bytes", "on-chip traffic"),
-    "rknn": Consumer("Rockchip", "rknn", "rknn", "traffic_bytes", "traffic"),
-    "onnx2tf": Consumer("onnx2tf", "litert", "tflite", "layout_bytes", "bytes transposed"),
-    "webgpu": Consumer("WebGPU", "webgpu", "webgpu", "layout_bytes", "bytes transposed"),
-    "mnn": Consumer("MNN", "mnn", "mnn", "layout_bytes", "bytes copied"),
-    "ncnn": Consumer("ncnn", "ncnn", "ncnn", "layout_bytes", "bytes permuted"),
-    "opencv": Consumer("OpenCV", "opencv", "opencv", "layout_ops", "layout layers"),
-    "tract": Consumer("tract", "tract", "portable", "layout_ops", "axis moves"),
+    "qnn": Consumer("Qualcomm", "qnn", "traffic_bytes", "on-chip traffic"),
+    "rknn": Consumer("Rockchip", "rknn", "traffic_bytes", "traffic"),
+    "litert": Consumer("onnx2tf", "tflite", "layout_bytes", "bytes transposed"),
+    "webgpu": Consumer("WebGPU", "webgpu", "layout_bytes", "bytes transposed"),
+    "mnn": Consumer("MNN", "mnn", "layout_bytes", "bytes copied"),
+    "ncnn": Consumer("ncnn", "ncnn", "layout_bytes", "bytes permuted"),
+    "opencv": Consumer("OpenCV", "opencv", "layout_ops", "layout layers"),
+    "tract": Consumer("tract", "portable", "layout_ops", "axis moves"),
 }
+"""By the names of their runtimes."""
 NPUS = ("qnn", "rknn")
 """These only compile, so their figures are estimates and their numbers are not checked."""
 
@@ -63,7 +58,7 @@ def consume(name, model, feeds, expected, home=None, timeout=1200):
 
     `home` is the folder that `install` filled. Without it, the consumer must be installed here.
     """
-    runtime = opened(CONSUMERS[name].runtime, home)
+    runtime = opened(name, home)
     expected = dict(zip((value.name for value in model.graph.output), expected, strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(Path(scratch, "model.onnx"), feeds, timeout)

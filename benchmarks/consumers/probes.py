@@ -30,14 +30,7 @@ def probe(trait, samples, name, home):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    command.add_consumers_argument(parser)
-    command.add_home_argument(parser)
-    common.add_only_argument(parser)
-    args = parser.parse_args()
-    command.require_installed(args.home, args.consumers)
+    args = command.parse(argparse.ArgumentParser(description=__doc__))
     safe = True
     for trait in common.select(list(HAZARDS), args.only):
         print(trait)

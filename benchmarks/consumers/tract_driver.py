@@ -13,10 +13,8 @@ class Tract(Driver):
 
     def load(self) -> None:
         parsed = tract.onnx().load(self.path)
-        for index in range(len(self.outputs)):
-            parsed.set_output_fact(
-                index, None
-            )  # a declared symbolic dim would clash with the sizes
+        for index in range(len(self.outputs)):  # a declared symbolic dim would clash with the sizes
+            parsed.set_output_fact(index, None)
         self.plan = parsed.into_model().into_runnable()
 
     def run(self, feeds: Arrays) -> Any:

@@ -101,7 +101,7 @@ def show(found: CheckResult | CouldNotRun, quiet: bool) -> None:
 
 def _add_tuning(parser: argparse._ActionsContainer) -> None:
     text = "begin no optional run after this long, and end any that takes as long (default: 300)"
-    parser.add_argument("--budget", type=float, metavar="SECONDS", help=text)
+    runtimes.add_seconds(parser, "--budget", text)
     for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
         parser.add_argument(
             flag, type=float, metavar="X", help=f"the {kind} tolerance (default: to suit the model)"

@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     runtimes.add_runtime(parser, "the runtime to ask (default: onnxruntime)")
     runtimes.add_threads(parser)
     arguments.add_input_shape(parser, "set")
-    parser.add_argument(
-        "--budget", type=float, metavar="SECONDS", help="the limit for each step (default: 600)"
-    )
+    runtimes.add_seconds(parser, "--budget", "the limit for each step (default: 600)")
     parser.add_argument(
         "--no-explain", dest="explain", action="store_false", help="skip the slow search for fixes"
     )

@@ -26,13 +26,9 @@ def run(args: argparse.Namespace) -> int:
         runtime = Runtime(name, python=args.python)
         with suppress(OptionError), runtime:  # which sets the version, if it is installed
             pass
-        state = {
-            "name": name,
-            "installed": bool(runtime.version),
-            "version": runtime.version or None,
-        }
-        install = f"pip install {about.packages}"
-        found.append(state | {"can": about.abilities, "target": runtime.target, "install": install})
+        state = {"installed": bool(runtime.version), "version": runtime.version or None}
+        facts = {"can": about.abilities, "target": runtime.target}
+        found.append({"name": name, **state, **facts, "install": f"pip install {about.packages}"})
     if args.json:
         terminal.print_json(versioned({"runtimes": found}))
         return 0
@@ -57,6 +53,10 @@ def add_runtime(parser: argparse._ActionsContainer, purpose: str) -> None:
 def add_threads(parser: argparse._ActionsContainer) -> None:
     text = "how many threads the runtime may use, or 0 for all cores (default: 1)"
     parser.add_argument("--threads", type=arguments.natural, metavar="N", help=text)
+
+
+def add_seconds(parser: argparse._ActionsContainer, flag: str, text: str) -> None:
+    parser.add_argument(flag, type=float, metavar="SECONDS", help=text)
 
 
 def chosen(args: argparse.Namespace, *more: str) -> dict[str, Any]:

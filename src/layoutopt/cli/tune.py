@@ -39,19 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--pattern", metavar="REGEX", help="take the number from the last match's first group"
     )
-    group.add_argument(
-        "--budget",
-        type=float,
-        default=300,
-        metavar="SECONDS",
-        help="try no new plan after this long (default: %(default)s)",
-    )
-    group.add_argument(
-        "--timeout",
-        type=float,
-        metavar="SECONDS",
-        help="a run that takes longer fails (default: what is left of the budget)",
-    )
+    runtimes.add_seconds(group, "--budget", "try no new plan after this long (default: 300)")
+    runtimes.add_seconds(group, "--timeout", "the limit for one run (default: the budget's rest)")
     group.add_argument(
         "--no-check",
         dest="check",
