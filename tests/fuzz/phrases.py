@@ -245,6 +245,46 @@ def unfolded_patches(b, x):
     return b.op("Softmax", y, axis=y.rank - 1) if b.chance(0.7) else y
 
 
+@phrase("products-by-head", "slice-heads")
+def products_by_head(b, x):
+    """Two batched products with a few steps between them, whose operands may broadcast."""
+    heads = b.pick(2, 3)
+    y = _real(b, fitted(b, x, *[None] * b.pick(0, 1, 1, 2), heads, None, 4), "MatMul")
+    for depth, width in ((4, 5), (5, 6))[: b.pick(1, 2, 2)]:
+        batch = b.pick([heads], [1, heads], [1], y.shape[:-2], [])
+        y = b.op("MatMul", y, operand(b, y.dtype, (*batch, depth, width), constant=0.4))
+        if b.chance(0.6):
+            y = b.op(b.pick("Add", "Mul"), *b.rng.sample([y, partner(b, y)], 2))
+        if b.chance(0.6):
+            y = b.op("Softmax", y, axis=_mostly(b, -1, None, -2, -3))
+    return y
+
+
+@phrase("computed-weight", "fold-constants")
+def computed_weight(b, x):
+    """An operand that a few nodes make of weights, as they do a position encoding."""
+    x = cast(b, fitted(b, x, None, 3, 4, 5), Types.FLOAT)
+    y = stored(b, Types.FLOAT, [1, 3, 4, 5])
+    for op in b.rng.sample(["Conv", "Cos", "CumSum", "MatMul", "Relu", "Sigmoid", "Softmax"], 3):
+        if op == "Conv":
+            groups = b.pick(1, 3)
+            kernel = stored(b, Types.FLOAT, [3, 3 // groups, 3, 1])
+            y = b.op(op, y, kernel, group=groups, pads=[3, 0, 1, 0], dilations=[2, 1])
+        elif op == "CumSum":
+            y = b.op(op, y, b.constant(b.pick(1, -1)), reverse=b.pick(0, 1), exclusive=b.pick(0, 1))
+        else:
+            y = b.op(op, y, *([stored(b, Types.FLOAT, [5, 5])] if op == "MatMul" else []))
+    return b.op("Add", x, y)
+
+
+@phrase("computed-sizes", "fold-shapes", "split-as-slices", opsets=range(13, 99))
+def computed_sizes(b, x):
+    x = fitted(b, x, None, 3, 5)
+    parts = b.node("Split", [x, b.constant([2, 3])], {"axis": spelled(b, 2, 3)}, 2)
+    y = b.op("Concat", *parts[::-1], axis=2)
+    return b.op("Reshape", y, b.op("Shape", x), like=x)
+
+
 @phrase("patch-embedding", "split-patch-conv")
 def patch_embedding(b, x):
     kernel, count = [16, _mostly(b, 16, 20, 18, 8)], b.pick(1, 2, 3)

@@ -36,6 +36,9 @@ REWRITTEN_OPS = {
     "rolls-as-gather": "rolled-windows",
     "patches-as-conv": "unfolded-patches",
     "split-patch-conv": "patch-embedding",
+    "slice-heads": "products-by-head",
+    "fold-constants": "computed-weight",
+    **dict.fromkeys(["fold-shapes", "split-as-slices"], "computed-sizes"),
 }
 
 # Python warns of a fork as soon as numpy has started its threads.

@@ -16,7 +16,7 @@ from models import integers, needs_attention, parse
 from patterns.test_attention import APPEND, CACHE, layer, spelled_out
 from patterns.test_norms import CENTRED
 
-KINDS = {SAME_OPS, *ALL_REWRITES}
+KINDS = {SAME_OPS, *ALL_REWRITES} - {"slice-heads", "split-as-slices"}  # those match anywhere
 SUBJECTS = [
     *("boolean-index", "dense-layer", "fused-projection", "joined-features", "patch-embedding"),
     *("rolled-windows", "spelled-norm", "unfolded-patches"),

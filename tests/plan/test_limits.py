@@ -45,10 +45,10 @@ def test_a_rank_is_lowered(name, target):
 
 def test_what_cannot_be_lowered_is_listed(tmp_path):
     model = parse(
-        """(float[2,3,4,30] x) => (float[2,3,120] y) { ["split"] a = Reshape(x, s)
-        ["pool"] b = MaxPool <kernel_shape = [1, 1, 1]> (a) ["merge"] y = Reshape(b, r) }""",
+        """(float[2,3,4,30] x) => (float[2,3,60] y) { ["split"] a = Reshape(x, s)
+        ["pool"] b = MaxPool <kernel_shape = [2, 2, 2]> (a) ["merge"] y = Reshape(b, r) }""",
         s=integers(2, 3, 4, 5, 6),
-        r=integers(2, 3, 120),
+        r=integers(2, 3, 60),
     )
     (warning,) = optimized(model, max_rank=4).report.warnings
     assert "could not be lowered to rank 4" in warning
@@ -112,9 +112,9 @@ def test_the_report_lists_what_leaves_the_accelerator(tmp_path):
 
 def test_layers_between_kernels_of_too_high_a_rank_are_not_wrapped_in_reshapes():
     model = parse(
-        """(float[2,3,4,5,6] x) => (float[2,3,4,5,6] y)
+        """(float[2,3,4,5,6] x) => (float[2,3,2,3,4] y)
         { a = Conv(x, k) b = Mul(a, a) y = Conv(b, k) }""",
-        k=(3, 3, 1, 1, 1),
+        k=(3, 3, 2, 2, 2),
     )
     assert optimized(model, max_rank=4).model == model
 
@@ -130,6 +130,11 @@ def test_a_kernel_past_the_limit_keeps_its_quantized_group(shape, target):
         y = Transpose <perm = [0, 2, 3, 4, 1]> (f) }}"""
     )
     nodes = optimized(model, target=target, max_rank=4).model.graph.node
-    (pool,) = (node for node in nodes if node.op_type == "GlobalAveragePool")
-    assert [node.op_type for node in nodes if pool.input[0] in node.output] == ["DequantizeLinear"]
-    assert [node.op_type for node in nodes if pool.output[0] in node.input] == ["QuantizeLinear"]
+    steps = [
+        str([*node.attribute[0].ints]) if node.op_type == "Transpose" else node.op_type
+        for node in nodes
+    ]
+    # Only the Transposes that cancel the consumer's own may lie in the group.
+    text = " ".join(steps).replace("[0, 3, 1, 2] Global", "Global")
+    text = text.replace("Pool [0, 2, 3, 1]", "Pool")
+    assert "DequantizeLinear GlobalAveragePool QuantizeLinear" in text

@@ -1,13 +1,16 @@
 """DepthToSpace and SpaceToDepth, seen as the Reshape, Transpose and Reshape that they stand for."""
 
+from functools import partial
 from typing import NamedTuple
 
-from layoutopt.ir.dims import Dim, Shape, divide
+from layoutopt.ir.dims import Dim, Shape, divide, numel
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
-from layoutopt.ir.orders import Order, finest_move, permuted
+from layoutopt.ir.orders import EMPTY, Layout, Order, finest_move, permuted
 from layoutopt.ops.registry import CHANNELS_FIRST_ONLY, Family, define
+from layoutopt.rules.axiswise import own_layout
+from layoutopt.rules.rule import Candidate, Context, Rule, edited
 
 BLOCK_OPS = ("DepthToSpace", "SpaceToDepth")
 
@@ -91,4 +94,25 @@ def _moved_shape(node: Node, facts: Facts) -> Shape:
     return n, c * block * block, h, facts.quotient(facts.resolve(w), block)
 
 
-define(" ".join(BLOCK_OPS), Family(CHANNELS_FIRST_ONLY, shape=_moved_shape, channels_first=True))
+def _other_mode(node: Node, context: Context) -> Rule:
+    """``n (c i j) h w -> n (i j c) h w``: the mode CRD becomes DCR, as a Conv can write that."""
+    shape = own_layout(node.input(0)).shape
+    area = node.attribute("blocksize", 0) ** 2
+    depth = divide(shape[1], area) if len(shape) == 4 and EMPTY not in shape else None
+    if node.attribute("mode") != "CRD" or not depth:
+        raise Unknown(CHANNELS_FIRST_ONLY)
+    data = Layout(permuted((shape[0], depth, area, numel(shape[2:])), (0, 2, 1, 3)), shape)
+    other = Candidate((data, own_layout(node.output(0))), partial(edited, node, mode="DCR"))
+    return Rule((0,), (0,), (lambda port, layout: [other],))
+
+
+_BLOCKS = Family(CHANNELS_FIRST_ONLY, shape=_moved_shape, channels_first=True)
+define("SpaceToDepth", _BLOCKS)
+define(
+    "DepthToSpace",
+    _BLOCKS,
+    layout=f"{CHANNELS_FIRST_ONLY}, though its mode CRD can become DCR",
+    rule=_other_mode,
+    needs=lambda _: CHANNELS_FIRST_ONLY,
+    attributes="blocksize mode",
+)

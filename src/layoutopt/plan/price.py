@@ -167,9 +167,13 @@ class CostModel:
         )
 
     def node_cost(self, node: Node, runs: int) -> Price:
-        if (step := step_of(node)) and (result := node.output(0)):
+        if (step := self._move_of(node)) and (result := node.output(0)):
             return FREE if is_folded(node) else self.move_cost(step, Data.of(result, runs))
         return self.layer_cost(node, runs)
+
+    def _move_of(self, node: Node) -> Step | None:
+        """A DepthToSpace that the consumer turns is one of its kernels, and so a layer."""
+        return None if is_turned(node, self.target) else step_of(node)
 
     def surcharge(self, traits: Traits, data: Data) -> Price | None:
         """What a change with these traits pays on top. None if the target forbids one of them."""
@@ -196,7 +200,7 @@ class CostModel:
             for m in execution.moves
         ]
         for graph in runs if self.has_limits or self.prices_layers else ():
-            layers = (node for node in graph.nodes if not step_of(node))
+            layers = (node for node in graph.nodes if not self._move_of(node))
             prices += [self.layer_cost(n, runs[graph], execution.pushed.get(n, ())) for n in layers]
         return total(prices)
 

@@ -130,6 +130,9 @@ class Wiring:
         old = old or self.site.originals.get((self.stage, layout))
         if old and self._revive(old):
             return old
+        if layout is start and not self.source.is_blocked and start is not self.written:
+            self._reorder(layout)  # a Reshape might do, but would cancel nothing
+            return self.held[layout]
         if (data := self._in_order(layout.order)) is None:
             self._reorder(layout)
             data = self._in_order(layout.order)

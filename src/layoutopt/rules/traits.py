@@ -28,10 +28,16 @@ TARGET_REWRITES = {
     "rolls-as-gather": "a chain of rolls and window moves becomes one Gather",
     "patches-as-conv": "unfolding or folding 2x2 patches becomes a Conv or a ConvTranspose",
     "split-patch-conv": "a Conv over large patches becomes two with smaller kernels",
+    "slice-heads": "a batched MatMul, with what follows up to the next, runs once for each head",
+    "fold-shapes": "a size or another small tensor that is known becomes a constant",
+    "fold-constants": "what is computed from weights alone is stored, unless the file would grow",
+    "split-as-slices": "a Split becomes a Slice for each part",
 }
 """The kinds that remove no Transpose, and so are used only for a target that lists them."""
 
 ALL_REWRITES = REWRITES | TARGET_REWRITES
+STORING_REWRITES = {"fold-constants"}
+"""The kinds that are given up for a model whose file they would make more than a little larger."""
 
 TRAITS = {
     "reduction-off-last-axes": "a reduction over the last axes now runs over others",

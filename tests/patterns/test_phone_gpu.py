@@ -1,0 +1,106 @@
+"""What the target litert-gpu does so that the delegate takes a whole model."""
+
+import numpy as np
+import pytest
+
+from models import attribute, integers, ops, optimized, parse, signed, target_file
+
+
+def planned(model, **keywords):
+    return optimized(model, target="litert-gpu", **keywords)
+
+
+def reshaped_like_another(batch):
+    text = f"""(float[{batch},3,20] x, float[{batch},3,4,5] like) => (float[{batch},3,4,5] y) {{
+        sizes = Shape (like)
+        y = Reshape (x, sizes)
+    }}"""
+    return parse(text)
+
+
+def test_fixed_sizes_are_not_computed_at_run_time():
+    assert ops(planned(reshaped_like_another(2)).model) == {"Reshape": 1}
+    assert ops(planned(reshaped_like_another("n")).model) == {"Reshape": 1, "Shape": 1}
+    assert "Shape" in ops(optimized(reshaped_like_another(2)).model)
+
+
+def encoding(rows):
+    text = f"""(float[{rows},300] x) => (float[{rows},300] y) {{
+        angles = MatMul (places, rates)
+        waves = Sin (angles)
+        sum = Add (x, waves)
+        first, second = Split <axis = 1> (sum, parts)
+        y = Concat <axis = 1> (second, first)
+    }}"""
+    return parse(text, places=(rows, 1), rates=(1, 300), parts=integers(100, 200))
+
+
+def test_what_follows_from_weights_is_stored():
+    result = planned(encoding(7))
+    assert ops(result.model) == {"Add": 1, "Slice": 2, "Concat": 1}
+    assert not result.report.target.off_accelerator
+
+
+def test_a_large_result_is_not_stored_and_the_other_patterns_still_apply():
+    result = planned(encoding(200))
+    assert ops(result.model) == {"MatMul": 1, "Sin": 1, "Add": 1, "Slice": 2, "Concat": 1}
+    assert [each.op for each in result.report.target.off_accelerator] == ["MatMul"]
+
+
+def test_a_quantized_weight_stays_quantized():
+    text = """(float[2,3] x) => (float[2,3] y) {
+        real = DequantizeLinear (codes, scale)
+        waves = Sin (real)
+        y = Add (x, waves)
+    }"""
+    model = parse(text, codes=np.arange(3, dtype=np.int8), scale=np.float32(0.5))
+    assert planned(model).model == model
+
+
+def test_a_weight_for_each_head_gets_a_product_of_its_own():
+    text = "(float[2,3,5,4] x) => (float[2,3,5,6] y) { y = MatMul (x, w) }"
+    result = planned(parse(text, w=signed(1, 3, 4, 6)))
+    assert ops(result.model) == {"Slice": 3, "MatMul": 3, "Concat": 1}
+    assert not result.report.target.off_accelerator
+
+
+ATTENTION = """(float[1,5,12] q, float[1,7,12] k, float[1,7,12] v) => (float[1,5,12] y) {
+    q_split = Reshape (q, heads)
+    k_split = Reshape (k, heads)
+    v_split = Reshape (v, heads)
+    queries = Transpose <perm = [0, 2, 1, 3]> (q_split)
+    keys = Transpose <perm = [0, 2, 3, 1]> (k_split)
+    values = Transpose <perm = [0, 2, 1, 3]> (v_split)
+    scores = MatMul (queries, keys)
+    masked = Add (scores, mask)
+    weights = Softmax <axis = %d> (masked)
+    mixed = MatMul (weights, values)
+    tokens = Transpose <perm = [0, 2, 1, 3]> (mixed)
+    y = Reshape (tokens, flat)
+}"""
+
+
+def attention(axis):
+    shapes = {"heads": integers(1, -1, 3, 4), "flat": integers(1, -1, 12)}
+    return parse(ATTENTION % axis, mask=signed(3, 1, 7), **shapes)
+
+
+def test_heads_that_the_delegate_takes_stay_together():
+    assert ops(planned(attention(-1)).model)["MatMul"] == 2
+
+
+@pytest.mark.parametrize(("axis", "softmaxes"), [(-1, 3), (1, 1)])
+def test_a_softmax_is_sliced_unless_it_runs_along_the_heads(tmp_path, axis, softmaxes):
+    target = target_file(tmp_path, 'rewrites = ["slice-heads"]')
+    found = ops(optimized(attention(axis), target=target).model)
+    assert (found["MatMul"], found["Softmax"]) == (6, softmaxes)
+
+
+def test_a_conv_writes_the_order_of_the_other_pixel_shuffle():
+    text = """(float[n,3,4,5] x) => (float[n,2,12,15] y) {
+        deep = Conv (x, w, b)
+        y = DepthToSpace <blocksize = 3, mode = "CRD"> (deep)
+    }"""
+    result = planned(parse(text, w=signed(18, 3, 1, 1), b=signed(18)))
+    assert ops(result.model) == {"Conv": 1, "DepthToSpace": 1}
+    assert attribute(result.model, "DepthToSpace", "mode") == b"DCR"
