@@ -174,7 +174,7 @@ class _Driver:
 
     def _after(self, outcome: Outcome, step: Rewrite, stage: str) -> Outcome:
         """What there is to tell once `step` is kept."""
-        infer_shapes(step.model, self.options, again=True)
+        infer_shapes(step.model, self.options)
         check_invariants(step.model, stage, outcome.model)
         return Outcome(
             step.model,

@@ -58,7 +58,7 @@ def test_the_total_of_the_solver_is_the_price_of_the_written_model(keywords):
         names = [value.name for value in model.graph.values()]
         step = rewrite(stripped, plan, Namer([*names, *(node.name for node in model.nodes())]))
         if plan.changes and not step.stuck:
-            infer_shapes(step.model, options, again=True)
+            infer_shapes(step.model, options)
             written = costs.price_of(imported(filled(export_model(step.model)), options))
             foreseen = total([before, plan.change])
             assert (written.cost, written.transposes) == (foreseen.cost, foreseen.transposes), seed

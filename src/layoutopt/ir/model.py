@@ -84,8 +84,6 @@ class Node:
     """It must stay as it is, and read and write its tensors under their names."""
     constrains_dims: bool = False
     """It would fail at other sizes, and shape inference learned a dim or a rank from that."""
-    leaves_dims_open: bool = False
-    """Its output had a dynamic dim when it was inferred, though a later node may pin that."""
     _stored: Attributes | None = None
 
     @property
@@ -113,7 +111,7 @@ class Node:
         new = Node(self.op, self.name, inputs, outputs, self.opset, self.proto, self.edits)
         new.bodies, new.callee = self.bodies, self.callee
         new.opaque, new.sealed = self.opaque, self.sealed
-        new.leaves_dims_open, new._stored = self.leaves_dims_open, self._stored
+        new._stored = self._stored
         return new
 
     def input(self, index: int) -> Value | None:

@@ -8,7 +8,7 @@ import onnx
 
 from layoutopt.ir.blame import blame
 from layoutopt.ir.counting import nominal_trips
-from layoutopt.ir.dims import Dim, Shape, bounded, next_serial, static, symbol
+from layoutopt.ir.dims import Dim, Shape, bounded, next_serial, symbol
 from layoutopt.ir.dtypes import INDEX_TYPES
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
@@ -58,14 +58,12 @@ def infer_shapes(
     model: Model,
     options: Options | None = None,
     *,
-    again: bool = False,
     visit: Visit | None = None,
     largest_constant: int = values.MAX_COMPUTED_BYTES,
 ) -> None:
     """Sets `dtype`, `shape` and `data` on every value, as far as they can be proven.
 
-    Only the graph inputs' declared types are believed: `value_info` is often stale. With
-    `again`, the inputs are as at the last inference, so what was static then is not redone. No
+    Only the graph inputs' declared types are believed: `value_info` is often stale. No
     constant of more bytes than `largest_constant` has its contents worked out.
     """
     options = options or Options()
@@ -75,10 +73,9 @@ def infer_shapes(
         read_inputs(model, options.distinct_dims)
         for value in model.graph.inputs:
             value.data = values.unknown_data(value)
-        facts = inference.scope(model.graph, again)
+        facts = inference.scope(model.graph)
         if not any(atom.never_zero for atom in facts.doubted):  # else a later node ruled a 0 out
             break
-        again = True
     calls: dict[FunctionKey | None, list[Node]] = defaultdict(list)
     for node in model.nodes() if model.functions else ():
         calls[node.callee].append(node)
@@ -96,7 +93,7 @@ class _Inference:
         self.visits_left = 10_000 + _VISITS_PER_NODE * sum(len(g.nodes) for g in model.scopes())
         self.called: dict[tuple[FunctionKey, tuple[Type, ...]], tuple[list[Type], int]] = {}
 
-    def scope(self, graph: Graph, again: bool = False) -> Facts:
+    def scope(self, graph: Graph) -> Facts:
         """Infers a scope whose inputs and captures have their types."""
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
@@ -112,9 +109,6 @@ class _Inference:
                 values.set_stored(constant, self.budget)
                 if constant.data is not None:
                     continue
-            elif again and (_is_fully_inferred(node) or self._stays_known(node)):
-                node.constrains_dims = False
-                continue
             if known := len(facts.bound):
                 for value in node.reads():
                     facts.apply(value)
@@ -132,7 +126,6 @@ class _Inference:
                         output.shape = None
                     if output.shape is None:
                         ranks.fill(output)
-                    node.leaves_dims_open |= static(output.shape) is None
                     if output.dtype in INDEX_TYPES:
                         output.data = values.unknown_data(output)
         graph.fails = facts.contradicted
@@ -195,16 +188,6 @@ class _Inference:
             _assign(node, [_SCALARS.get(name, _NO_TYPE) for name in node.stored.protos])
         elif not node.opaque and "." not in node.op:
             ask_onnx(node)
-
-    def _stays_known(self, node: Node) -> bool:
-        """Whether an earlier inference worked its one result out, from numbers alone."""
-        result = node.output(0)
-        if result is None or len(node.outputs) != 1 or node.bodies or node.callee:
-            return False
-        for value in (result, *node.reads()):
-            if value.data is None or value.data.dtype.hasobject:
-                return False
-        return self.budget.allows(result, values.MAX_COMPUTED_BYTES)
 
     def _call(self, node: Node, key: FunctionKey) -> list[Type]:
         signature = key, tuple(map(_type, node.inputs))
@@ -303,21 +286,6 @@ def _take_declared_types(node: Node, graph: Graph) -> None:
     for value in filter(None, node.outputs):
         names = value.name, origin(value.name)[0]
         value.dtype = next((i.type.tensor_type.elem_type for i in infos if i.name in names), 0)
-
-
-def _is_fully_inferred(node: Node) -> bool:
-    """Tells whether the node works on real data, and an earlier inference found all dims static."""
-    output = node.outputs[0] if len(node.outputs) == 1 else None
-    if output is None or not output.dtype or output.data is not None or node.bodies:
-        return False
-    if node.leaves_dims_open or static(output.shape) is None:
-        return False
-    reads_data = False
-    for value in node.reads():
-        if static(value.shape) is None or (value.data is not None and value.data.dtype.hasobject):
-            return False
-        reads_data |= value.data is None
-    return reads_data and output.dtype not in INDEX_TYPES
 
 
 def _apply(family: Family, node: Node, facts: Facts) -> None:
