@@ -22,6 +22,11 @@ class Fake(OnnxRuntime):
             raise ValueError("no such\nop " + "x" * 1000)
         super().load()
 
+    def inspect(self):
+        if "secret" in self.names:
+            raise ValueError("no profiler")
+        return super().inspect()
+
     def run(self, feeds):
         print("noise", flush=True)
         if "crash" in self.names or Fake.is_corrupt:

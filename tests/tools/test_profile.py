@@ -24,7 +24,7 @@ TEXT = """(float[n,24,40,56] x) => (float[n,56,24,40] y) {
 def folder(tmp_path, monkeypatch, fake_runtime):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Runtime.times, "__defaults__", (0.01,))
-    for name in ("m", "refuse", "crash"):
+    for name in ("m", "refuse", "crash", "secret"):
         model = parse(TEXT)
         model.graph.node[1].name = name
         onnx.save(model, f"{name}.onnx")
@@ -103,6 +103,15 @@ def test_a_failure_names_the_model_and_spares_the_other(capsys):
     assert "refuse.onnx: fake failed: no such op" in str(found)
 
 
+def test_a_model_whose_kernels_cannot_be_listed_is_still_timed_and_written(capsys):
+    found = layoutopt.profile("secret.onnx", runtime="fake")
+    assert found.milliseconds > 0
+    assert (found.layout_share, found.executed_transposes, found.error) == (None, None, None)
+    assert "its kernels are unknown" in str(found)
+    assert main(["secret.onnx", "--runtime", "fake", "--exclude", "*"]) == 0
+    assert main(["m.onnx", "--runtime", "onnx.reference", "--check"]) == 0
+
+
 def test_the_gate_takes_the_measured_count(capsys):
     """onnxruntime folds this Transpose into the MatMul, and the portable result keeps it."""
     text = "(float[3,5] x, float[3,7] w) => (float[5,7] y) { t = Transpose(x) y = MatMul(t, w) }"
@@ -143,7 +152,7 @@ def test_the_list_says_what_is_installed_and_how_to_install_the_rest(monkeypatch
     [
         ("m.onnx --python python", "--python needs --runtime"),
         ("m.onnx --runtime onnxruntime --seed 1", "--seed needs --check"),
-        ("profile m.onnx --runtime abacus", "must be one of onnxruntime"),
+        ("profile m.onnx --runtime abacus", "invalid choice: 'abacus'"),
         ("profile m.onnx --inputs x.npz --dim n=2", "--inputs fixes the shapes"),
         ("profile m.onnx crash.onnx --report crash.onnx", "would overwrite the model"),
     ],

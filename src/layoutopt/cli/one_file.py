@@ -64,15 +64,19 @@ def optimize_file(
         if not (args.quiet or args.runtime) and (hint := _rewrite_hint(original, report, keywords)):
             report = replace(report, hints=(*report.hints, hint))
 
+    can = RUNTIMES[args.runtime].abilities if args.runtime else ()
     if args.check or args.runtime:  # on a saved copy, so that they cover the writing too
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             result.save(copy := Path(folder, "the result"))
-            checked = _check(args, original, copy) if args.check else None
+            # A compiler runs nothing, so onnxruntime takes its place.
+            instead = {} if "run" in can else {"runtime": None, "python": None}
+            if args.check:
+                checked = check.run_check(args, original, copy, args.quiet, **instead)
             if checked is not None and (code := check.EXIT_CODES[checked.status]):
                 error = f"the check did not pass ({checked.status}), so nothing was written"
                 return FileResult(report, checked, error=error, exit_code=code)
             try:
-                profile = _profile(args, original, copy) if args.runtime else None
+                profile = _profile(args, original, copy) if "kernels" in can else None
             except RunError as refusal:
                 error = f"{refusal}; nothing was written"
                 return FileResult(report, checked, error=error, exit_code=3)
@@ -94,15 +98,6 @@ def optimize_file(
         write_bytes(args.report, page.encode())
     missed = _missed_gate(args, report)
     return FileResult(report, checked, output, data_file, missed, 1 if missed else 0, profile)
-
-
-def _check(
-    args: argparse.Namespace, original: Loaded, result: Path
-) -> "layoutopt.CheckResult | check.CouldNotRun":
-    """A compiler runs nothing, so onnxruntime takes its place."""
-    if args.runtime in RUNTIMES and "run" not in RUNTIMES[args.runtime].abilities:
-        return check.run_check(args, original, result, args.quiet, runtime=None, python=None)
-    return check.run_check(args, original, result, args.quiet)
 
 
 def _profile(args: argparse.Namespace, original: Loaded, result: Path) -> "layoutopt.Profile":

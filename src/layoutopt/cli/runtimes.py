@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
 def add_runtime(parser: argparse._ActionsContainer, purpose: str) -> None:
     """Adds ``--runtime``, and the flags that say where it runs and on what. See `chosen`."""
-    parser.add_argument("--runtime", metavar="NAME", help=f"{purpose}; see 'layoutopt runtimes'")
+    text = f"{purpose}; see 'layoutopt runtimes'"
+    parser.add_argument("--runtime", choices=RUNTIMES, metavar="NAME", help=text)
     parser.add_argument("--provider", metavar="NAME", help="onnxruntime's provider, such as CUDA")
     parser.add_argument("--python", metavar="PATH", help=_PYTHON)
     parser.add_argument(

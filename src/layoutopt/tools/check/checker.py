@@ -138,12 +138,15 @@ class _Judge:
             self.covered = covered
         return outputs, None
 
-    def _each(self, trials: list[Trial], judge: Callable[[Trial], list[Comparison]]) -> Outputs:
+    def _each(self, trials: list[Trial], what: str, judge: Callable[[Trial], Outputs]) -> Outputs:
         """Each output at its worst. Stops when a trial differs, or when the time is up."""
-        judged, self.covered = list[list[Comparison]](), []
-        for trial in trials:
+        judged, self.covered = list[Outputs](), []
+        for number, trial in enumerate(trials, 1):
             if judged and (overall(judged[-1]) == "differs" or not self.clock.has_time()):
                 break
+            self.clock.say(
+                f"running {what}: {number} of {len(trials)}, {inputs_text(trial.shapes)}"
+            )
             self.covered.append(trial)
             judged.append(judge(trial))
         return tuple(map(worst, zip(*judged)))
@@ -151,8 +154,7 @@ class _Judge:
     def _as_written(self) -> Outputs:
         shaken = Shaken(self.first)
 
-        def judge(trial: Trial) -> list[Comparison]:
-            self.clock.say(f"running {self.second.label} on {inputs_text(trial.shapes)}")
+        def judge(trial: Trial) -> Outputs:
             try:
                 actual = self.second.run(trial.feeds)
             except RunError as error:
@@ -162,7 +164,7 @@ class _Judge:
             runs = shaken.runs(trial.feeds) if self.tolerance.atol is None else iter(())
             return self._compare(trial, actual, runs)
 
-        return self._each(self.trials, judge)
+        return self._each(self.trials, self.second.label, judge)
 
     def _locate(self, outputs: Outputs) -> Difference | None:
         if (failed := self.covered[-1]).unequal_dims:
@@ -180,8 +182,7 @@ class _Judge:
         """Compares with the runtime's optimizer on. Raises RunError if both models fail there."""
         shaken = Shaken(self.first, least=0 if isinstance(mode, str) else mode.about.rounding)
 
-        def judge(trial: Trial) -> list[Comparison]:
-            self.clock.say(f"running both models {where}, on {inputs_text(trial.shapes)}")
+        def judge(trial: Trial) -> Outputs:
             results, errors = [], {}
             for subject in (self.first, self.second):
                 try:
@@ -190,10 +191,8 @@ class _Judge:
                     errors[subject] = error
             if not results or (self.first in errors and isinstance(mode, str)):
                 raise errors[self.first]
-            if self.second in errors:
-                return [
-                    Comparison(n, "differs", reason=str(errors[self.second])) for n in results[0]
-                ]
+            if refusal := errors.get(self.second):
+                return tuple(Comparison(n, "differs", reason=str(refusal)) for n in results[0])
             self.warnings += map(str, errors.values())
             return self._compare(trial, results.pop(), shaken.runs(trial.feeds), results)
 
@@ -201,12 +200,12 @@ class _Judge:
         trials = [trial for trial in self.trials if not trial.unequal_dims]
         if isinstance(mode, Runtime):
             trials = [trial for trial in trials if trial.feeds.keys() == trials[0].feeds.keys()]
-        found = self._each(trials, judge)
+        found = self._each(trials, f"both {where}", judge)
         return tuple(replace(one, reason=one.reason and f"{where}, {one.reason}") for one in found)
 
     def _compare(
         self, trial: Trial, actual: Tensors, runs: Iterator[Tensors], known: Sequence[Tensors] = ()
-    ) -> list[Comparison]:
+    ) -> Outputs:
         """Compares each output, and measures the first model's rounding only as far as needed.
 
         `known` and `runs` hold results of the first model from runs that rounded differently.
@@ -232,4 +231,4 @@ class _Judge:
             for name in pending:
                 if (found[name].max_rel_error or 1) < 1:
                     found[name] = replace(found[name], status="inconclusive", reason=CHAOTIC)
-        return [*found.values()]
+        return tuple(found.values())

@@ -100,11 +100,15 @@ def _with_names(loaded: Loaded) -> Loaded:
 def _inspected(subject: Subject, runtime: Runtime, job: Job) -> Profile:
     shapes = shapes_of(job.feeds)
     blank = Profile(subject.label, runtime.name, runtime.version, runtime.target, shapes)
+    has_run = False
     try:
         if "time" in runtime.abilities:
             runtime.run(job)  # alone, so that a failure is laid to the right model
+            has_run = True
         found = runtime.inspect(job)
     except RunError as error:
+        if has_run:
+            return replace(blank, warning=f"its kernels are unknown, since {error}")
         return replace(blank, error=str(error))
     nodes = list(subject.model.nodes())
     names = {value.name: node for node in nodes for value in node.outputs if value}

@@ -49,6 +49,8 @@ class Profile(Serializable):
     input_shapes: dict[str, tuple[int, ...]]
     error: str | None = None
     """Why the runtime did not take this model, if it took the other."""
+    warning: str | None = None
+    """Why the runtime could not list its kernels, if it could still time the model."""
     milliseconds: float | None = None
     """The median time of one run."""
     layout_share: float | None = None
@@ -101,7 +103,7 @@ class Profile(Serializable):
         if self.estimates:
             yield "Traffic (estimate)", human_bytes(self.estimates["traffic_bytes"])
             yield "Layout traffic (estimate)", human_bytes(self.estimates["layout_bytes"])
-        elif self.moves and None not in (sizes := [move.bytes for move in self.moves]):
+        elif self.reorders is not None and None not in (sizes := [m.bytes for m in self.moves]):
             yield "Bytes moved", human_bytes(sum(filter(None, sizes)))
 
     def notes(self) -> list[str]:
@@ -116,7 +118,8 @@ class Profile(Serializable):
     def verdict(self) -> list[str]:
         """Says what left the accelerator, and what there is to gain or what was gained."""
         last = self.other or self
-        lines = [f"{each.model}: {each.error}" for each in (self, last) if each.error]
+        problems = {each.model: each.error or each.warning for each in (self, last)}
+        lines = [f"{model}: {problem}" for model, problem in problems.items() if problem]
         if last.off_accelerator:
             lines.append(f"off the accelerator in {last.model}: {some_of(last.off_accelerator, 8)}")
         return lines + list(self._gain(self.other) if self.other else self._prospect())
