@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from layoutopt.optimizer import optimize as optimize
     from layoutopt.report import Report as Report
     from layoutopt.rules.rule import AxisRule as AxisRule
+    from layoutopt.tools.calibrate.calibrator import Calibration as Calibration
+    from layoutopt.tools.calibrate.calibrator import calibrate as calibrate
     from layoutopt.tools.check.checker import check as check
     from layoutopt.tools.check.result import CheckResult as CheckResult
     from layoutopt.tools.count import count_transposes as count_transposes
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AxisRule": "rules.rule",
+    "Calibration": "tools.calibrate.calibrator",
     "CheckResult": "tools.check.result",
     "Explanation": "tools.explain.result",
     "InternalError": "errors",
@@ -53,6 +56,7 @@ _HOMES = {
     "Summary": "tools.summary.result",
     "SummaryPair": "tools.summary.result",
     "Tuned": "tools.tune.result",
+    "calibrate": "tools.calibrate.calibrator",
     "check": "tools.check.checker",
     "count_transposes": "tools.count",
     "explain": "tools.explain.explainer",

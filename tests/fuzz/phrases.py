@@ -411,3 +411,26 @@ def box_head(b, x):
     y = b.op("Softmax", y, axis=_mostly(b, 1, 2, y.rank - 1))
     y = b.op("Conv", y, parameter(b, x, [_mostly(b, 1, 2), 3, *[1] * (y.rank - 2)]))
     return merge_axes(b, replace(y, home=tuple(range(y.rank))), 1)
+
+
+@phrase("wide-window", "split-wide-window")
+def wide_window(b, x):
+    window, count = [_mostly(b, b.pick(7, 9), 5, 6), b.pick(5, 7)], b.pick(1, 2, 3)
+    x = _real(b, fitted(b, x, None, count, b.pick(9, 10), 8), "Conv")
+    half = window[0] // 2
+    attributes = {
+        "group": count,
+        "strides": _mostly(b, None, [1, 2]),
+        **_mostly(b, {"pads": [half, b.pick(0, 3), half, 2]}, {}, {"auto_pad": "SAME_UPPER"}),
+    }
+    bias = parameter(b, x, [count]) if b.chance(0.5) else None
+    return b.op("Conv", x, stored(b, x.dtype, [count, 1, *window]), bias, **attributes)
+
+
+@phrase("scaled-product", "scale-into-weights")
+def scaled_product(b, x):
+    require(x.rank)
+    y = _dense(b, _real(b, x), b.pick(1, 2, 3, 5))
+    y = transpose(b, y, permutation(b, y.rank)) if b.chance(0.5) else y
+    factor = parameter(b, y, _mostly(b, [], [1], [1] * (y.rank + 1), y.shape[-1:]))
+    return b.op("Div", y, factor) if b.chance(0.4) else b.op("Mul", *b.rng.sample([y, factor], 2))

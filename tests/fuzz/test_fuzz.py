@@ -36,6 +36,8 @@ REWRITTEN_OPS = {
     "rolls-as-gather": "rolled-windows",
     "patches-as-conv": "unfolded-patches",
     "split-patch-conv": "patch-embedding",
+    "split-wide-window": "wide-window",
+    "scale-into-weights": "scaled-product",
     "slice-heads": "products-by-head",
     "fold-constants": "computed-weight",
     **dict.fromkeys(["fold-shapes", "split-as-slices"], "computed-sizes"),

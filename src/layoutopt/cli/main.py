@@ -21,6 +21,7 @@ COMMANDS = {
     "targets": "list the runtimes and compilers that --target can plan for",
     "runtimes": "list the runtimes that --runtime can ask, and how to install each",
     "profile": "ask a runtime how much of its time is layout, or what was gained",
+    "calibrate": "learn a target from a runtime, a compiler or a board",
     "tune": "choose among plans by measuring them with your own toolchain",
     "check": "run two models on the same inputs and compare their outputs",
     "explain": "say why each remaining Transpose is there, and what would remove it",

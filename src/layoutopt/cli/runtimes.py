@@ -40,14 +40,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def add_runtime(parser: argparse._ActionsContainer, purpose: str) -> None:
+def add_runtime(parser: argparse._ActionsContainer, purpose: str, inputs: bool = True) -> None:
     """Adds ``--runtime``, and the flags that say where it runs and on what. See `chosen`."""
     text = f"{purpose}; see 'layoutopt runtimes'"
     parser.add_argument("--runtime", choices=RUNTIMES, metavar="NAME", help=text)
     parser.add_argument("--provider", metavar="NAME", help="onnxruntime's provider, such as CUDA")
     parser.add_argument("--python", metavar="PATH", help=_PYTHON)
+    if inputs:
+        text = "feed these arrays, by input name, not random ones"
+        parser.add_argument("--inputs", metavar="FILE.npz", help=text)
+
+
+def add_command(parser: argparse._ActionsContainer) -> None:
+    """Adds the flags that name a command of the user's in place of a runtime."""
     parser.add_argument(
-        "--inputs", metavar="FILE.npz", help="feed these arrays, by input name, not random ones"
+        "--run",
+        metavar="COMMAND",
+        help="run this, without a shell, with the path for {model}; "
+        "its last line is a number, and lower is better",
+    )
+    parser.add_argument(
+        "--pattern", metavar="REGEX", help="take the number from the last match's first group"
     )
 
 
@@ -63,4 +76,4 @@ def add_seconds(parser: argparse._ActionsContainer, flag: str, text: str) -> Non
 def chosen(args: argparse.Namespace, *more: str) -> dict[str, Any]:
     """Returns those of the flags of `add_runtime`, and of `more`, that were given, as keywords."""
     flags = ("runtime", "provider", "python", "inputs", *more)
-    return {flag: getattr(args, flag) for flag in flags if getattr(args, flag) is not None}
+    return {flag: getattr(args, flag) for flag in flags if getattr(args, flag, None) is not None}

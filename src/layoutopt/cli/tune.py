@@ -30,15 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to measure")
     runtimes.add_runtime(group, "measure its milliseconds, or take a compiler's estimate")
     runtimes.add_threads(group)
-    group.add_argument(
-        "--run",
-        metavar="COMMAND",
-        help="run this, without a shell, with the path for {model}; "
-        "its last line is a number, and lower is better",
-    )
-    group.add_argument(
-        "--pattern", metavar="REGEX", help="take the number from the last match's first group"
-    )
+    runtimes.add_command(group)
     runtimes.add_seconds(group, "--budget", "try no new plan after this long (default: 300)")
     runtimes.add_seconds(group, "--timeout", "the limit for one run (default: the budget's rest)")
     group.add_argument(

@@ -63,6 +63,12 @@ class Namer:
         return name
 
 
+def moves_one_axis(perm: Perm) -> bool:
+    """Whether all axes but one keep their order."""
+    rests = ([axis for axis in perm if axis != moved] for moved in perm)
+    return any(rest == sorted(rest) for rest in rests)
+
+
 def inverse(perm: Perm) -> Perm:
     """The perm that undoes `perm`.
 

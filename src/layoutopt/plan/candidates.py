@@ -25,7 +25,15 @@ from layoutopt.ir.orders import (
 from layoutopt.ops.custom import described
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.plan.layers import MAX_CANDIDATES, Domain, End, Layer, Port, Priced
+from layoutopt.plan.layers import (
+    MAX_CANDIDATES,
+    MAX_RATED_CANDIDATES,
+    Domain,
+    End,
+    Layer,
+    Port,
+    Priced,
+)
 from layoutopt.plan.layout_traits import LayoutTraits, dims_in
 from layoutopt.plan.price import FREE, CostModel, Data, Price, total
 from layoutopt.plan.scopes import link_rule, scope_links
@@ -69,6 +77,7 @@ class CandidateSearch:
         self.custom = described(options.elementwise, options.rules)
         usual = stripped.usual_rank if options.target.price("high-rank-layer") else _ANY_RANK
         self.wanted_rank = min(usual, options.max_rank or _ANY_RANK)
+        self.most = MAX_RATED_CANDIDATES if costs.prices_layers else MAX_CANDIDATES
         self.readers: dict[Slot, End] = {}
         self.writers: dict[Value, End] = {}
         self.layers: list[Layer] = []
@@ -320,7 +329,7 @@ class CandidateSearch:
     def _extend(self, layer: Layer, index: int, layout: Layout) -> _Spread:
         domain, signature = layer.domain, layer.rule.signature
         own, count = domain.layouts[0], len(domain.entries)
-        if layout is own[index] or count >= MAX_CANDIDATES:
+        if layout is own[index] or count >= self.most:
             return []
         if len(layer.ports) > _MANY_PORTS and signature:
             # An answer takes time for every port, so ports that would get the same do not ask.
@@ -332,7 +341,7 @@ class CandidateSearch:
             for each in self.in_the_file(layer, layout):
                 order = between(domain.views[index], each.order)
                 if order or (order is not None and not _is_idle(layer, index, each.shape)):
-                    self._take_offers(layer, index, Layout(order, each.shape))
+                    self._take_offers(layer, index, Layout(order, each.shape), layout.is_blocked)
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
         added = domain.layouts[count:]
@@ -346,21 +355,21 @@ class CandidateSearch:
         )
         may_turn = node and target.turned_ops and (node.op in target.turned_ops or may_become_one)
         back = turned(layout, back=True) if may_turn or layout.is_blocked else None
-        return [layout, back] if back else [layout]
+        return [each for each in (layout, back) if each and not each.is_blocked]
 
-    def _take_offers(self, layer: Layer, index: int, layout: Layout) -> None:
+    def _take_offers(self, layer: Layer, index: int, layout: Layout, is_blocked: bool) -> None:
         """Takes what the rule has for `layout`. If the target forbids that, axes are merged."""
         for proposer in layer.rule.proposers:
             for candidate in proposer(index, layout):
-                lower_rank = self._admit(layer, candidate).lower_rank
+                lower_rank = self._admit(layer, candidate, is_blocked).lower_rank
                 if lower_rank and layer.rule.signature:
                     ranks = [len(each.shape) for each in candidate.layouts]
                     port = index if ranks[index] == max(ranks) else ranks.index(max(ranks))
                     for lower in merged(candidate.layouts[port], lower_rank):
                         for each in proposer(port, lower):
-                            self._admit(layer, each)
+                            self._admit(layer, each, is_blocked)
 
-    def _admit(self, layer: Layer, candidate: Candidate) -> Verdict:
+    def _admit(self, layer: Layer, candidate: Candidate, is_blocked: bool) -> Verdict:
         """Layers that look alike get the same offers, so each offer is judged once."""
         domain, (layouts, recipe, traits) = layer.domain, candidate
         offer = domain.own, layouts, traits, domain.constant, self._look(layer.node, layer.runs)
@@ -369,7 +378,7 @@ class CandidateSearch:
         if verdict.price and verdict.price.violations <= domain.entries[0].price.violations:
             candidate = Candidate(layouts, recipe, verdict.traits)
             entry = Priced(candidate, verdict.price, verdict.turned_ports)
-            for each in self._variants(verdict.nodes, entry, domain.constant):
+            for each in self._variants(verdict.nodes if is_blocked else (), entry, domain.constant):
                 domain.add(each)
         return verdict
 
@@ -391,6 +400,9 @@ class CandidateSearch:
         nodes = candidate_nodes(node, layer.rule, candidate) if node and costs.sees_layers else []
         doubt = costs.doubt([node] if node else [], nodes, layer.runs)
         price = total([_EDIT, surcharge, doubt, *(costs.node_cost(n, layer.runs) for n in nodes)])
+        ports = (Data.of(p.value, layer.runs) for p in layer.ports if not is_constant(p.value))
+        if node and costs.is_hopeless(price, layer.domain.entries[0].price, ports):
+            return Verdict(traits, None)
         kernels = [each for each in nodes if is_turned(each, costs.target)]
         turns = _turned_ports(kernels, [port.value for port in layer.ports])
         return Verdict(traits, price, turns, lower_rank, nodes)

@@ -52,7 +52,7 @@ def conversion(
 
     Unless the pair of layouts `is_new`, the route brings in no trait.
     """
-    written, read, reorders = unblocked(written, read)
+    written, read, reorders = unblocked(written, read, costs.target.exits_as_tokens)
     if (found := route(written, read, tensor.limits)) is None:
         return None
     steps, transposes, reshapes = found
@@ -120,7 +120,9 @@ def limits_of(source: Source, stripped: LayerGraph) -> Limits:
     is_image = rank >= 4 and source.value.dtype == TensorProto.FLOAT
     blocks = is_image and "depth-to-space" in options.rewrites
     opset = source.graph.opset if blocks else 0
-    return Limits(rank, usual, options.target.refused_perms, opset, options.target.turned_ops)
+    target, rates = options.target, options.target.rates
+    plainest = rates.get("scatter_byte", 0) > rates["transpose_byte"] + rates.get("swap_byte", 0)
+    return Limits(rank, usual, target.refused_perms, opset, target.turned_ops, plainest)
 
 
 def _rank_in_use(source: Source) -> int:

@@ -13,8 +13,9 @@ from layoutopt.plan.strip import Reader, Slot, Source
 from layoutopt.rules.rule import Candidate, Rule
 from layoutopt.target.kernels import turned
 
-MAX_CANDIDATES = 32
-"""The most candidates that a layer holds. Those of lowest rank and nearest origin come first."""
+MAX_CANDIDATES, MAX_RATED_CANDIDATES = 32, 16
+"""The most candidates that a layer holds, and the most where each takes longer because its work
+is priced. Those of lowest rank and nearest origin come first."""
 
 _MAX_SHAPES = 3  # per layer, for one order: other shapes can save only Reshapes
 

@@ -12,6 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from layoutopt.ir.counting import runs_of_scopes
@@ -41,6 +42,7 @@ ONE_TRANSPOSE = 10_000
 
 _BLOCKS_SHARE = 0.6  # of a Transpose: two block moves that undo each other must not replace one
 _WORST_DRAWBACK = 20
+_UNFORESEEN = 0.1  # of a layer's cost counts as shifted by any change, which may undo a fusion
 _REFUSED_LAYER = 3  # so that it is worth a refused Reshape on each side to bring a layer back
 
 
@@ -106,6 +108,7 @@ class CostModel:
         self.has_limits = bool(target.max_rank or any(not each.perm for each in target.refuses))
         self.sees_layers = self.has_limits or bool(target.turned_ops) or self.prices_layers
         """Whether two forms of one layer can differ in more than their traits."""
+        self.move_cost = lru_cache(maxsize=1 << 14)(self._move_cost)
 
     def layer_cost(self, node: Node, runs: int = 1, perm: Perm = ()) -> Price:
         """The price of a node that computes, which may be one that a candidate would write.
@@ -141,9 +144,11 @@ class CostModel:
             for node in nodes:
                 count(self.features(node))
         shifted = self._rated({name: abs(amount) for name, amount in shift.items()})
-        return Price(surcharge=round(self.target.margin * shifted * runs / 2))
+        whole = sum(self._rated(self.features(node)) for node in old)
+        unsure = shifted / 2 + _UNFORESEEN * whole
+        return Price(surcharge=round(self.target.margin * unsure * runs))
 
-    def move_cost(self, step: Step, data: Data, is_absorbed: bool = False) -> Price:
+    def _move_cost(self, step: Step, data: Data, is_absorbed: bool = False) -> Price:
         """The price of a Transpose, a Reshape, a reorder, or a DepthToSpace or its inverse."""
         size, target = data.size * data.runs, self.target
         refused = max(len(step.shape), len(step.result)) > (target.max_rank or math.inf)
@@ -177,6 +182,8 @@ class CostModel:
 
     def surcharge(self, traits: Traits, data: Data) -> Price | None:
         """What a change with these traits pays on top. None if the target forbids one of them."""
+        if not traits:
+            return FREE
         prices = [self.target.price(trait) for trait in traits]
         drawbacks = sum(self.target.drawbacks.get(trait, 0) for trait in traits)
         if any(map(self.target.forbids, traits)):
@@ -190,6 +197,14 @@ class CostModel:
         size = data.size * data.runs
         by_rates = self._rated({"transpose": 1, "transpose_byte": size, "swap_byte": size})
         return by_rates if self.by_rates else ONE_TRANSPOSE
+
+    def is_hopeless(self, new: Price, old: Price, ports: Iterable[Data]) -> bool:
+        """Whether a layer's new form costs more than its old one with a move at every port."""
+        if not self.prices_layers or new.violations != old.violations:
+            return False
+        reorder = self.target.rates.get("reorder_last_byte", 0) * self.target.is_blocked
+        moves = sum(self._transpose(data) + reorder * data.size * data.runs for data in ports)
+        return new.cost + new.surcharge > old.cost + moves
 
     def price_of(self, model: Model, execution: Execution | None = None) -> Price:
         """The price of a model as it is written. Its shapes have been inferred."""

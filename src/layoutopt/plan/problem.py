@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -79,9 +80,16 @@ def _conversions(
     written: Layouts, read: Layouts, allowed: EdgeOps, tensor: Tensor, costs: CostModel
 ) -> list[Conversion | None]:
     """The price of an edge for each pair of layouts, row by row."""
-    pairs = {(a, b): None for a in dict.fromkeys(written) for b in dict.fromkeys(read)}
-    found = {(a, b): conversion(a, b, allowed, tensor, costs, True) for a, b in pairs}
-    return [found[a, b] for a in written for b in read]
+    known = _known_conversions(allowed, tensor, costs)
+    for pair in {*product(written, read)}.difference(known):
+        known[pair] = conversion(*pair, allowed, tensor, costs, True)
+    return [known[pair] for pair in product(written, read)]
+
+
+@lru_cache(maxsize=1 << 6)
+def _known_conversions(*context: object) -> dict[tuple[Layout, Layout], Conversion | None]:
+    """Tensors that look alike share the conversions that have been priced so far."""
+    return {}
 
 
 @_cached

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutopt.ir.dims import numel
-from layoutopt.ir.names import Perm
+from layoutopt.ir.names import Perm, moves_one_axis
 from layoutopt.ir.orders import Layout, Move, Order, Regroup, between, finest_move, move
 from layoutopt.ops.blocks import BlockMove, block_move
 
@@ -25,6 +25,8 @@ class Limits(NamedTuple):
     """The opset for DepthToSpace and SpaceToDepth; 0 if they are not to be used."""
     turned_ops: tuple[str, ...] = ()
     """The consumer would put Transposes of its own round these, so no route holds one."""
+    plainest: bool = False
+    """A Transpose that moves several axes is so slow that Reshapes to a plainer one pay."""
 
 
 class Route(NamedTuple):
@@ -58,6 +60,8 @@ def _steps(written: Layout, read: Layout, limits: Limits) -> tuple[Move | BlockM
     if blocks and blocks.op not in limits.turned_ops:
         return (blocks,)
     step = move(written, read)
+    if step and limits.plainest and not moves_one_axis(step.perm):
+        step = next((m for m in [finest_move(order)] if moves_one_axis(m.perm)), step)
     if step and len(step.perm) <= limits.rank and step.perm not in limits.barred_perms:
         return (step,)
     return _in_several_moves(order, limits.rank, limits.barred_perms)

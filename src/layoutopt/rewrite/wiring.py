@@ -7,7 +7,8 @@ from typing import Any
 from layoutopt.files.weights import PermutedWeight
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.names import Perm, inverse, moved
+from layoutopt.ir.names import Perm, inverse, moved, moves_one_axis
+from layoutopt.ir.operands import transpose_perm
 from layoutopt.ir.orders import (
     Layout,
     Move,
@@ -30,7 +31,7 @@ from layoutopt.report import Rewritten
 from layoutopt.rewrite.builder import Builder
 from layoutopt.rewrite.dim_writer import DimWriter, Unbuildable
 from layoutopt.rewrite.reshapes import reshape
-from layoutopt.target.kernels import channels_last_perm, turned
+from layoutopt.target.kernels import as_tokens, channels_last_perm, turned
 
 _MAX_REVIVED = 16
 
@@ -149,8 +150,9 @@ class Wiring:
     def _start(self, target: Layout) -> Layout:
         """The layout in which the consumer has what is written, on its way to `target`."""
         last = turned(self.written) if self.is_turned else None
-        is_on_the_way = last and (not self.source.is_blocked or last.order == target.order)
-        return last if last and is_on_the_way else self.written
+        if not last or (self.source.is_blocked and last.order != target.order):
+            return self.written
+        return as_tokens(last) if self.site.stripped.options.target.exits_as_tokens else last
 
     def _moved(self, op: str, data: Value, layout: Layout, attributes: Mapping[str, Any]) -> Value:
         if layout not in self.held:
@@ -162,6 +164,7 @@ class Wiring:
         if (found := route(start, target, self.limits)) is None:
             raise Unbuildable
         if start is not self.written:
+            data = self._reshaped(data, turned(start, back=True) or self.written)
             data = self._moved(
                 "Transpose", data, start, {"perm": [*channels_last_perm(len(start.shape))]}
             )
@@ -205,7 +208,9 @@ class Wiring:
         layout = self.layout_of(old)
         movers = [node.op for node in chain if not OPS[node.op].reshapes]
         found = route(self._start(layout), layout, self.limits)
-        if found and self.is_turned and movers:
+        perms = (transpose_perm(node) for node in chain if node.op == "Transpose")
+        is_slow = self.limits.plainest and not all(map(moves_one_axis, perms))
+        if found and movers and (self.is_turned or is_slow):
             return False
         if found and len(movers) > len(found.steps) * (self._in_order(layout.order) is None):
             return False

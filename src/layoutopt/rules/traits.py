@@ -32,6 +32,8 @@ TARGET_REWRITES = {
     "fold-shapes": "a size or another small tensor that is known becomes a constant",
     "fold-constants": "what is computed from weights alone is stored, unless the file would grow",
     "split-as-slices": "a Split becomes a Slice for each part",
+    "split-wide-window": "a depthwise Conv whose window has over 25 places becomes several",
+    "scale-into-weights": "a product's weight takes over a later Mul or Div by one number",
 }
 """The kinds that remove no Transpose, and so are used only for a target that lists them."""
 

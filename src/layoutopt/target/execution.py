@@ -93,10 +93,14 @@ class _Pusher:
         for value in self.graph.inputs if turns_images else ():
             if _rank(value) == 4 and dims_of(value)[1] in (1, 2, 3, 4):
                 self.owed[value] = value, _FIRST[4]
+        moves = _as_written(self.graph, self.target)
+        absorbed = {move.value: move for move in moves if move.is_absorbed}
         for node in self.nodes:
             data, result = node.input(0), node.output(0)
             if not data or not result:
                 self._run(node, [], (), ())
+            elif result in absorbed and data not in self.owed:
+                self.execution.moves.append(absorbed[result])
             elif node.op == "Transpose" and data.shape and result.shape:
                 self.owed[result] = self._owed(data, transpose_perm(node))
             elif is_turned(node, self.target):
@@ -188,9 +192,10 @@ class _Blocker:
     def __init__(self, graph: Graph, target: Target, execution: Execution) -> None:
         self.graph, self.target, self.execution = graph, target, execution
         self.blocked: set[Value] = set()
-        self.reordered: set[tuple[Value, bool]] = set()
+        self.reordered: set[tuple[Value, Reorder]] = set()
+        self.readers = readers_of(node for node in graph.nodes if node.op != "Shape")
         self.taken_in: set[Node] = set()
-        """The Transposes that a reorder does on its way."""
+        """The moves that a reorder does on its way."""
 
     def run(self) -> None:
         for node in self.graph.nodes:
@@ -214,16 +219,26 @@ class _Blocker:
         self.execution.moves += [m for m in moves if m.value.producer not in self.taken_in]
 
     def _reorder(self, value: Value, reader: Node | None) -> None:
-        last, is_leaving = channels_last_perm(_rank(value)), value in self.blocked
-        beside = reader if is_leaving else value.producer
+        is_leaving = value in self.blocked
+        beside, taken = reader if is_leaving else value.producer, list[Node]()
+        if beside and "pixel-merge" in self.target.pushes_through and _merges_pixels(beside):
+            taken, after = [beside] * is_leaving, self.readers[beside.outputs[0] or value]
+            further = after if is_leaving else [beside.reads()[0].producer]
+            beside = further[0] if len(further) == 1 else None
         perm = transpose_perm(beside) if beside and beside.op == "Transpose" else ()
-        is_last = perm == (last if is_leaving else inverse(last))
+        is_last = _FIRST.get(len(perm)) == (inverse(perm) if is_leaving else perm)
         if beside and is_last:
-            self.taken_in.add(beside)
-        if (value, is_last) not in self.reordered:
-            self.reordered.add((value, is_last))
-            step = Reorder(dims_of(value), is_last)
+            self.taken_in.update([beside, *taken])
+        step = Reorder(dims_of(value), is_last, is_last and is_leaving and not taken)
+        if (value, step) not in self.reordered:
+            self.reordered.add((value, step))
             self.execution.moves.append(ExecutedMove(step, value, self.graph))
+
+
+def _merges_pixels(node: Node) -> bool:
+    """Whether it is a Reshape between a channels-first image and the same with flat pixels."""
+    old, new = ((value and value.shape) or () for value in (node.input(0), node.output(0)))
+    return bool(OPS[node.op].reshapes) and {len(old), len(new)} == {3, 4} and old[:2] == new[:2]
 
 
 _FIRST = {rank: inverse(channels_last_perm(rank)) for rank in range(3, 7)}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from layoutopt.ir.dims import Shape, nominal
 from layoutopt.ir.dtypes import element_bytes
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.names import Perm
+from layoutopt.ir.names import Perm, moves_one_axis
 from layoutopt.ir.orders import Move, Regroup, permuted
 from layoutopt.ops.blocks import BlockMove
 from layoutopt.ops.elementwise import is_elementwise
@@ -29,6 +29,7 @@ FEATURES = {
     "retile_byte": "each byte again, if that changes the last two axes",
     "reorder_byte": "each byte that the runtime brings to or from its blocks, from channels first",
     "reorder_last_byte": "likewise from channels last",
+    "image_exit_byte": "each byte again, if it leaves them as a channels-last image, not as tokens",
     "pushed_byte": "each byte of a layer that the consumer must push a Transpose through",
     "layer": "each layer that is not part of another's kernel",
     "weight_byte": "each byte of a product's weight",
@@ -69,7 +70,10 @@ MOVE_FEATURES = tuple(FEATURES)[:8]
 Features = Mapping[str, float]
 Sizes = tuple[float, ...]
 
-_FEW_CHANNELS, _WIDE_WINDOW = 8, 25
+WIDE_WINDOW = 25
+"""XNNPACK has fast depthwise kernels for windows of at most so many places."""
+
+_FEW_CHANNELS = 8
 _KINDS = {
     "conv": "Conv ConvTranspose",
     "matmul": "Gemm MatMul",
@@ -88,6 +92,7 @@ class Reorder(NamedTuple):
 
     shape: Shape
     is_last: bool
+    is_image_exit: bool = False
 
     @property
     def result(self) -> Shape:
@@ -189,7 +194,7 @@ def _conv_features(work: Work, read: float, written: float) -> Features:
         return found | {"grouped_product": products}
     if not work.is_turned:
         found["plain_depthwise_product"] = products
-    if window > _WIDE_WINDOW:
+    if window > WIDE_WINDOW:
         found["wide_depthwise_product"] = products
     return found | {"depthwise_product": products}
 
@@ -234,7 +239,8 @@ def move_features(step: Step, size: float, tile: Sizes) -> Features:
     if tile and 0 not in before:
         size *= (padded(before, tile) + padded(after, tile)) / 2 / math.prod(before)
     if isinstance(step, Reorder):
-        return {"layer": 1, "reorder_last_byte" if step.is_last else "reorder_byte": size}
+        found = {"layer": 1, "reorder_last_byte" if step.is_last else "reorder_byte": size}
+        return found | {"image_exit_byte": size} if step.is_image_exit else found
     if isinstance(step, Regroup):
         retiles = {"retile_byte": size} if before[-2:] != after[-2:] else {}
         return {"reshape": 1, "reshape_byte": size} | retiles
@@ -243,10 +249,5 @@ def move_features(step: Step, size: float, tile: Sizes) -> Features:
         return found
     if order[-1][1] == 1:
         return found | {"transpose_run": math.prod(before) / nominal(order[-1][0])}
-    scatters = {} if _moves_one_axis(step.perm) else {"scatter_byte": size}
+    scatters = {} if moves_one_axis(step.perm) else {"scatter_byte": size}
     return found | {"swap_byte": size} | scatters
-
-
-def _moves_one_axis(perm: Perm) -> bool:
-    rests = ([axis for axis in perm if axis != moved] for moved in perm)
-    return any(rest == sorted(rest) for rest in rests)

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from onnx import TensorProto
 
-from layoutopt.ir.dims import nominal
+from layoutopt.ir.dims import nominal, numel
 from layoutopt.ir.dtypes import MOVABLE_TYPES
 from layoutopt.ir.model import Model, Node, Value
 from layoutopt.ir.names import Perm, inverse
@@ -84,8 +84,15 @@ def turned(layout: Layout, is_blocked: bool = False, back: bool = False) -> Layo
     return None if order is None else Layout(order, shape, is_blocked)
 
 
+def as_tokens(image: Layout) -> Layout:
+    """A channels-last layout with its pixels in one axis."""
+    return Layout(image.order, (image.shape[0], numel(image.shape[1:-1]), image.shape[-1]))
+
+
 @lru_cache(maxsize=1 << 12)
-def unblocked(written: Layout, read: Layout) -> tuple[Layout, Layout, tuple[Reorder, ...]]:
+def unblocked(
+    written: Layout, read: Layout, exits_as_tokens: bool
+) -> tuple[Layout, Layout, tuple[Reorder, ...]]:
     """The layouts that a file must convert between, and the runtime's reorders beside those."""
     ends, reorders = [written, read], []
     for index, (end, other) in enumerate(((written, read), (read, written))):
@@ -93,7 +100,10 @@ def unblocked(written: Layout, read: Layout) -> tuple[Layout, Layout, tuple[Reor
             first = turned(end, back=True)
             is_last = first is None or (end.order == other.order and not other.is_blocked)
             ends[index] = first if first and not is_last else Layout(end.order, end.shape)
-            reorders.append(Reorder((first or end).shape, is_last))
+            is_exit = is_last and index == 0
+            if is_exit and exits_as_tokens:
+                ends[0], is_exit = as_tokens(end), False
+            reorders.append(Reorder((first or end).shape, is_last, is_exit))
     return ends[0], ends[1], () if written is read else tuple(reorders)
 
 

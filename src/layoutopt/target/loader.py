@@ -81,7 +81,7 @@ def _read(folder: Path, name: str, heirs: tuple[str, ...] = ()) -> Target:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise OptionError("it is not a regular file")
-        table = _parsed(path.read_text(encoding="utf-8-sig"))
+        table = read_toml(path)
         version = checked("format_version", table.pop("format_version", 1), int)
         if not 1 <= version <= FORMAT_VERSION:
             raise OptionError(
@@ -114,7 +114,8 @@ def _read(folder: Path, name: str, heirs: tuple[str, ...] = ()) -> Target:
         raise OptionError(f"cannot use {path}: {error}") from error
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

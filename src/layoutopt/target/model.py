@@ -81,6 +81,12 @@ class Target:
         return self.kernel_layout == "blocked"
 
     @property
+    def exits_as_tokens(self) -> bool:
+        """Whether the cheapest way from its blocks to channels last is a Reshape and a swap."""
+        is_dear = bool(self.rates.get("image_exit_byte"))
+        return self.is_blocked and is_dear and "pixel-merge" in self.pushes_through
+
+    @property
     def pushes_transposes(self) -> bool:
         return bool(self.pushes_through) and not self.is_blocked
 

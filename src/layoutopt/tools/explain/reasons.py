@@ -10,7 +10,7 @@ from layoutopt.ir.orders import Layout, between, dims_of, shape_after
 from layoutopt.ops.lookup import rule_for
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.candidates import CandidateSearch
-from layoutopt.plan.layers import MAX_CANDIDATES, End
+from layoutopt.plan.layers import End
 from layoutopt.plan.strip import KEPT, Source, Use
 from layoutopt.rules.rule import Candidate, Context
 from layoutopt.rules.traits import REWRITES
@@ -131,8 +131,8 @@ class Reasons:
             return f"would need rank {rank} in the other layout, and the limit is {limit}"
         if (axes := target.axes.get(node.op)) is not None:
             return f"{target.name} lets it work only along the axes {list(axes)}"
-        if len(end[0].domain.entries) >= MAX_CANDIDATES:
-            return f"holds its limit of {MAX_CANDIDATES} candidate layouts, without the other one"
+        if len(end[0].domain.entries) >= (most := self.candidates.most):
+            return f"holds its limit of {most} candidate layouts, without the other one"
         return "has no candidate in the other layout that its other operands can reach"
 
     def _is_held_by_its_group(self, node: Node, end: End, layout: Layout) -> bool:

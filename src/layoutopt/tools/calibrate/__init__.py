@@ -1,0 +1,1 @@
+"""Learns a target from a runtime or a command, by asking it about small graphs."""
