@@ -7,9 +7,9 @@ A model is imported, its inputs are narrowed, its interface is turned, and its l
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 import onnx
 
@@ -17,16 +17,25 @@ from layoutopt.driver import Outcome, Progress, improve
 from layoutopt.errors import InternalError, LayoutoptError, OptionError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.interface.branches import mend_bodies
-from layoutopt.interface.inputs import Dims, InputShapes, narrow_inputs
+from layoutopt.interface.caches import find_caches, perms_as_read
+from layoutopt.interface.inputs import (
+    Dims,
+    InputShapes,
+    declare_static_outputs,
+    make_initializers_constant,
+    pin_input_shapes,
+)
 from layoutopt.interface.layouts import Perms, Wanted, change_layouts
 from layoutopt.interface.opset import with_opset
 from layoutopt.interface.record import note_flags
+from layoutopt.interface.sizes import Typical, assume_typical_sizes
 from layoutopt.interface.stale import inference_doubt, new_complaint, seal_for_stale_outputs
-from layoutopt.ir.copying import release
+from layoutopt.ir.copying import copy_of, release
 from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
+from layoutopt.ir.names import Perm
 from layoutopt.options import Names, Options, listed, resolve_options, unmatched
-from layoutopt.plan.price import FREE
+from layoutopt.plan.price import FREE, CostModel
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.report_builder import Start, measure, report_on
 from layoutopt.rules.rule import AxisRule
@@ -37,6 +46,7 @@ from layoutopt.shapes.infer import infer_shapes
 from layoutopt.target.loader import TargetSource
 from layoutopt.target.model import Target
 from layoutopt.util.collector import collection_paused
+from layoutopt.util.text import human_bytes
 
 _UNPLANNED = "so the layouts within the model are unchanged"
 
@@ -60,9 +70,11 @@ def optimize(
     channels_first: bool | Names | None = None,
     channels_last: bool | Names | None = None,
     permute: Mapping[str, Sequence[int]] | None = None,
+    cache_layout: Literal["keep", "auto"] = "keep",
     freeze_initializers: bool = False,
     input_shape: InputShapes | None = None,
     dim: Mapping[str, int] | None = None,
+    typical: Typical | None = None,
     opset: int | None = None,
     include: Names = (),
     exclude: Names = (),
@@ -88,10 +100,15 @@ def optimize(
         max_rank: Creates no tensor of a higher rank, and lowers those that there are.
         channels_first, channels_last: The inputs and outputs to turn to that layout, or True for
             every image-like one.
-        permute: For an input or output, the perm that leads from its old layout to its new one.
+        permute: For an input or output, or a glob of several, the perm that leads from its old
+            layout to its new one. The other side of a cache follows.
+        cache_layout: With ``"auto"``, stores a decoder's keys and values, or a recurrent state, as
+            the model reads them, if a step is then cheaper.
         freeze_initializers: Makes constants of the initializers that are also inputs.
         input_shape: For an input, or a glob of several, its fixed dims. None leaves one free.
         dim: For the name of a dynamic dim, the size to fix it at in every input.
+        typical: For a dynamic dim its usual size, or for an input its usual shape. Bytes and
+            costs are counted at these, and nothing is pinned.
         opset: Raises the model to this opset first, if it then gives the same results.
         include, exclude: The nodes that may change, by scope prefix or glob.
         exclude_op: The op types that keep their layout.
@@ -107,36 +124,17 @@ def optimize(
         OptionError: A keyword is malformed, or does not fit the model.
         InternalError: A bug in layoutopt.
     """
-    request = resolve_request(
-        target=target,
-        rewrite_ops=rewrite_ops,
-        skip_rewrite=skip_rewrite,
-        max_rank=max_rank,
-        channels_first=channels_first,
-        channels_last=channels_last,
-        permute=permute,
-        freeze_initializers=freeze_initializers,
-        input_shape=input_shape,
-        dim=dim,
-        opset=opset,
-        include=include,
-        exclude=exclude,
-        exclude_op=exclude_op,
-        keep=keep,
-        elementwise=elementwise,
-        rules=rules,
-        distinct_dims=distinct_dims,
-    )
-    say = progress or (lambda line: None)
+    keywords = {key: value for key, value in locals().items() if key not in ("model", "progress")}
+    request = resolve_request(**keywords)
+    say = progress or silent
     say("reading the model")
     given = load(model, lazy=True)
     with bugs_reported():
         imported = import_at(given, opset)
         say("inferring shapes")
-        prepared = turn_interface(narrow(imported, given, request), request)
-        require_loads(prepared)
-        prepared, outcome = plan_layouts(prepared, request, say)
+        prepared, outcome = plan(narrow(imported, given, request), request, say)
         report = report_of(prepared, outcome, request)
+        report = replace(report, hints=(*_tried_hints(prepared, outcome, request), *report.hints))
         draft = export_model(outcome.model) if report.changed else given
         release(imported)
         release(outcome.model)
@@ -149,29 +147,24 @@ class Request:
 
     options: Options
     names_target: bool
-    opset: int | None
-    freeze_initializers: bool
-    input_shape: InputShapes | None
-    dim: Dims | None
     layouts: tuple[Wanted, Wanted, Perms | None]
     """These are the settings of `channels_first`, `channels_last` and `permute`."""
+    cache_layout: str = "keep"
+    opset: int | None = None
+    freeze_initializers: bool = False
+    input_shape: InputShapes | None = None
+    dim: Dims | None = None
+    typical: Typical | None = None
 
 
-def resolve_request(
-    *,
-    channels_first: bool | Names | None = None,
-    channels_last: bool | Names | None = None,
-    permute: Perms | None = None,
-    freeze_initializers: bool = False,
-    input_shape: InputShapes | None = None,
-    dim: Dims | None = None,
-    opset: int | None = None,
-    **planning: Any,
-) -> Request:
+def resolve_request(**keywords: Any) -> Request:
     """Raises OptionError for a keyword that makes no sense for any model."""
-    options, names_target = resolve_options(**planning), planning.get("target") is not None
-    layouts = _tensors(channels_first), _tensors(channels_last), permute or None
-    return Request(options, names_target, opset, freeze_initializers, input_shape, dim, layouts)
+    first, last = (_tensors(keywords.pop(f"channels_{end}", None)) for end in ("first", "last"))
+    layouts = first, last, keywords.pop("permute", None) or None
+    own = {each.name: keywords.pop(each.name) for each in fields(Request) if each.name in keywords}
+    if own.get("cache_layout", "keep") not in ("keep", "auto"):
+        raise OptionError(f"cache_layout must be 'keep' or 'auto', not {own['cache_layout']!r}")
+    return Request(resolve_options(**keywords), keywords.get("target") is not None, layouts, **own)
 
 
 def _tensors(given: bool | Names | None) -> Wanted:
@@ -193,6 +186,13 @@ class Prepared:
     obstacle: str | None = None
     """This says why the model must not be planned, if there is a reason."""
 
+    def copy(self) -> Prepared:
+        """Returns the same with a model that may be edited."""
+        model = copy_of(self.model)
+        for node, original in zip(model.nodes(), self.model.nodes()):
+            node.constrains_dims = original.constrains_dims  # a copy forgets it
+        return replace(self, model=model)
+
 
 def import_at(given: Loaded, opset: int | None) -> Model:
     """Imports the model, after raising it to `opset` if that is given."""
@@ -209,7 +209,7 @@ def narrow(model: Model, given: Loaded, request: Request) -> Prepared:
         infer_shapes(model)
         return Prepared(given, model, Start.of(model, options, for_target=False), obstacle=reason)
     warnings = tuple(unmatched(options, model))
-    is_narrowed = narrow_inputs(model, options, *narrowing)
+    is_narrowed = _narrow_inputs(model, request)
     check_invariants(model, "import")
     start = Start.of(model, options, for_target=request.names_target)
     lost_branches, unfit = mend_bodies(model, options, is_narrowed)
@@ -218,10 +218,88 @@ def narrow(model: Model, given: Loaded, request: Request) -> Prepared:
     return Prepared(given, model, start, warnings, (), is_edited, lost_branches, obstacle)
 
 
-def turn_interface(prepared: Prepared, request: Request) -> Prepared:
+def _narrow_inputs(model: Model, request: Request) -> bool:
+    """Freezes and pins inputs, and infers shapes. Returns whether a declaration has changed."""
+    graph = model.graph
+    before = [*graph.input_types, *graph.output_types]
+    if request.freeze_initializers:
+        make_initializers_constant(model)
+    if pins := request.input_shape or request.dim:
+        pin_input_shapes(model, request.input_shape, request.dim)
+    assume_typical_sizes(model, request.typical)
+    infer_shapes(model, request.options)
+    if pins:
+        declare_static_outputs(model)
+    return before != [*graph.input_types, *graph.output_types]
+
+
+def plan(narrowed: Prepared, request: Request, say: Progress) -> tuple[Prepared, Outcome]:
+    """Turns the interface, which edits the model, and plans the layouts within.
+
+    The layout of the caches is one choice for all layers, so the model is planned for each option.
+    """
+    if request.cache_layout == "keep":
+        return _plan_layouts(_turn_interface(narrowed, request, {}), request, say)
+    prepared, outcome = _plan_layouts(_turn_interface(narrowed.copy(), request, {}), request, say)
+    if turned := _with_caches_turned(narrowed, request, outcome, say):
+        return turned
+    has_cache = find_caches(narrowed.model)
+    why = "no other layout makes a step cheaper" if has_cache else "the model has no cache"
+    warnings = *prepared.warnings, f"--cache-layout changes nothing, since {why}"
+    return replace(prepared, warnings=warnings), outcome
+
+
+def _with_caches_turned(
+    narrowed: Prepared, request: Request, kept: Outcome, say: Progress
+) -> tuple[Prepared, Outcome] | None:
+    """Plans with the caches stored as they are read, and returns that if it beats `kept`.
+
+    A whole cache outweighs any number of a new token's Transposes, so their count does not decide.
+    """
+    if narrowed.obstacle or not (perms := perms_as_read(narrowed.model)):
+        return None
+    say("choosing the layout of the caches")
+    prepared, turned = _plan_layouts(_turn_interface(narrowed.copy(), request, perms), request, say)
+    by_rates = CostModel(request.options).by_rates
+    new, old = (
+        (price.violations, price.cost if by_rates else price.moved)
+        for price in (turned.price, kept.price)
+    )
+    return (prepared, turned) if new < old and not prepared.obstacle else None
+
+
+def _tried_hints(prepared: Prepared, outcome: Outcome, request: Request) -> Iterator[str]:
+    """Plans again for the two flags whose gain is large, and cannot be told in any other way."""
+    graph, given, left = prepared.model.graph, prepared.given, outcome.price
+    if left.transposes and not graph.initializers.keys().isdisjoint(graph.inputs):
+        freezing = replace(request, freeze_initializers=True)
+        with suppress(OptionError):  # another flag names such an input, or onnx refuses the result
+            frozen = narrow(import_at(given, request.opset), given, freezing)
+            frozen, better = plan(frozen, freezing, silent)
+            if not frozen.obstacle and (fewer := left.transposes - better.price.transposes) > 0:
+                yield (
+                    "initializers are listed as inputs, so they are no constants; "
+                    f"--freeze-initializers would remove {fewer:,} of the {left.transposes:,} left"
+                )
+    if left.transposes and request.cache_layout == "keep" and not prepared.interface:
+        with suppress(OptionError):
+            if turned := _with_caches_turned(prepared, request, outcome, silent):
+                yield (
+                    "with --cache-layout auto, a step would transpose "
+                    f"{human_bytes(turned[1].price.moved)} instead of {human_bytes(left.moved)}"
+                )
+
+
+def silent(line: str) -> None:
+    """Shows no progress."""
+
+
+def _turn_interface(prepared: Prepared, request: Request, caches: dict[str, Perm]) -> Prepared:
     """Gives the inputs and outputs the layouts that were asked for. It edits the model."""
     model, layouts = prepared.model, request.layouts
-    changes, warnings = change_layouts(model, *layouts) if any(layouts) else ([], [])
+    changes, warnings = (
+        change_layouts(model, *layouts, caches) if any(layouts) or caches else ([], [])
+    )
     check_invariants(model, "interface")
     if changes:
         infer_shapes(model, request.options)
@@ -235,19 +313,15 @@ def turn_interface(prepared: Prepared, request: Request) -> Prepared:
     )
 
 
-def require_loads(prepared: Prepared) -> None:
-    """Raises OptionError if the caller's keywords have made a model that onnx refuses."""
-    complaint = prepared.is_edited and new_complaint(export_model(prepared.model), prepared.given)
-    if complaint:
-        raise OptionError(f"with these flags the model would not load: {complaint}")
-
-
-def plan_layouts(prepared: Prepared, request: Request, say: Progress) -> tuple[Prepared, Outcome]:
+def _plan_layouts(prepared: Prepared, request: Request, say: Progress) -> tuple[Prepared, Outcome]:
     """Plans the model and carries the plan out on a copy. The outcome holds the model to write.
 
-    If onnx would refuse that copy, the preparation comes back with that as its obstacle.
+    If onnx would refuse that copy, the preparation comes back with that as its obstacle. Raises
+    OptionError if the caller's keywords have made a model that onnx refuses.
     """
     model, given = prepared.model, prepared.given
+    if complaint := prepared.is_edited and new_complaint(export_model(model), given):
+        raise OptionError(f"with these flags the model would not load: {complaint}")
     outcome = Outcome(model, FREE, proven=False)
     if not prepared.obstacle:
         stale = seal_for_stale_outputs(model)
@@ -258,7 +332,8 @@ def plan_layouts(prepared: Prepared, request: Request, say: Progress) -> tuple[P
         else:
             outcome = planned
     if prepared.lost_branches and not (prepared.is_edited or outcome.changed):
-        outcome = replace(outcome, model=import_model(given))  # the file keeps its branches
+        kept = replace(import_model(given), typical=model.typical)  # the file keeps its branches
+        outcome = replace(outcome, model=kept)
         infer_shapes(outcome.model, request.options)
     return prepared, outcome
 

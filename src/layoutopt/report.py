@@ -1,12 +1,12 @@
 """What a run did, as plain data that prints and serializes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from layoutopt.ir.names import inverse
 from layoutopt.util.serializing import Serializable
-from layoutopt.util.text import human_bytes, printable, shape_text
+from layoutopt.util.text import families, human_bytes, inputs_text, printable, shape_text
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Counts:
     transposes: int
     nodes: int
     bytes_transposed: int
+    guessed: int = 0
+    """The Transposes whose size depends on the data, or cannot be told. Their bytes are a guess."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,18 @@ class InterfaceChange:
     perm: tuple[int, ...]
     before: tuple[int | str | None, ...]
     after: tuple[int | str | None, ...]
+    fed_from: str | None = None
+    """For the input of a cache, the output that is fed back into it. That has the same perm."""
+    empty: tuple[int | str | None, ...] | None = None
+    """For the input of a cache, the shape to start with. An axis that grows is 0."""
 
     def __str__(self) -> str:
-        how = (
-            f"feed old.transpose{self.perm}"
-            if self.role == "input"
-            else f"new.transpose{inverse(self.perm)} gives the old output"
-        )
+        if self.fed_from:
+            how = f"feed {self.fed_from!r} back as it is; start with {shape_text(self.empty or ())}"
+        elif self.role == "input":
+            how = f"feed old.transpose{self.perm}"
+        else:
+            how = f"new.transpose{inverse(self.perm)} gives the old output"
         new, old = shape_text(self.after), shape_text(self.before)
         return f"{self.role} {self.name!r} is now {new}, was {old}: {how}"
 
@@ -84,6 +91,17 @@ class TargetReport:
     off_accelerator: tuple[OffAccelerator, ...] = ()
     unit: str = "time"
     """What `Report.expected_time` compares. For an NPU it is the compiler's estimate of traffic."""
+
+    def notes(self) -> list[str]:
+        """A line for each op and reason that takes nodes off the accelerator."""
+        causes = (
+            ((each.op, "; ".join(filter(None, (each.reason, each.advice)))), each.node)
+            for each in self.off_accelerator
+        )
+        return [
+            f"off the accelerator: {_named(op, nodes)}: {reason}"
+            for (op, reason), nodes in _grouped(causes)
+        ]
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,8 @@ class Report(Serializable):
     """The result's time as a share of the original's, as a calibrated target estimates it."""
     measured: Measured | None = None
     """None unless ``--runtime`` named a runtime that can count its Transposes."""
+    typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the dynamic inputs, in their old layout, at which nominal bytes are counted."""
 
     @property
     def transposes_run(self) -> int:
@@ -159,7 +179,7 @@ class Report(Serializable):
 
     def notes(self) -> list[str]:
         """The lines that follow the figures, safe to print."""
-        lines = [str(change) for change in self.interface]
+        lines = [*_interface_lines(self.interface)]
         for (op, kind), nodes in _grouped(((r.op, r.kind), r.node) for r in self.rewritten):
             lines.append(f"rewrote {_named(op, nodes)} ({kind})")
         if self.target and self.target.after.cancelled:
@@ -169,17 +189,14 @@ class Report(Serializable):
             )
         elif self.after.transposes > self.before.transposes and not self.interface:
             lines.append("note: the count rose for the sake of the target's limits or costs")
-        leaving = self.target.off_accelerator if self.target else ()
-        for (op, reason), nodes in _grouped(
-            ((each.op, f"{each.reason}; {each.advice}"), each.node) for each in leaving
-        ):
-            lines.append(f"off the accelerator: {_named(op, nodes)}: {reason}")
+        lines += self.target.notes() if self.target else ()
         if self.expected_time is not None:
             gain = 1 - self.expected_time
             unit = self.target.unit if self.target else "time"
             amount = f"about {gain:.0%} less {unit}" if gain >= 0.01 else f"no gain in {unit}"
             lines.append(f"estimate: {amount}; 'layoutopt profile' measures it")
         lines += [f"risk: {risk}" for risk in self.risks]
+        lines += size_notes(self.typical_shapes, self.after.guessed or self.before.guessed)
         if not self.proven:
             lines.append("note: the count is not proven to be the least among the layouts tried")
         lines += [f"hint: {hint}" for hint in self.hints]
@@ -191,6 +208,27 @@ class Report(Serializable):
         width = max(len(label) for label, _, _ in rows)
         table = [f"{label:{width}}  {old:>10}  {new:>10}" for label, old, new in rows]
         return "\n".join(table + self.notes())
+
+
+def size_notes(typical_shapes: dict[str, tuple[int, ...]], guessed: int) -> Iterator[str]:
+    """Says what nominal bytes rest on."""
+    if typical_shapes:
+        yield f"note: bytes are for {inputs_text(typical_shapes)}; --typical sets other sizes"
+    if guessed:
+        yield f"note: the size of {guessed:,} of the Transposes depends on the data, and is guessed"
+
+
+def _interface_lines(changes: Sequence[InterfaceChange]) -> Iterator[str]:
+    """A cache has one line for both its sides, and layers that changed alike share a line."""
+    presents = {each.fed_from for each in changes}
+    alike = defaultdict[object, dict[str, InterfaceChange]](dict)
+    for each in changes:
+        if each.name not in presents:
+            alike[each.role, each.perm, each.after, each.empty][each.name] = each
+    for group in alike.values():
+        for glob, names in families(group).items():
+            outputs = families(filter(None, (group[name].fed_from for name in names)))
+            yield str(replace(group[names[0]], name=glob, fed_from=" and ".join(outputs)))
 
 
 def _grouped(

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from layoutopt.driver import Outcome
 from layoutopt.interface.hints import layout_hints
-from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
+from layoutopt.ir.counting import guessed_transposes, rests_on_nominal_sizes, transposes
+from layoutopt.ir.dims import static
 from layoutopt.ir.model import Model
 from layoutopt.options import Options
 from layoutopt.plan.price import CostModel, Price
@@ -25,7 +26,8 @@ _UNQUANTIZABLE = ("weight-on-left", "fold-heads")
 def measure(model: Model) -> Counts:
     """The figures of a model whose shapes are inferred."""
     moved = [size for _, size in transposes(model)]
-    return Counts(len(moved), sum(len(graph.nodes) for graph in model.scopes()), sum(moved))
+    nodes = sum(len(graph.nodes) for graph in model.scopes())
+    return Counts(len(moved), nodes, sum(moved), guessed_transposes(model))
 
 
 class Start(NamedTuple):
@@ -36,17 +38,21 @@ class Start(NamedTuple):
     executed: Executed | None
     """What the target runs, if the report is to say."""
     price: Price
+    typical: dict[str, tuple[int, ...]]
+    """The shapes of the dynamic inputs at which bytes are counted."""
 
     @classmethod
     def of(cls, model: Model, options: Options, for_target: bool) -> Start:
         price = CostModel(options).price_of(model) if for_target else Price()
         run = _executed(model, price, options) if for_target else None
-        return cls(measure(model), rests_on_nominal_sizes(model), run, price)
+        dynamic = {v.name for v in model.graph.inputs if static(v.shape) is None}
+        typical = {name: shape for name, shape in model.typical.items() if name in dynamic}
+        return cls(measure(model), rests_on_nominal_sizes(model), run, price, typical)
 
 
 def _executed(model: Model, price: Price, options: Options) -> Executed:
     cancelled = cancelled_transposes(model, options.target)
-    return Executed(price.transposes, price.bytes + price.absorbed, len(cancelled))
+    return Executed(price.transposes, price.moved, len(cancelled))
 
 
 def report_on(
@@ -75,15 +81,18 @@ def report_on(
             *warnings,
             f"these nodes could not be lowered to rank {options.max_rank}: {names}",
         ]
+    hints = layout_hints(model, options.target, {each.name for each in changes})
+    nominal = start.nominal or (changed and rests_on_nominal_sizes(model))
     return Report(
         start.counts,
         measure(model) if changed else start.counts,
         proven=outcome.proven,
-        nominal_sizes=start.nominal or (changed and rests_on_nominal_sizes(model)),
+        nominal_sizes=nominal,
+        typical_shapes=start.typical if nominal else {},
         renamed=outcome.renamed,
         rewritten=tuple(outcome.rewritten),
         interface=tuple(changes),
-        hints=() if options.holds_nodes else tuple(layout_hints(model, options.target)),
+        hints=() if options.holds_nodes else tuple(hints),
         warnings=tuple(warnings),
         risks=tuple(_risks(outcome.traits, options.target)),
         target=target,

@@ -38,19 +38,19 @@ def assert_max_rank(model: ModelSource, limit: int) -> None:
 
 
 def assert_max_transposes(model: ModelSource, limit: int, *, target: _Target = None) -> None:
-    """Raises AssertionError, explaining each Transpose, if the model has more than `limit`."""
+    """Raises AssertionError, with what `explain` says, if the model has more than `limit`."""
     if (count := count_transposes(model, target)) > limit:
         raise _miscount(model, target, count, f"at most {limit}")
 
 
 def assert_no_transposes(model: ModelSource, *, target: _Target = None) -> None:
-    """Raises AssertionError, explaining each Transpose, if the model has any."""
+    """Raises AssertionError, with what `explain` says, if the model has any."""
     if count := count_transposes(model, target):
         raise _miscount(model, target, count, "none")
 
 
 def assert_transpose_count(model: ModelSource, expected: int, *, target: _Target = None) -> None:
-    """Raises AssertionError, explaining each Transpose, unless there are exactly `expected`."""
+    """Raises AssertionError, with what `explain` says, unless there are exactly `expected`."""
     if (count := count_transposes(model, target)) != expected:
         raise _miscount(model, target, count, str(expected))
 

@@ -51,3 +51,33 @@ def test_the_hint_passes_every_op_that_the_pass_does(step):
     model = models.parse(text)
     assert optimize(model).report.hints == ("--channels-first x would remove 1 more Transpose",)
     assert optimize(model, channels_first="x").report.after.transposes == 0
+
+
+def test_the_hint_sees_into_branches():
+    branch = """{0} () => (float[2,4,5,3] {0}_y) {{ {0}_t = TO_FIRST (x)
+        {0}_p = {0} <kernel_shape = [1, 1]> ({0}_t) {0}_y = TO_LAST ({0}_p) }}"""
+    model = models.parse(
+        f"""(float[2,4,5,3] x, bool c) => (float[2,4,5,3] y) {{ y = If (c) <
+        then_branch = {branch.format("MaxPool")},
+        else_branch = {branch.format("AveragePool")}> }}"""
+    )
+    report = optimize(model).report
+    left = report.after.transposes
+    assert report.hints == (f"--channels-first x y would remove {left} more Transposes",)
+    assert optimize(model, channels_first=True).report.after.transposes == 0
+
+
+def test_no_hint_undoes_a_layout_that_was_asked_for():
+    text = "(float[2,3,4,5] x) => (float[2,3,4,5] y) { y = MaxPool <kernel_shape = [1, 1]> (x) }"
+    report = optimize(models.parse(text), channels_last=True).report
+    assert (report.after.transposes, report.hints) == (2, ())
+
+
+@pytest.mark.parametrize(("source", "hints"), [("w", 1), ("x", 0)])
+def test_freezing_is_hinted_at_only_where_it_helps(source, hints):
+    text = f"""(float[4,4] x, float[4,4] w) => (float[4,4] y)
+        {{ t = Transpose({source}) s = Mul(x, w) y = Add(s, t) }}"""
+    model = models.parse(text, w=(4, 4))
+    hint = "--freeze-initializers would remove 1 of the 1 left"
+    assert sum(hint in line for line in optimize(model).report.hints) == hints
+    assert optimize(model, freeze_initializers=True).report.after.transposes == 1 - hints

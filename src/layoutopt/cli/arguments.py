@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from layoutopt.files.folder import Folder
 
 _CHANNEL_FLAGS = ("channels_first", "channels_last")
+_FREE = ("_", "?")
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
@@ -101,7 +102,7 @@ def add_input_shape(parser: argparse._ActionsContainer, purpose: str = "pin") ->
     parser.add_argument(
         "--input-shape",
         action=_ByName,
-        type=partial(_named_numbers, free=("_", "?")),
+        type=partial(_named_numbers, free=_FREE),
         metavar="NAME:DIMS",
         help=f"{purpose} the dims of an input or a glob of them, as in x:1,3,224,224 "
         "or 'past*:1,_,0,_' (repeatable)",
@@ -151,7 +152,13 @@ def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -
         action=_ByName,
         type=_named_numbers,
         metavar="NAME:PERM",
-        help="transpose an input or output, as in x:0,3,1,2 (repeatable)",
+        help="transpose an input, an output or a glob of them, as in x:0,3,1,2 (repeatable)",
+    )
+    further.add_argument(
+        "--cache-layout",
+        choices=("keep", "auto"),
+        default="keep",
+        help="with auto, store a decoder's keys and values as it reads them (default: keep)",
     )
     further.add_argument(
         "--freeze-initializers",
@@ -159,6 +166,14 @@ def add_pass_arguments(parser: argparse.ArgumentParser, rewrites: bool = True) -
         help="make constants of initializers that are also inputs",
     )
     add_input_shape(further)
+    further.add_argument(
+        "--typical",
+        action=_ByName,
+        type=lambda word: _named_size(word) if "=" in word else _named_numbers(word, _FREE),
+        metavar="NAME=SIZE",
+        help="count costs at this size of a dim, as in seq=1, or shape of an input, as in "
+        "x:1,3,640,640, and pin nothing (repeatable)",
+    )
     further.add_argument(
         "--opset", type=natural, metavar="N", help="raise the model to this opset first"
     )
@@ -193,7 +208,7 @@ def pass_arguments(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     for flag in (
         *("rewrite_ops", "skip_rewrite", "max_rank", "permute", "freeze_initializers"),
         *("input_shape", "include", "exclude", "exclude_op", "keep", "elementwise"),
-        *("distinct_dims", "target", "dim", "opset"),
+        *("distinct_dims", "target", "dim", "opset", "cache_layout", "typical"),
     ):
         keywords[flag] = getattr(args, flag)
     return path, keywords

@@ -11,12 +11,15 @@ The model is optimized in memory, with the flags given here, and nothing is writ
 
 examples:
   layoutopt explain model.onnx
-  layoutopt explain model.onnx --rewrite-ops --json"""
+  layoutopt explain model.onnx --target openvino --all"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = _EPILOG
+    parser.add_argument(
+        "--all", action="store_true", help="list every Transpose and trial, and not one screenful"
+    )
     arguments.add_json(parser)
     arguments.add_pass_arguments(parser)
 
@@ -28,6 +31,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         terminal.print_json(explanation.to_dict())
     else:
-        terminal.print_lines(*str(replace(explanation, warnings=())).splitlines())
+        terminal.print_lines(*replace(explanation, warnings=()).text(args.all).splitlines())
     terminal.print_warnings(explanation.warnings)
     return 0

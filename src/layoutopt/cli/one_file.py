@@ -16,9 +16,6 @@ from layoutopt.files.save import save
 from layoutopt.report import Report
 from layoutopt.runtimes.catalog import RUNTIMES
 
-_MOST_NODES_TRIED = 1000
-"""Only a model up to this size is planned again, to see what ``--rewrite-ops`` would remove."""
-
 
 @dataclass(frozen=True)
 class FileResult:
@@ -61,8 +58,6 @@ def optimize_file(
         arguments.check_outputs(args, path, original.folder, output, "--report")
         result = layoutopt.optimize(original, progress=say, **keywords)
         report = replace(result.report, warnings=(*absent, *result.report.warnings))
-        if not (args.quiet or args.runtime) and (hint := _rewrite_hint(original, report, keywords)):
-            report = replace(report, hints=(*report.hints, hint))
 
     can = RUNTIMES[args.runtime].abilities if args.runtime else ()
     if args.check or args.runtime:  # on a saved copy, so that they cover the writing too
@@ -130,14 +125,3 @@ def _missed_gate(args: argparse.Namespace, report: Report) -> str | None:
     if args.fail_if_improvable and report.changed:
         return "the model can be improved; run layoutopt on it without --fail-if-improvable"
     return None
-
-
-def _rewrite_hint(original: Loaded, report: Report, keywords: dict[str, Any]) -> str | None:
-    left, has_chosen = report.after.transposes, keywords["target"] or keywords["rewrite_ops"]
-    if has_chosen or not left or report.after.nodes > _MOST_NODES_TRIED:
-        return None
-    keywords = {**keywords, "rewrite_ops": True}
-    fewer = left - layoutopt.optimize(original, **keywords).report.after.transposes
-    if fewer <= 0:
-        return None
-    return f"--rewrite-ops would remove {fewer:,} of the {left:,} left; time it before you ship it"

@@ -17,7 +17,8 @@ examples:
   layoutopt exported -o optimized            every model in a folder, in parallel
   layoutopt model.onnx --dry-run --json      only print the figures
   layoutopt model.onnx --channels-first      take and give NCHW, not NHWC
-  layoutopt model.onnx --rewrite-ops --report report.html
+  layoutopt decoder.onnx --cache-layout auto store keys as attention reads them
+  layoutopt model.onnx --report report.html  also draw the graph before and after
   layoutopt explain model.onnx               see why each Transpose is left
 
 exit codes: 0 done, 1 --check differs or a gate fails,

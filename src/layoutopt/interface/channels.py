@@ -3,14 +3,18 @@
 Each axis is followed, with and against the flow of data, through the ops that hand it on whole.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from layoutopt.ir.model import Graph, Node, Value, readers_of
+import networkx as nx
+
+from layoutopt.ir.model import Model, Node, Value, readers_of
 from layoutopt.ir.names import Perm
 from layoutopt.ops.lookup import axis_labels
 from layoutopt.ops.registry import OPS, AxisLabels
+from layoutopt.plan.scopes import crossings
 
 IMAGE_RANKS = range(3, 6)
 
@@ -56,11 +60,13 @@ class ImageLayout:
 
 
 class ChannelFinder:
-    """Finds the layouts of the tensors of one graph, whose shapes must have been inferred."""
+    """Finds the layouts of the tensors of one model, whose shapes must have been inferred."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.readers = readers_of(graph.nodes)
-        self._has_image_ops = any(OPS[node.op].channels_first for node in graph.nodes)
+    def __init__(self, model: Model) -> None:
+        self.readers = readers_of(model.nodes())
+        self.twins = defaultdict(list, nx.to_dict_of_lists(crossings(model).to_undirected()))
+        """For a tensor, those that stand for it inside or outside a body."""
+        self._has_image_ops = any(OPS[node.op].channels_first for node in model.nodes())
         self._labels: dict[Node, AxisLabels] = {}
         self._roles: dict[_Axis, set[_Role]] = {}
 
@@ -95,15 +101,16 @@ class ChannelFinder:
         pending = [start]
         while pending:
             value, axis = here = pending.pop()
+            linked = [(twin, axis) for twin in self.twins[value]]
             for node in filter(None, (value.producer, *self.readers[value])):
-                if OPS[node.op].channels_first:
-                    if value in (node.input(0), node.output(0)):
-                        roles.add(_Role(axis, sum(dim != 1 for dim in (value.shape or ())[2:])))
-                    continue
-                for there in self.linked(node, here):
-                    if there not in self._roles:
-                        self._roles[there] = roles
-                        pending.append(there)
+                if not OPS[node.op].channels_first:
+                    linked += self.linked(node, here)
+                elif value in (node.input(0), node.output(0)):
+                    roles.add(_Role(axis, sum(dim != 1 for dim in (value.shape or ())[2:])))
+            for there in linked:
+                if there not in self._roles:
+                    self._roles[there] = roles
+                    pending.append(there)
         return roles
 
     def linked(self, node: Node, here: _Axis) -> Iterator[_Axis]:

@@ -1,7 +1,9 @@
 """Reads and rewrites the declarations of graph inputs and outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from copy import deepcopy
+from fnmatch import fnmatchcase
+from typing import TypeVar
 
 import onnx
 
@@ -11,6 +13,7 @@ from layoutopt.util.text import some_of
 DeclaredShape = tuple[int | str | None, ...]
 """For each axis a size, a name, or None where nothing is known."""
 
+_Setting = TypeVar("_Setting")
 _MOST_LISTED = 20
 _PLACEHOLDERS = frozenset(
     {"", "?", "*", "_", "-1", "any", "dyn", "dynamic", "none", "unk", "unknown"}
@@ -55,10 +58,22 @@ def require_names(wanted: Iterable[str], known: Iterable[str], kind: str) -> Non
             raise OptionError(f"the model has no {kind} {name!r}; it has {listed}")
 
 
-def require_sequences(given: object, keyword: str) -> None:
-    """Raises OptionError unless `given` maps each name to several values."""
+def by_name(
+    given: Mapping[str, _Setting], names: Collection[str], keyword: str, kind: str
+) -> dict[str, _Setting]:
+    """Gives each of `names` its own setting, or else that of the last glob that matches it.
+
+    Raises OptionError if one matches nothing, or if a setting is not a list.
+    """
     if not isinstance(given, Mapping) or not all(isinstance(v, Sized) for v in given.values()):
         raise OptionError(f"{keyword} must map each name to a list of numbers, not {given!r}")
+    found: dict[str, _Setting] = {}
+    for pattern, setting in sorted(given.items(), key=lambda item: item[0] in names):
+        globbed = [name for name in names if fnmatchcase(name, str(pattern))]
+        chosen = [pattern] if pattern in names or not globbed else globbed
+        require_names(chosen, names, kind)
+        found |= dict.fromkeys(chosen, setting)
+    return found
 
 
 def _declared_dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -5,8 +5,9 @@ patch: that cancels the Transposes at its rim, and needs a new one wherever the 
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from layoutopt.interface.caches import find_caches
 from layoutopt.interface.channels import ChannelFinder
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Perm, inverse
@@ -18,48 +19,40 @@ from layoutopt.target.model import Target
 _NO_LAYOUT = frozenset({"Shape", "Size"})
 
 
-def layout_hints(model: Model, target: Target) -> list[str]:
+def layout_hints(model: Model, target: Target, turned: Collection[str]) -> Iterator[str]:
     """A line for each flag that would help, with the names to give it. Takes linear time.
 
-    The model has been optimized and its shapes inferred.
+    The model has been optimized and its shapes inferred. The caller has chosen the layouts of the
+    `turned` inputs and outputs, so no hint names those, or one side of a cache.
     """
-    graph = model.graph
-    if target.kernel_layout == "channels-last":
-        return _for_channels_last(graph)
-    if not any(node.op == "Transpose" for node in graph.nodes):
-        return []
-    finder = ChannelFinder(graph)
-    hints = []
+    graph, is_channels_last = model.graph, target.kernel_layout == "channels-last"
+    if not is_channels_last and not any(node.op == "Transpose" for node in model.nodes()):
+        return
+    finder = ChannelFinder(model)
+    held = {*turned, *(name for cache in find_caches(model) for name in cache[:2])}
+    images = {
+        value: layout
+        for value in (*graph.inputs, *graph.outputs)
+        if value.name not in held and value not in graph.initializers
+        if (layout := finder.image_layout(value))
+    }
+    if is_channels_last:
+        if names := shlex.join(v.name for v, layout in images.items() if layout.perm_to(False)):
+            yield f"--channels-last {names} would give the target the layout of its kernels"
+        return
     for flag, channels_first in (("--channels-first", True), ("--channels-last", False)):
-        names, removed = _gain(graph, finder, channels_first, target)
+        wanted = {value: layout.perm_to(channels_first) for value, layout in images.items()}
+        values, removed = _gain(graph, finder, wanted, target)
         if removed:
-            hints.append(
-                f"{flag} {' '.join(map(shlex.quote, names))} would remove "
-                f"{removed} more Transpose{'s' * (removed > 1)}"
-            )
-    return hints
-
-
-def _for_channels_last(graph: Graph) -> list[str]:
-    finder = ChannelFinder(graph)
-    images = (
-        v for v in dict.fromkeys((*graph.inputs, *graph.outputs)) if v not in graph.initializers
-    )
-    names = [v.name for v in images if (layout := finder.image_layout(v)) and layout.perm_to(False)]
-    hint = f"--channels-last {shlex.join(names)} would give the target the layout of its kernels"
-    return [hint] if names else []
+            names = shlex.join(value.name for value in images if value in values)
+            yield f"{flag} {names} would remove {removed} more Transpose{'s' * (removed > 1)}"
 
 
 def _gain(
-    graph: Graph, finder: ChannelFinder, channels_first: bool, target: Target
-) -> tuple[list[str], int]:
+    graph: Graph, finder: ChannelFinder, perms: dict[Value, Perm | None], target: Target
+) -> tuple[list[Value], int]:
     """The inputs and outputs that are worth turning, and how many Transposes then go."""
-    interface = {value: place for place, value in enumerate((*graph.inputs, *graph.outputs))}
-    perms = {}
-    for value in interface:
-        if value not in graph.initializers:
-            layout = finder.image_layout(value)
-            perms[value] = layout.perm_to(channels_first) if layout else None
+    interface = {*graph.inputs, *graph.outputs}
     turned: list[Value] = []
     seen: set[Value] = set()
     removed: set[Node] = set()
@@ -67,7 +60,7 @@ def _gain(
     for start, perm in perms.items():
         if perm is None or start in seen:
             continue
-        patch = _Patch(start, perm, finder.readers, target)
+        patch = _Patch(start, perm, finder, target)
         seen |= patch.values
         ends = [value for value in patch.values if value in interface]
         needed = len(patch.held | {value for value in ends if perms.get(value) != perm})
@@ -75,15 +68,13 @@ def _gain(
             turned += [value for value in ends if perms.get(value) == perm]
             removed |= patch.cancelled
             added += needed
-    return [value.name for value in sorted(turned, key=interface.__getitem__)], len(removed) - added
+    return turned, len(removed) - added
 
 
 class _Patch:
     """The tensors that turn together with `start`, and what lies at their rim."""
 
-    def __init__(
-        self, start: Value, perm: Perm, readers: dict[Value, list[Node]], target: Target
-    ) -> None:
+    def __init__(self, start: Value, perm: Perm, finder: ChannelFinder, target: Target) -> None:
         self.values = {start}
         self.cancelled: set[Node] = set()
         self.held: set[Value] = set()
@@ -92,7 +83,12 @@ class _Patch:
         pending = [start]
         while pending:
             value = pending.pop()
-            for node in filter(None, (value.producer, *readers[value])):
+            twins = finder.twins[value]
+            pending += [twin for twin in twins if twin not in self.values]
+            self.values.update(twins)
+            for node in filter(None, (value.producer, *finder.readers[value])):
+                if twins and (node.bodies or node.callee):
+                    continue
                 if node.op == "Transpose":
                     if transpose_perm(node) == (inverse(perm) if node is value.producer else perm):
                         self.cancelled.add(node)

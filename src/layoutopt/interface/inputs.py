@@ -2,23 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from numbers import Integral
 
 import onnx
 
 from layoutopt.errors import OptionError
-from layoutopt.interface.declarations import (
-    declared_shape,
-    require_names,
-    require_sequences,
-    with_shape,
-)
+from layoutopt.interface.declarations import by_name, declared_shape, require_names, with_shape
 from layoutopt.interface.record import was_made_by
 from layoutopt.ir.model import Model
-from layoutopt.options import Options
 from layoutopt.serde.exporter import contradicts
-from layoutopt.shapes.infer import infer_shapes
 from layoutopt.util.text import shape_text
 
 _LARGEST_DIM = 2**63 - 1
@@ -36,16 +28,12 @@ def requested_shapes(
     A dim name that a shape gives one size has that size in the other inputs too. Raises
     OptionError for an unknown name, or a shape that its input cannot have.
     """
-    require_sequences(shapes or {}, "input_shape")
+    infos = {info.name: info for info in inputs}
     declared = {info.name: declared_shape(info) or () for info in inputs}
     found: dict[str, tuple[int | None, ...]] = {}
-    for pattern, shape in sorted((shapes or {}).items(), key=lambda item: item[0] in declared):
-        exact = [info for info in inputs if info.name == pattern]
-        chosen = exact or [info for info in inputs if fnmatchcase(info.name, str(pattern))]
-        require_names([] if chosen else [pattern], declared, "input")
-        for info in chosen:
-            _require_fit(info, shape)
-            found[info.name] = tuple(None if size is None else int(size) for size in shape)
+    for name, asked in by_name(shapes or {}, infos, "input_shape", "input").items():
+        _require_fit(infos[name], asked)
+        found[name] = tuple(None if size is None else int(size) for size in asked)
     # `implied` holds, for each declared dim, all the sizes that the shapes give it.
     implied: dict[object, set[int]] = defaultdict(set)
     for name, shape in found.items():
@@ -129,19 +117,3 @@ def make_initializers_constant(model: Model) -> None:
         value.weight = weight
     graph.input_types = [info for v, info in zip(graph.inputs, graph.input_types) if not v.weight]
     graph.inputs = [value for value in graph.inputs if not value.weight]
-
-
-def narrow_inputs(
-    model: Model, options: Options, freeze: bool, shapes: InputShapes | None, dims: Dims | None
-) -> bool:
-    """Freezes and pins inputs, and infers shapes. Returns whether a declaration has changed."""
-    graph = model.graph
-    before = [*graph.input_types, *graph.output_types]
-    if freeze:
-        make_initializers_constant(model)
-    if shapes or dims:
-        pin_input_shapes(model, shapes, dims)
-    infer_shapes(model, options)
-    if shapes or dims:
-        declare_static_outputs(model)
-    return before != [*graph.input_types, *graph.output_types]

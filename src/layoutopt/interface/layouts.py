@@ -1,22 +1,20 @@
-"""``--channels-first``, ``--channels-last`` and ``--permute``.
+"""``--channels-first``, ``--channels-last``, ``--permute`` and ``--cache-layout``.
 
 A changed tensor keeps its name, and a Transpose joins it to the graph. The pass then removes it.
 """
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import permutations
 
 import onnx
 
 from layoutopt.errors import OptionError
 from layoutopt.files.weights import PermutedWeight
+from layoutopt.interface.caches import Cache, find_caches
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
-from layoutopt.interface.declarations import (
-    declared_shape,
-    require_names,
-    require_sequences,
-    transposed,
-)
+from layoutopt.interface.declarations import by_name, declared_shape, require_names, transposed
 from layoutopt.interface.inputs import declare_static_outputs
 from layoutopt.interface.record import is_perm, record, was_made_by
 from layoutopt.ir.model import Graph, Model, Node, Value
@@ -31,22 +29,31 @@ Perms = Mapping[str, Sequence[int]]
 
 
 def change_layouts(
-    model: Model, channels_first: Wanted, channels_last: Wanted, permute: Perms | None
+    model: Model,
+    channels_first: Wanted,
+    channels_last: Wanted,
+    permute: Perms | None,
+    for_caches: Mapping[str, Perm],
 ) -> tuple[list[InterfaceChange], list[str]]:
     """Transposes inputs and outputs of the main graph. Returns the changes, and warnings.
 
-    Shapes must have been inferred. Raises OptionError, before any edit, for an unknown name, a
-    perm that does not fit, or a named tensor whose present layout cannot be told.
+    A perm in `for_caches` counts unless a flag gives that cache another. Shapes must have been
+    inferred. Raises OptionError, before any edit, for an unknown name, a perm that does not fit,
+    or a named tensor whose present layout cannot be told.
     """
     graph = model.graph
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     if was_made_by(model, "layouts", (channels_first, channels_last, permute)):
         warning = "the model was made by this --permute, so it is left as it is"
-        return [], [warning] if permute else []
-    perms, warnings = _choose_perms(graph, values, channels_first, channels_last, permute or {})
+        named, others = dict[str, Perm](), dict[str, Perm]()
+        warnings = [warning] if permute else []
+    else:
+        permute = by_name(permute or {}, values, "permute", "input or output")
+        named, others, warnings = _asked(model, values, channels_first, channels_last, permute)
+    caches = find_caches(model)
+    perms, notes = _settled(graph, values, named, {**for_caches, **others}, caches)
     if not perms:
-        return [], warnings
-    record(model, perms)
+        return [], warnings + notes
     if any(map(contradicts, graph.output_types, graph.outputs)):
         declare_static_outputs(model)
     changes = [
@@ -58,21 +65,30 @@ def change_layouts(
         for value, info in dict(zip(ends, infos)).items()
         if value.name in perms
     ]
+    whole = {c.past: c for c in caches if perms.get(c.past) == perms.get(c.present)}
+    changes = [
+        _as_cache(each, whole[each.name]) if each.name in whole else each for each in changes
+    ]
+    record(model, changes)
     namer = Namer(value.name for scope in model.scopes() for value in scope.values())
     for name, value in values.items():
         if name in perms:
             _transpose_interface(graph, value, perms[name], namer)
     for infos in (graph.input_types, graph.output_types):
         infos[:] = [transposed(i, perms[i.name]) if i.name in perms else i for i in infos]
-    return changes, warnings
+    model.typical = {
+        name: tuple(shape[axis] for axis in perms[name]) if name in perms else shape
+        for name, shape in model.typical.items()
+    }
+    return changes, warnings + notes
 
 
-def _choose_perms(
-    graph: Graph, values: dict[str, Value], first: Wanted, last: Wanted, permute: Perms
-) -> tuple[dict[str, Perm], list[str]]:
+def _asked(
+    model: Model, values: dict[str, Value], first: Wanted, last: Wanted, permute: Perms
+) -> tuple[dict[str, Perm], dict[str, Perm], list[str]]:
+    """Returns the perms for the tensors that were named, those for other images, and warnings."""
     if first is True and last is True:
         raise OptionError("--channels-first and --channels-last cannot both apply to every tensor")
-    require_sequences(permute, "permute")
     firsts, lasts = (dict.fromkeys(() if isinstance(w, bool) else w) for w in (first, last))
     to_first = {**dict.fromkeys(firsts, True), **dict.fromkeys(lasts, False)}
     named = [*firsts, *lasts, *permute]
@@ -80,14 +96,14 @@ def _choose_perms(
     if twice := [name for name in named if named.count(name) > 1]:
         raise OptionError(f"two layouts are asked for {twice[0]!r}")
 
-    ranks = _ranks(graph)
+    graph, ranks = model.graph, _ranks(model.graph)
     perms = {name: _checked(name, perm, ranks[name]) for name, perm in permute.items()}
     if first is True or last is True:
         for name, value in values.items():
             if name not in named and ranks[name] in IMAGE_RANKS and value not in graph.initializers:
                 to_first[name] = first is True
     warnings, unknown = [], []
-    finder = ChannelFinder(graph)
+    finder = ChannelFinder(model)
     for name, front in to_first.items():
         layout = finder.layout(values[name]) if ranks[name] in IMAGE_RANKS else None
         if layout and name not in named and not finder.image_layout(values[name]):
@@ -104,13 +120,35 @@ def _choose_perms(
         more = f". Likewise {some_of(unknown[1:])}" if len(unknown) > 1 else ""
         why = _why_unknown(unknown[0], ranks[unknown[0]], to_first[unknown[0]])
         warnings.append(f"left as it is: {why}{more}")
-    perms = {name: perm for name, perm in perms.items() if list(perm) != sorted(perm)}
-    for name in list(perms):
-        if obstacle := _obstacle(graph, values[name]):
-            if name in named:
+    return {name: perms.pop(name) for name in named}, perms, warnings
+
+
+def _settled(
+    graph: Graph,
+    values: dict[str, Value],
+    named: dict[str, Perm],
+    others: dict[str, Perm],
+    caches: list[Cache],
+) -> tuple[dict[str, Perm], list[str]]:
+    """Gives both sides of each cache one perm, unless both were named. Returns it with warnings."""
+    partners = {a: b for cache in caches for a, b in permutations(cache[:2])}
+    perms, warnings = {}, []
+    for name in values:
+        sides = dict.fromkeys((name, partners.get(name, name)))
+        asked = [named[each] for each in sides if each in named]
+        perm = next(iter(asked or [others[each] for each in sorted(sides) if each in others]), ())
+        if list(perm) == sorted(perm):
+            continue
+        if obstacle := next(filter(None, (_obstacle(graph, values[each]) for each in sides)), None):
+            if asked:
                 raise OptionError(f"{name!r} cannot be transposed: {obstacle}")
             warnings.append(f"left as it is: {name!r} cannot be transposed: {obstacle}")
-            del perms[name]
+        else:
+            perms[name] = perm
+    if joined := [name for name in perms if name not in named and partners.get(name) in named]:
+        warnings.append(f"both sides of a cache have one layout, so {some_of(joined)} turned too")
+    if parted := [c.present for c in caches if perms.get(c.past) != perms.get(c.present)]:
+        warnings.append(f"{some_of(parted)} can no longer be fed back as it is")
     return perms, warnings
 
 
@@ -174,6 +212,11 @@ def _describe(value: Value, info: onnx.ValueInfoProto, role: str, perm: Perm) ->
     if len(before) != len(perm):
         before = (None,) * len(perm)
     return InterfaceChange(value.name, role, perm, before, tuple(before[axis] for axis in perm))
+
+
+def _as_cache(change: InterfaceChange, cache: Cache) -> InterfaceChange:
+    empty = [0 if axis == cache.axis else dim for axis, dim in zip(change.perm, change.after)]
+    return replace(change, fed_from=cache.present, empty=tuple(empty))
 
 
 def _transpose_interface(graph: Graph, old: Value, perm: Perm, namer: Namer) -> None:

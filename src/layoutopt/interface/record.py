@@ -3,21 +3,25 @@
 It is a JSON object. For each changed input or output it gives the perm that leads from the
 tensor of the first, unchanged model to the tensor of this one.
 
-A second entry, `FLAGS_KEY`, lists the flags that made the model, so that none is applied twice.
+The entry `CACHES_KEY` gives, for each cache that was turned, its output and its shape when empty.
+
+The entry `FLAGS_KEY` lists the flags that made the model, so that none is applied twice.
 Each line has the format's version, a checksum of the inputs as the run left them, and a flag.
 """
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 
 from layoutopt.errors import ModelError
 from layoutopt.ir.model import Model
 from layoutopt.ir.names import Perm, compose_perms, inverse
+from layoutopt.report import InterfaceChange
+from layoutopt.util.serializing import versioned
 
-KEY, FLAGS_KEY = "layoutopt.interface", "layoutopt.flags"
+KEY, CACHES_KEY, FLAGS_KEY = "layoutopt.interface", "layoutopt.caches", "layoutopt.flags"
 
 
 def is_perm(axes: object) -> bool:
@@ -29,19 +33,28 @@ def is_perm(axes: object) -> bool:
 
 def recorded(model: onnx.ModelProto) -> dict[str, Perm]:
     """The perms that `model` records. Raises ModelError if its record is malformed."""
-    text = next((entry.value for entry in model.metadata_props if entry.key == KEY), "{}")
-    try:
-        perms = json.loads(text)
-    except (ValueError, RecursionError):
-        perms = None
+    perms = _entry(model, KEY)
     if not isinstance(perms, dict) or not all(map(is_perm, perms.values())):
         raise ModelError(f"the metadata entry {KEY!r} does not map names to perms")
     return {name: tuple(perm) for name, perm in perms.items()}
 
 
-def record(model: Model, changes: Mapping[str, Perm]) -> None:
+def _entry(model: onnx.ModelProto, key: str) -> object:
+    try:
+        return json.loads(next((e.value for e in model.metadata_props if e.key == key), "{}"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def record(model: Model, changes: Sequence[InterfaceChange]) -> None:
     """Adds `changes` to what the model recorded earlier."""
-    model.metadata[KEY] = json.dumps(_chained(recorded(model.proto), changes))
+    perms = {each.name: each.perm for each in changes}
+    model.metadata[KEY] = json.dumps(_chained(recorded(model.proto), perms))
+    if caches := {c.name: {"output": c.fed_from, "empty": c.empty} for c in changes if c.fed_from}:
+        match _entry(model.proto, CACHES_KEY):
+            case {"caches": dict(earlier)}:
+                caches = earlier | caches
+        model.metadata[CACHES_KEY] = json.dumps(versioned({"caches": caches}))
 
 
 def note_flags(model: Model, **flags: object) -> None:

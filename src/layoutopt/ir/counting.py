@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from layoutopt.ir.dims import static
+from layoutopt.ir.dims import is_guess, static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node
 
@@ -42,6 +42,12 @@ def rests_on_nominal_sizes(model: Model) -> bool:
     return any(node.op == "Transpose" for body in looped for node in body.nodes) or any(
         static(value.shape) is None for node, _ in transposes(model) for value in node.reads()
     )
+
+
+def guessed_transposes(model: Model) -> int:
+    """Counts the Transposes whose size does not follow from the sizes of the inputs."""
+    read = (value for node, _ in transposes(model) for value in node.reads())
+    return sum(value.shape is None or any(map(is_guess, value.shape)) for value in read)
 
 
 def nominal_trips(loop: Node) -> int:

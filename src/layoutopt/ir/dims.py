@@ -23,7 +23,7 @@ from functools import reduce
 from typing import Any
 
 NOMINAL_SIZE = 128
-"""What an unknown dim counts as when bytes are compared. A dynamic batch counts as 1."""
+"""What a dim counts as when bytes are compared, if the sizes of the inputs do not tell."""
 
 SIZE_OR_COPY = "size or copy"
 """The kind of atom that is its first argument, or its second if the first is 0."""
@@ -44,6 +44,8 @@ class Atom:
     signed: bool
     name: str | None = None
     depth: int = 0
+    is_guess: bool = False
+    """Whether `nominal` does not follow from the inputs' sizes, as when the data decide it."""
     never_zero: bool = False
     """Whether the model fails on any input that makes this atom 0."""
     serial: int = field(default_factory=_serials.__next__)
@@ -114,9 +116,21 @@ def monomial(coefficient: int, atoms: tuple[Atom, ...]) -> Dim:
     return found
 
 
-def symbol(name: str | None = None, nominal: float = NOMINAL_SIZE, signed: bool = False) -> Dim:
+def symbol(name: str | None = None, nominal: float | None = None, signed: bool = False) -> Dim:
     """A new unknown, equal to nothing else. Unless `signed`, it is a size, so not negative."""
-    return monomial(1, (Atom("symbol", (), _clamped(nominal), signed, name),))
+    size = NOMINAL_SIZE if nominal is None else _clamped(nominal)
+    return monomial(1, (Atom("symbol", (), size, signed, name, is_guess=nominal is None),))
+
+
+def similar(dim: Dim, scale: float = 1) -> Dim:
+    """A new unknown size that is about `scale` times `dim`."""
+    found = symbol(nominal=max(nominal(dim) * scale, 1))
+    atoms_of(found)[0].is_guess = is_guess(dim)
+    return found
+
+
+def is_guess(dim: Dim) -> bool:
+    return any(atom.is_guess for atom in atoms_of(dim))
 
 
 def opaque(kind: str, args: tuple[Dim, ...], size: float, signed: bool = False) -> Dim:
@@ -125,7 +139,8 @@ def opaque(kind: str, args: tuple[Dim, ...], size: float, signed: bool = False) 
     table, key = max(atoms).interned, (kind, args)
     if key not in table:
         depth = 0 if kind == "large" else 1 + max(map(_depth_of, atoms))
-        table[key] = monomial(1, (Atom(kind, args, _clamped(size), signed, depth=depth),))
+        atom = Atom(kind, args, _clamped(size), signed, None, depth, any(map(is_guess, args)))
+        table[key] = monomial(1, (atom,))
     found: SymbolicDim = table[key]
     return found
 
@@ -197,7 +212,7 @@ def bounded(dim: Dim) -> Dim:
     shallow = max(map(_depth_of, dim.atoms)) <= _MAX_DEPTH
     if shallow and len(dim.atoms) <= _MAX_FACTORS and abs(dim.coefficient) < _LARGEST:
         return dim
-    return opaque("large", (dim,), NOMINAL_SIZE, not never_negative(dim))
+    return opaque("large", (dim,), nominal(dim), not never_negative(dim))
 
 
 def as_size(dim: Dim) -> Dim:
@@ -300,6 +315,11 @@ def broadcast(left: Dim, right: Dim) -> Dim:
     if len(members) > _MAX_TERMS:
         members = _sorted([left, right])
     return opaque("broadcast", members, max(map(nominal, members)))
+
+
+def unstretched(dim: Dim, whole: Dim) -> Dim:
+    """If `dim` is the broadcast of a factor of `whole` with other dims, returns that factor."""
+    return next((each for each in (dim, *_broadcast_members(dim)) if divide(whole, each)), dim)
 
 
 def _broadcast_members(dim: Dim) -> tuple[Dim, ...]:

@@ -1,11 +1,12 @@
 """Element types."""
 
+import math
 from functools import lru_cache
 
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import element_bits
-from layoutopt.ir.dims import Shape, nominal
+from layoutopt.ir.dims import Shape, atoms_of, nominal
 from layoutopt.ir.model import Value
 
 INDEX_TYPES = frozenset({Types.INT32, Types.INT64})
@@ -42,7 +43,7 @@ def nominal_bytes(value: Value) -> int:
 
 @lru_cache(maxsize=1 << 12)
 def _bytes(dtype: int, shape: Shape) -> int:
-    size = element_bytes(dtype)
-    for dim in shape:
-        size *= nominal(dim)
+    """Guesses would multiply to an absurd size, so only the two largest count."""
+    guesses = sorted(atom.nominal for dim in shape for atom in atoms_of(dim) if atom.is_guess)
+    size = element_bytes(dtype) * math.prod(map(nominal, shape)) / (math.prod(guesses[:-2]) or 1)
     return round(min(abs(size), IMPOSSIBLE_BYTES))

@@ -15,6 +15,7 @@ from layoutopt.ir.dims import (
     monomial,
     nominal,
     opaque,
+    similar,
     symbol,
     without_common_terms,
     zero_factors,
@@ -91,7 +92,7 @@ class Facts:
         if divisor == 1:
             return rest
         if isinstance(rest, SymbolicDim) and isinstance(divisor, int) and len(rest.atoms) == 1:
-            part = symbol(nominal=rest.atoms[0].nominal / divisor)
+            part = similar(monomial(1, rest.atoms), 1 / divisor)
             self.bound[rest.atoms[0]] = part * divisor
             return part * rest.coefficient
         size = max(nominal(rest) / (nominal(divisor) or 1), 1)

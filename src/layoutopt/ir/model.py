@@ -193,6 +193,8 @@ class Model:
     """Whether any node may have a body. If not, finding the scopes needs no look at each node."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Entries to set in ``metadata_props``."""
+    typical: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each input, the shape at which bytes are counted."""
     symbols: dict[str | tuple[str, int], Dim] = field(default_factory=dict)
     """The unknowns that shape inference gave the inputs' dims, by name or by input and axis."""
 

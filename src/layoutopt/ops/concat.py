@@ -14,6 +14,7 @@ from layoutopt.ir.dims import (
     may_be_zero,
     nominal,
     opaque,
+    similar,
     static,
     symbol,
     zero_factors,
@@ -55,7 +56,7 @@ def _concat_shape(node: Node, facts: Facts) -> Shape:
         if all_known and (len(set(dims)) == 1 or not may_be_zero(lengths[0])):
             return dims[0]
         if not all_known or static((*dims, *lengths)):
-            return symbol(nominal=nominal(dims[0]))
+            return similar(dims[0])
         return opaque("one of", (*dims, *lengths), max(map(nominal, dims)))
 
     total = as_size(sum(lengths)) if all_known else symbol()

@@ -2,7 +2,7 @@
 
 from onnx import TensorProto as Types
 
-from layoutopt.ir.dims import Dim, Shape, as_size, nominal, numel, symbol
+from layoutopt.ir.dims import Dim, Shape, as_size, numel, similar
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
@@ -57,7 +57,7 @@ def _transposed_shape(node: Node, facts: Facts) -> Shape:
         elif isinstance(reach, int) and reach >= stride and not extra:
             dims.append(size * stride)
         else:
-            dims.append(symbol(nominal=nominal(size) * stride))
+            dims.append(similar(size, stride))
     if given := node.attribute("output_shape"):
         dims = given[-len(sizes) :]
     return (batch, weights[1] * node.attribute("group", 1), *dims)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx import TensorProto as Types
 
-from layoutopt.ir.dims import Shape, nominal, numel, static, symbol
+from layoutopt.ir.dims import Shape, numel, similar, static
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
@@ -32,7 +32,7 @@ def _pool_shapes(node: Node, facts: Facts) -> list[Shape]:
     window, ceil = Window(node, kernel), bool(node.attribute("ceil_mode", 0))
     dims = [window.slide(axis, size, ceil, pools=True) for axis, size in enumerate(sizes)]
     if window.same and (ceil or max(window.dilations) > 1):
-        dims = [symbol(nominal=nominal(dim)) for dim in dims]
+        dims = [*map(similar, dims)]
     return [image_shape(node, batch, channels, dims)] * 2
 
 

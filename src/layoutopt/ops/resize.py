@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from layoutopt.ir.dims import Dim, Shape, as_size, nominal, static, symbol
+from layoutopt.ir.dims import Dim, Shape, as_size, similar, static, symbol
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
@@ -53,7 +53,7 @@ def _scaled(size: Dim, scale: float) -> Dim:
         exact, single = math.floor(plain[0] * scale), np.float32(plain[0]) * np.float32(scale)
         if exact == int(single):
             return exact
-    return symbol(nominal=max(nominal(size) * scale, 1))
+    return similar(size, scale)
 
 
 def _scaled_labels(node: Node, axes: list[int]) -> list[int]:

@@ -21,6 +21,7 @@ from layoutopt.ir.dims import (
     opaque,
     static,
     symbol,
+    unstretched,
     zero_factors,
 )
 from layoutopt.ir.facts import Facts
@@ -107,13 +108,16 @@ def _allow_for_copies(
 
 
 def _copying_rule(node: Node, context: Context) -> Rule:
-    """``a (b c) d -> a e d``, for a Reshape in which a computed 0 may copy another dim.
+    """``a (b c) d -> a e d``, for a Reshape whose sizes are as intended unless it is empty.
 
-    Its sizes are as intended unless the tensor is empty. That is too little to dissolve it, but
-    the runs of axes that it splits or merges can go in any order.
+    A computed 0 may copy another dim. A dim that was broadcast against a factor of the result may
+    be larger than that factor, but only if some dim is 0, or the sizes would not multiply out.
+    That is too little to dissolve it, but the runs of axes that it splits or merges can go in any
+    order.
     """
     shapes = [whole(value).shape for value in (node.input(0), node.output(0))]
-    old, new = ([*map(intended, shape)] for shape in shapes)
+    new = [*map(intended, shapes[1])]
+    old = [unstretched(intended(dim), numel(new)) for dim in shapes[0]]
     if [old, new] == [*map(list, shapes)] or numel(old) != numel(new) or EMPTY in (*old, *new):
         raise Unknown("regroups the elements across the axes that move")
     starts = [{numel(dims[:i]): i for i in reversed(range(len(dims)))} for dims in (old, new)]

@@ -38,7 +38,8 @@ class LayoutTraits:
         moves = self.minds_moving and pairs and not to_image and not is_pushed
         found: Traits = ("layer-moved",) if moves else ()
         rank, old_rank = (max([len(each.shape) for each in side]) for side in (new, own))
-        if rank > self.usual_rank and not rank <= self.max_rank < old_rank:
+        is_high = rank > self.usual_rank and not rank <= self.max_rank < old_rank
+        if is_high and not _carries_matrices(pairs):
             found += ("high-rank-layer",)
         if self.minds_reshaping and not to_image and any(starmap(_regroups, pairs)):
             found += ("layer-reshaped",)
@@ -56,6 +57,15 @@ class LayoutTraits:
             return same_rank and new.shape[0] != 1 and new.shape[1] == 1 != old.shape[1]
         size, stride = new.order[0] if new.order else (numel(old.shape), 1)
         return size * stride != numel(old.shape) or divide(size, self.batch) is None
+
+
+def _carries_matrices(pairs: Sequence[tuple[Layout, Layout]]) -> bool:
+    """Whether a layer works on its leading axes, as for grouped keys, and only the last two turn.
+
+    To a consumer it is then the node that it was, with two other sizes.
+    """
+    old, new = ([pair[side].shape[:-2] for pair in pairs] for side in (0, 1))
+    return len(old) == 2 and old == new and old[0] != old[1]
 
 
 def _regroups(old: Layout, new: Layout) -> bool:

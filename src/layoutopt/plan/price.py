@@ -70,6 +70,11 @@ class Price(NamedTuple):
     """The Transposes whose bytes are only nominal."""
 
     @property
+    def moved(self) -> int:
+        """The bytes of all its Transposes, whether or not they are absorbed."""
+        return self.bytes + self.absorbed
+
+    @property
     def rank(self) -> tuple[int, ...]:
         """Of two plans, the one with the lower rank is the better."""
         return self.violations, self.cost + self.surcharge, self.drawbacks, self.bytes
@@ -224,7 +229,7 @@ class CostModel:
         saved elsewhere, and run no more Transposes repeatedly. Keeping a limit is worth any."""
         if self.by_rates or new.violations < old.violations:
             return True
-        in_the_file = new.bytes + new.absorbed <= old.bytes + old.absorbed + spare_bytes
+        in_the_file = new.moved <= old.moved + spare_bytes
         return in_the_file and new.bytes <= old.bytes + spare_bytes and new.repeated <= old.repeated
 
     def is_better(self, new: Price, old: Price, spare_bytes: int = 0) -> bool:

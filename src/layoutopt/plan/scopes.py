@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import product, repeat
 from typing import NamedTuple
+
+import networkx as nx
 
 from layoutopt.ir.model import FunctionKey, Graph, Model, Node, Value
 from layoutopt.ir.operands import Unknown, shape_of, wrap_axis
@@ -41,6 +43,13 @@ def scope_links(model: Model) -> Iterator[ScopeLink]:
             has_kernel = key[0].startswith(("ai.onnx", "com.microsoft")) or not key[0]
             if not has_kernel and not model.functions[key].sealed:
                 yield from _function(model.functions[key], callers)
+
+
+def crossings(model: Model) -> nx.DiGraph:
+    """Leads from each tensor to those that stand for it on the other side of a scope's boundary."""
+    links = (link for link in scope_links(model) if link.scan_axis is None)
+    pairs = (pair for link in links for pair in product(dict(link.reads).values(), link.writes))
+    return nx.from_edgelist(filter(all, pairs), nx.DiGraph)
 
 
 def _input(node: Node, index: int) -> Read:

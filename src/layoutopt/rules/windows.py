@@ -18,6 +18,7 @@ from layoutopt.ir.dims import (
     nominal,
     numel,
     opaque,
+    similar,
     symbol,
 )
 from layoutopt.ir.model import Node
@@ -64,7 +65,7 @@ class Window:
             steps = steps + 1
             inside = size + self.pads[axis] - steps * stride
             if not (isinstance(inside, int) and inside > 0 and self.auto_pad == "NOTSET"):
-                return symbol(nominal=nominal(steps) + 1)
+                return similar(steps + 1)
         return as_size(steps + 1)
 
 

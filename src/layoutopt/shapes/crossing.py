@@ -5,7 +5,7 @@ A `mark` is the serial at which the body was entered: a younger atom arose insid
 
 import onnx
 
-from layoutopt.ir.dims import Dim, Shape, atoms_of, nominal, symbol
+from layoutopt.ir.dims import Dim, Shape, atoms_of, nominal, similar
 
 Type = tuple[int, Shape | None]
 """An element type and a shape."""
@@ -23,7 +23,7 @@ def widened(state: Type, entered: Type, result: Type, mark: int) -> Type:
     if shape is None or inside is None or back is None or len(back) != len(shape):
         return dtype, None
     return dtype, tuple(
-        dim if seen == again or _is_young(dim, mark) else symbol(nominal=nominal(dim))
+        dim if seen == again or _is_young(dim, mark) else similar(dim)
         for dim, seen, again in zip(shape, inside, back)
     )
 
@@ -36,7 +36,7 @@ def escaped(types: list[Type], mark: int) -> list[Type]:
     """Types as seen from outside a body: a dim that arose inside may differ at every run."""
 
     def outside(dim: Dim) -> Dim:
-        return symbol(nominal=nominal(dim)) if _is_young(dim, mark) else dim
+        return similar(dim) if _is_young(dim, mark) else dim
 
     return [(dtype, shape and tuple(map(outside, shape))) for dtype, shape in types]
 
@@ -56,7 +56,7 @@ def common_types(cases: list[list[Type]]) -> list[Type]:
     def common_dim(dims: tuple[Dim, ...]) -> Dim:
         if len(set(dims)) == 1:
             return dims[0]
-        return symbols.setdefault(dims, symbol(nominal=sum(map(nominal, dims)) / len(dims)))
+        return symbols.setdefault(dims, similar(max(dims, key=nominal)))
 
     common: list[Type] = []
     for types in zip(*cases):
@@ -74,6 +74,5 @@ def if_never_scanned(item: Type, info: onnx.ValueInfoProto) -> Type:
     if shape is None or len(shape) != len(dims) or not info.type.tensor_type.HasField("shape"):
         return dtype, None
     return dtype, tuple(
-        dim if declared.dim_value == dim else symbol(nominal=nominal(dim))
-        for dim, declared in zip(shape, dims)
+        dim if declared.dim_value == dim else similar(dim) for dim, declared in zip(shape, dims)
     )

@@ -1,5 +1,6 @@
 """Between symbolic dims and ONNX's own types: graph inputs, and ``onnx.shape_inference``."""
 
+import math
 import re
 from collections import defaultdict
 
@@ -12,6 +13,8 @@ from layoutopt.serde.exporter import dim_name, export_node
 
 _REAL_NAME = re.compile(r"(?!(?:none|null|unk|unknown|dynamic|dyn|any|_+)$).*[^\W\d].*", re.I)
 _MAX_ARGUMENT = 64
+_ONE_TOKEN = math.nextafter(1, 2)
+"""The planner takes a dim that counts as 1 for a batch. A decoder's step is longer in a prompt."""
 
 
 def read_inputs(model: Model, distinct_dims: bool) -> None:
@@ -29,13 +32,15 @@ def read_inputs(model: Model, distinct_dims: bool) -> None:
         if not tensor.HasField("shape"):
             continue
         dims: list[Dim] = []
+        typical = model.typical.get(info.name)
         for axis, dim in enumerate(tensor.shape.dim):
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 dims.append(dim.dim_value)
                 continue
             name = dim.dim_param
             real = isinstance(name, str) and name not in doubtful and _REAL_NAME.match(name)
-            unknown = symbol(name if real else None, NOMINAL_SIZE if axis else 1)
+            size = typical[axis] if typical else NOMINAL_SIZE if axis else 1
+            unknown = symbol(name if real else None, max(size, _ONE_TOKEN if axis else 1))
             key = name if real and not distinct_dims else (info.name, axis)
             dims.append(symbols.setdefault(key, unknown))
         value.shape = tuple(dims)

@@ -9,6 +9,7 @@ from onnx import helper
 from layoutopt.errors import OptionError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.interface.inputs import pin_input_shapes
+from layoutopt.interface.sizes import assume_typical_sizes
 from layoutopt.ir.model import Graph, Model, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.ir.orders import as_perm, dims_of, natural, real_dims
@@ -45,6 +46,7 @@ def layer_graph(model: ModelSource, *, stripped: bool = False, **keywords: Any) 
         raise OptionError(f"layer_graph takes no {min(unknown)!r}; apply that with optimize first")
     options, imported = resolve_options(**keywords), import_model(load(model, lazy=True))
     pin_input_shapes(imported, shapes, dims)
+    assume_typical_sizes(imported)
     infer_shapes(imported, options)
     view = _View(imported)
     if stripped:

@@ -1,6 +1,8 @@
 """Words and numbers for people to read."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str) -> str:
@@ -34,6 +36,31 @@ def shape_text(shape: Iterable[int | str | None]) -> str:
     '[batch,3,?]'
     """
     return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def families(names: Iterable[str]) -> dict[str, list[str]]:
+    """Groups the names that differ only in their numbers, as those of a model's layers do.
+
+    >>> families(["past.0.key", "past.1.key", "x1"])
+    {'past.*.key': ['past.0.key', 'past.1.key'], 'x1': ['x1']}
+    """
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"\d+", "*", name)].append(name)
+    return {glob if group[1:] else group[0]: group for glob, group in groups.items()}
+
+
+def inputs_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """Lists the shapes of some inputs, and those of a model's layers once.
+
+    >>> inputs_text({"x": (1, 2), "past.0": (3,), "past.1": (3,)})
+    'x [1,2], past.* [3]'
+    """
+    entries = []
+    for glob, names in families(shapes).items():
+        alike = len({shapes[name] for name in names}) == 1
+        entries += [(glob, shapes[names[0]])] if alike else [(n, shapes[n]) for n in names]
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in entries)
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[str]:

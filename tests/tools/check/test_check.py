@@ -36,7 +36,7 @@ def test_equal_models_pass_at_two_sizes():
         "onnxruntime",
         None,
     )
-    assert result.input_shapes == ({"x": (1, 64, 96, 3)}, {"x": (2, 96, 64, 3)})
+    assert result.input_shapes == ({"x": (1, 192, 256, 3)}, {"x": (2, 96, 64, 3)})
     assert model == keras_style()
 
 

@@ -6,26 +6,10 @@ import numpy as np
 import pytest
 
 import layoutopt
+from interface.decoders import decoder, merged
 from layoutopt.cli.main import main
-from models import MICROSOFT, codes, integers, needs_attention, parse
+from models import MICROSOFT, codes, needs_attention, parse
 from patterns.test_attention import spelled_out
-
-
-def decoder():
-    return parse(
-        """(float[n,new,6] x, float[n,all] mask, float[n,2,past,3] cache)
-        => (float[n,new,6] y, float[n,2,all,3] present) {
-        p = MatMul(x, w) r = Reshape(p, heads) q = Transpose <perm = [0, 2, 1, 3]> (r)
-        present = Concat <axis = 2> (cache, q)
-        ["keys"] k = Transpose <perm = [0, 1, 3, 2]> (present) ["scores"] raw = MatMul(q, k)
-        bias = Unsqueeze(mask, middle) masked = Add(raw, bias) shares = Softmax(masked)
-        o = MatMul(shares, present) back = Transpose <perm = [0, 2, 1, 3]> (o)
-        merged = Reshape(back, tokens) y = MatMul(merged, w) }""",
-        w=(6, 6),
-        heads=integers(0, 0, 2, 3),
-        tokens=integers(0, 0, 6),
-        middle=integers(1, 2),
-    )
 
 
 def test_the_product_that_holds_the_keys_is_named():
@@ -38,35 +22,47 @@ def test_the_product_that_holds_the_keys_is_named():
         assert (left.after.op, left.after.name) == ("MatMul", "scores")
 
 
-@needs_attention
 def test_each_fix_for_a_decoder_passes_the_check_and_keeps_its_promise(tmp_path):
     (path := tmp_path / "decoder.onnx").write_bytes(decoder().SerializeToString())
-    left = layoutopt.explain(path).transposes
-    fixes = [fix for each in left for fix in each.fixes]
-    assert any("--dim new=1 " in fix for fix in fixes)
-    for fix in set(fixes):
-        limit = str(len(left) - fixes.count(fix))
-        flags = ["--dry-run", "-q", "--check", "--max-transposes", limit, *shlex.split(fix)]
-        assert main([str(path), *flags]) == 0, fix
+    offered = [trial for trial in layoutopt.explain(path).trials if trial.pays]
+    assert {"--cache-layout auto", "--dim batch=1 --dim seq=1"} <= {x.flags for x in offered}
+    for trial in offered:
+        assert not any(word in trial.flags for word in ("past", "total", "--permute"))
+        limit = ["--max-transposes", str(trial.transposes)]
+        assert (
+            main([str(path), "--dry-run", "-q", "--check", *limit, *shlex.split(trial.flags)]) == 0
+        )
+
+
+def test_all_layers_share_their_entries():
+    few, many = (layoutopt.explain(decoder(layers), target="portable") for layers in (2, 8))
+    assert len(many.transposes) == 4 * len(few.transposes)
+    assert len(many.groups) == len(few.groups)
+
+
+def test_patterns_in_a_branch_say_why_they_were_not_replaced():
+    (miss,) = layoutopt.explain(merged(decoder(1)), distinct_dims=False).near_misses
+    assert (miss.kind, miss.reason) == ("attention", "the opset is 18, and attention needs 23")
+    assert len(miss.nodes) == 2
 
 
 @needs_attention
-@pytest.mark.parametrize(("opset", "left"), [(11, [("--rewrite-ops", "--opset 23")] * 2), (18, [])])
+@pytest.mark.parametrize(("opset", "left"), [(11, [("--opset 23",)] * 2), (18, [])])
 def test_a_newer_opset_frees_an_old_softmax(opset, left):
     model = parse(
         """(float[2,3,4,5] x) => (float[2,3,4,5] y)
         { a = TO_LAST (x) b = Softmax <axis = 3> (a) y = TO_FIRST (b) }""",
         opset=opset,
     )
-    explanation = layoutopt.explain(model)
+    explanation = layoutopt.explain(model, target="portable")
     assert [each.fixes for each in explanation.transposes] == left
 
 
 @needs_attention
 def test_attention_that_waits_for_the_opset_is_tried_with_it():
-    flags = [each.flags for each in layoutopt.explain(spelled_out(opset=17)).trials]
-    assert "--rewrite-ops --opset 23" in flags
-    assert "--opset 23" not in flags
+    for rewrite_ops in (False, True):
+        trials = layoutopt.explain(spelled_out(opset=17), rewrite_ops=rewrite_ops).trials
+        assert ("--opset 23" in [each.flags for each in trials]) == rewrite_ops
 
 
 @pytest.mark.parametrize("rewrite_ops", [False, True])
@@ -105,8 +101,8 @@ def test_a_quantized_layer_that_a_rewrite_would_free_is_not_blamed_on_quantizati
         s=np.float32(0.1),
         k=codes(7, 6),
     )
+    assert layoutopt.optimize(model, rewrite_ops=True).report.after.transposes == 0
     for each in layoutopt.explain(model).transposes:
-        assert "--rewrite-ops" in each.fixes
         assert "quantized" not in each.before.reason + each.after.reason
 
 

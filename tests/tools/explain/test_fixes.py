@@ -6,19 +6,22 @@ import pytest
 
 import layoutopt
 from layoutopt.cli.main import main
+from models import target_file
 from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
 from tools.explain.test_causes import EXPORTS
 
 
 def fixes(model, **keywords):
-    return [each.fixes for each in layoutopt.explain(model, **keywords).transposes]
+    """Each Transpose's fixes, but for the named targets, whose gains follow from their rates."""
+    left = layoutopt.explain(model, **keywords).transposes
+    return [tuple(fix for fix in each.fixes if "--target" not in fix) for each in left]
 
 
 def test_the_offered_flags_work_on_the_command_line(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(pooled().SerializeToString())
-    assert fixes(path) == [("--channels-first x",), ("--channels-first y",)]
-    command = [str(path), "--dry-run", "--max-transposes", "1"]
+    assert fixes(path) == [("--channels-first x y",)] * 2
+    command = [str(path), "--dry-run", "--max-transposes", "0"]
     assert main(command) == 1
     assert main([*command, *shlex.split(fixes(path)[0][0])]) == 0
 
@@ -31,12 +34,13 @@ def test_tensors_that_must_turn_together_are_named_together():
     assert fixes(model) == [("--channels-first a b",)]
 
 
-def test_an_input_behind_a_pin_is_tried_with_the_flag_that_frees_the_pin():
+def test_an_input_behind_a_pin_is_offered_only_with_the_flag_that_frees_the_pin():
     text = f"""g (float[2,5,7,3] x) => (float[2,3,5,7] y) {{
         n = LayerNormalization(x, w)
         t = {TO_FIRST}(n)
         y = MaxPool <kernel_shape = [1, 1]> (t) }}"""
-    assert fixes(build(text, w=(3,))) == [("--channels-first x --rewrite-ops",)]
+    assert fixes(build(text, w=(3,))) == [()]
+    assert fixes(build(text, w=(3,)), rewrite_ops=True) == [("--channels-first x",)]
 
 
 def test_channels_last():
@@ -45,10 +49,7 @@ def test_channels_last():
         n = LayerNormalization(t, w)
         back = {TO_FIRST}(n)
         y = MaxPool <kernel_shape = [1, 1]> (back) }}"""
-    assert fixes(build(text, w=(3,))) == [
-        ("--channels-last x", "--rewrite-ops"),
-        ("--rewrite-ops",),
-    ]
+    assert fixes(build(text, w=(3,))) == [("--channels-last x",), ()]
 
 
 def test_a_fix_goes_only_to_the_transposes_that_it_removes():
@@ -58,10 +59,10 @@ def test_a_fix_goes_only_to_the_transposes_that_it_removes():
         v = NonZero(turned) }""")
     for field in ("node", "input", "output"):
         getattr(model.graph, field).extend(getattr(other.graph, field))
-    assert fixes(model) == [("--rewrite-ops",), ("--rewrite-ops",), ("--permute u:1,0",)]
+    assert fixes(model) == [(), (), ("--permute u:1,0",)]
 
 
-def test_a_transpose_that_only_moves_is_not_removed():
+def test_a_transpose_that_only_shrinks_is_removed_in_part():
     text = f"""g (float[2,3,5,7] x) => (int64[4,?] y) {{
         pool = MaxPool <kernel_shape = [1, 1]> (x)
         t = {TO_LAST}(pool)
@@ -75,7 +76,7 @@ def test_a_transpose_that_only_moves_is_not_removed():
     explanation = layoutopt.explain(model, exclude="held")
     assert explanation.transposes[0].fixes == ()
     assert "without --exclude" in [trial.flags for trial in explanation.trials]
-    assert "nothing that was tried removes it" in str(explanation)
+    assert "without --exclude, in part" in str(explanation)
 
 
 def test_a_moved_transpose_is_told_from_one_that_goes():
@@ -155,10 +156,32 @@ def test_a_custom_op():
     assert "--elementwise my.Odd, if that op works element by element" in str(explanation)
 
 
-def test_a_combination_holds_only_the_flags_that_are_needed():
-    middle = "c = my.Odd(a)\n n = LayerNormalization(c, w)\n b = my.Even(n)"
-    model = between_pools(middle, inputs=", float[3] w", w=(3,))
-    assert fixes(model) == [("--rewrite-ops --elementwise my.Odd --elementwise my.Even",)] * 2
+def test_custom_ops_in_a_row_are_named_together():
+    model = between_pools("c = my.Odd(a)\n b = my.Even(c)")
+    assert fixes(model) == [("--elementwise my.Odd --elementwise my.Even",)] * 2
+
+
+def test_the_named_targets_come_first_and_the_blunt_flags_are_never_offered():
+    model = between_pools("b = LayerNormalization(a, w)", w=(3,))
+    assert layoutopt.optimize(model, rewrite_ops=True).report.after.transposes == 0
+    explanation = layoutopt.explain(model)
+    tried = [trial.flags for trial in explanation.trials]
+    assert tried[:2] == ["--target onnxruntime", "--target openvino"]
+    assert not any(flag in explanation.text(in_full=True) for flag in ("--rewrite-ops", "fewest"))
+    assert "--target" not in str(layoutopt.explain(model, target="portable"))
+
+
+def test_a_target_with_rates_gives_the_gain_in_time(tmp_path):
+    rates = "[rates]\ntranspose_byte = 10\nlayer = 1000"
+    target = target_file(tmp_path, f'format_version = 2\nobjective = "cost"\n{rates}')
+    (trial,) = layoutopt.explain(pooled(), target=target).trials
+    assert trial.pays
+    assert 0 < trial.expected_time < 0.5
+    assert f"an estimated {trial.expected_time:.1%} of the cost" in str(trial)
+
+
+def test_advice_does_not_undo_the_fix_that_it_gave():
+    assert fixes(pooled(), channels_first="x") == [("--channels-first y",)]
 
 
 def test_a_fix_that_brings_in_a_new_transpose_says_how_many_it_leaves():
@@ -173,7 +196,7 @@ def test_a_fix_that_brings_in_a_new_transpose_says_how_many_it_leaves():
     for each in explanation.transposes:
         assert "without --exclude" not in each.fixes
         assert [(x.flags, x.transposes) for x in each.partial_fixes] == [("without --exclude", 1)]
-    assert "without --exclude, which brings in others but leaves only 1 in all" in str(explanation)
+    assert "without --exclude: 1 Transpose left, moving 840 B" in str(explanation)
 
 
 def test_two_transposes_of_one_tensor_are_told_apart_by_their_readers():
@@ -181,24 +204,24 @@ def test_two_transposes_of_one_tensor_are_told_apart_by_their_readers():
         f"""g (float[2,3,5,7] x) => (int64[4,?] y, float[2,3,5,7] z) {{
         pool = MaxPool <kernel_shape = [1, 1]> (x)
         goes = {TO_LAST}(pool)
-        n = LayerNormalization(goes, w)
+        n = Mul(goes, w)
         back = {TO_FIRST}(n)
         z = MaxPool <kernel_shape = [1, 1]> (back)
         stays = Transpose <perm = [0, 3, 1, 2]> (pool)
         y = NonZero(stays) }}""",
         w=(3,),
     )
-    found = {each.name: each.fixes for each in layoutopt.explain(model).transposes}
-    assert found == {"goes": ("--rewrite-ops",), "back": ("--rewrite-ops",), "stays": ()}
+    left, fix = layoutopt.explain(model, exclude="n").transposes, "without --exclude"
+    assert {x.name: fix in x.fixes for x in left} == {"goes": True, "back": True, "stays": False}
 
 
 def test_sizes_are_not_pinned_once_every_transpose_has_a_fix():
-    model = between_pools("b = LayerNormalization(a, w)", w=(3,))
+    model = between_pools("b = my.Odd(a)")
     for end in (*model.graph.input, *model.graph.output):
         end.type.tensor_type.shape.dim[0].dim_param = "n"
     explanation = layoutopt.explain(model)
-    assert [each.fixes for each in explanation.transposes] == [("--rewrite-ops",)] * 2
-    assert "--input-shape" not in str(explanation)
+    assert [each.fixes for each in explanation.transposes] == [("--elementwise my.Odd",)] * 2
+    assert "--input-shape" not in explanation.text(in_full=True)
 
 
 def test_many_inputs_turn_in_one_trial():
@@ -221,7 +244,10 @@ def test_the_fixes_for_real_exports_keep_their_promise(path):
     explanation = layoutopt.explain(path)
     whole = [flags for each in explanation.transposes for flags in each.fixes]
     for trial in explanation.trials:
-        assert whole.count(trial.flags) <= max(len(explanation.transposes) - trial.transposes, 0)
-        if trial.flags in whole:
+        if "--target" not in trial.flags:
+            assert whole.count(trial.flags) <= max(
+                len(explanation.transposes) - trial.transposes, 0
+            )
+        if trial.pays:
             limit = ["--max-transposes", str(trial.transposes)]
             assert main([str(path), "--dry-run", "-q", *limit, *shlex.split(trial.flags)]) == 0

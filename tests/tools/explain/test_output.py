@@ -1,6 +1,7 @@
 """The explanation as text, as JSON and on the command line."""
 
 import json
+from itertools import permutations
 
 import layoutopt
 from layoutopt.cli.main import main
@@ -9,17 +10,34 @@ from tools.explain.models import TO_FIRST, TO_LAST, between_pools, build, pooled
 
 
 def test_the_text():
-    assert str(layoutopt.explain(pooled())).splitlines()[:9] == [
+    assert str(layoutopt.explain(pooled(), target="portable")).splitlines()[:12] == [
         "The model has 2 Transposes. Optimizing removes none and leaves 2, moving 2.3 KiB.",
         "No combination of the layouts tried has fewer; other flags or tools may do better.",
+        "",
+        "Each of these fixes was tried:",
+        "  --channels-first x y: no Transposes left",
         "",
         "1. Transpose 'first', perm [0,3,1,2], 1.9 KiB",
         "   shape  [2,8,10,3] -> [2,3,8,10]",
         "   from   input 'x': its layout is part of the model's interface",
         "   to     MaxPool 'pool': needs batch and channels first",
-        "   fix    --channels-first x",
+        "   fix    --channels-first x y",
         "",
     ]
+
+
+def test_many_causes_fit_on_a_screen_unless_all_are_asked_for(tmp_path, capsys):
+    perms = [list(perm) for perm in permutations(range(4))][1:]
+    steps = (f"t{i} = Transpose <perm = {p}> (x) y{i} = NonZero(t{i})" for i, p in enumerate(perms))
+    outputs = ", ".join(f"int64[4,?] y{index}" for index in range(len(perms)))
+    model = build(f"g (float[2,3,5,7] x) => ({outputs}) {{ {' '.join(steps)} }}")
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert main(["explain", str(path)]) == 0
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) < 40
+    assert "Transposes more; --all lists everything" in short
+    assert main(["explain", str(path), "--all"]) == 0
+    assert capsys.readouterr().out.count(". Transpose 't") == len(perms)
 
 
 def test_it_counts_what_optimizing_removes():
@@ -36,8 +54,8 @@ def test_alike_transposes_are_grouped_and_each_is_listed():
     explanation = layoutopt.explain(between_pools(middle, w=(3,)))
     groups = {each["name"]: each["group"] for each in explanation.to_dict()["transposes"]}
     assert groups == {"a": 0, "t": 1, "u": 0, "back": 2}
-    text = str(explanation)
-    assert "2 alike Transposes" in text
+    text = explanation.text(in_full=True)
+    assert "Transpose 'a' and 1 alike" in text
     assert all(repr(name) in text for name in groups)
 
 
@@ -45,7 +63,7 @@ def test_the_argument_is_not_changed_and_progress_is_told():
     model, lines = pooled(), []
     layoutopt.explain(model, progress=lines.append)
     assert model == pooled()
-    assert "trying --channels-first x" in lines
+    assert "trying --channels-first x y" in lines
 
 
 def test_names_cannot_steer_a_terminal():
@@ -66,7 +84,7 @@ def test_the_command(tmp_path, capsys):
     printed = capsys.readouterr()
     data = json.loads(printed.out)
     assert (data["format_version"], data["given"], data["proven"]) == (1, 2, True)
-    assert [each["fixes"] for each in data["transposes"]] == [["--channels-first y"]]
+    assert [each["fixes"][-1] for each in data["transposes"]] == ["--channels-first y"]
     assert "'nil'" in printed.err
     assert list(tmp_path.iterdir()) == [path]
 
@@ -82,7 +100,9 @@ def test_with_a_target_it_tells_the_cancelled_from_the_executed(tmp_path):
         "That leaves 0.",
         "With those that it adds and moves by itself, npu is expected to execute 2, "
         "and 4 for the model as given.",
-        "off the accelerator: Erf 'erf': the target has no kernel for it",
+        "",
+        "off the accelerator: Erf 'erf': the target has no kernel for it; write this step with "
+        "other ops before exporting, or run it beside the model",
         "hint: --channels-last x y would give the target the layout of its kernels",
     ]
 

@@ -13,14 +13,14 @@ from layoutopt.interface.inputs import InputShapes
 from layoutopt.runtimes.runtime import Runtime
 from layoutopt.tools.check.compare import CHAOTIC, compare, overall, worst
 from layoutopt.tools.check.locate import first_difference
-from layoutopt.tools.check.result import CheckResult, Comparison, Difference, inputs_text
+from layoutopt.tools.check.result import CheckResult, Comparison, Difference
 from layoutopt.tools.check.shaking import Shaken
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.check.trials import Trial, Trials
 from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.given import Inputs
 from layoutopt.tools.runtime.subject import ONNXRUNTIME, Mode, Subject, Tensors, runtime_name
-from layoutopt.util.text import some_of
+from layoutopt.util.text import inputs_text, some_of
 
 _OPTIMIZED = "with onnxruntime's optimizer on, as in a default session"
 _BATCHES = (8, 8, 16, 16)
@@ -51,7 +51,8 @@ def check(
     Inputs are random, from `seed`, and of two sizes where dims are dynamic. `input_shape` gives
     sizes by input name, `dim` by dim name, and `inputs` gives arrays by name, or an .npz file; all
     describe the inputs of `a`. A change of layout that `optimize` made to the interface is
-    followed. Dims of one name also get different sizes, unless `distinct_dims` is false.
+    followed. Dims of one name also get different sizes, unless `distinct_dims` is false. A model
+    with caches also runs a few steps in a row, in which each model is fed its own.
 
     An element passes within ``atol + rtol * abs(expected)``, and by default `atol` is measured from
     how far rounding moves the outputs of `a`. If `a` works with onnxruntime's optimizer on, then
@@ -81,12 +82,12 @@ def check(
     if clock.ran_out:
         warnings.append(f"the --budget of {budget:g} s ran out, so some runs were left out")
     defaults = {value.name for value in first.graph.initializers} if inputs is None else ()
-    fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in judge.covered]
+    drawn = [trial for trial in judge.covered if trial.fed_back is None]
+    fed = [{n: s for n, s in trial.shapes.items() if n not in defaults} for trial in drawn]
     shapes = (*{tuple(each.items()): each for each in fed}.values(),)
     status, unique = overall(outputs), (*dict.fromkeys(warnings),)
-    return CheckResult(
-        status, outputs, difference, judge.runtime, shapes, unique, len(fed), inputs is not None
-    )
+    runs = len(drawn), inputs is not None, len(judge.covered) - len(drawn)
+    return CheckResult(status, outputs, difference, judge.runtime, shapes, unique, *runs)
 
 
 def _interface_warnings(first: Subject, second: Subject) -> Iterator[str]:
@@ -152,15 +153,19 @@ class _Judge:
         return tuple(map(worst, zip(*judged)))
 
     def _as_written(self) -> Outputs:
-        shaken = Shaken(self.first)
+        shaken, last = Shaken(self.first), Tensors()
 
         def judge(trial: Trial) -> Outputs:
+            own = {past: last[present] for past, present in (trial.fed_back or {}).items()}
             try:
-                actual = self.second.run(trial.feeds)
+                actual = self.second.run(trial.feeds | self.second.turned(own, back=True))
             except RunError as error:
+                if own:
+                    raise RunError(f"its caches cannot be fed back: {error}") from error
                 if trial.unequal_dims:
                     raise RunError(f"{trial.disagreement}: {error}") from error
                 raise
+            last.update(self.second.turned(actual))
             runs = shaken.runs(trial.feeds) if self.tolerance.atol is None else iter(())
             return self._compare(trial, actual, runs)
 
@@ -197,7 +202,9 @@ class _Judge:
             return self._compare(trial, results.pop(), shaken.runs(trial.feeds), results)
 
         # Such a session takes dims of one name to be equal, and converters make defaults constant.
-        trials = [trial for trial in self.trials if not trial.unequal_dims]
+        trials = [
+            trial for trial in self.trials if not trial.unequal_dims and trial.fed_back is None
+        ]
         if isinstance(mode, Runtime):
             trials = [trial for trial in trials if trial.feeds.keys() == trials[0].feeds.keys()]
         found = self._each(trials, f"both {where}", judge)

@@ -1,13 +1,12 @@
 """What a check found, as plain data that prints and serializes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from layoutopt.tools.runtime.subject import REFERENCE
 from layoutopt.tools.tables import Table, as_text
 from layoutopt.util.serializing import Serializable
-from layoutopt.util.text import printable, shape_text
+from layoutopt.util.text import inputs_text, printable
 
 Status = Literal["equal", "differs", "inconclusive"]
 
@@ -58,6 +57,8 @@ class CheckResult(Serializable):
     runs: int = 0
     """How many sets of inputs were compared in `runtime`."""
     given_inputs: bool = False
+    steps: int = 0
+    """How many steps of a generation were compared besides, with each model on its own caches."""
 
     def __bool__(self) -> bool:
         return self.status == "equal"
@@ -80,6 +81,8 @@ class CheckResult(Serializable):
         sizes = " and on ".join(inputs_text(shapes) or "no input" for shapes in self.input_shapes)
         draws = "the inputs given" if self.given_inputs else f"random inputs, {self.runs} in all"
         lines = [f"ran in {self.runtime} on {sizes} ({draws})"]
+        if self.steps:
+            lines.append(f"generated {self.steps} steps, each model from its own caches")
         if self.runtime == REFERENCE:
             lines.append("note: onnxruntime is not installed; 'layoutopt[check]' brings it")
         lines += [f"warning: {warning}" for warning in self.warnings]
@@ -101,7 +104,3 @@ _VERDICTS = {
     "differs": "check failed: the models differ",
     "inconclusive": "check inconclusive: it could not have failed; try real data with --inputs",
 }
-
-
-def inputs_text(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())

@@ -1,6 +1,6 @@
 """Chooses the inputs of a check, and runs the first model on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,21 +9,23 @@ import onnx
 
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.payload import Array
+from layoutopt.interface.caches import find_caches
 from layoutopt.interface.declarations import declared_shape, with_shape
 from layoutopt.interface.inputs import InputShapes, pinned, requested_shapes
+from layoutopt.interface.sizes import Shapes, candidate_shapes, step_shapes, unequal_namesakes
 from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.ir.names import inverse
 from layoutopt.tools.check.compare import compare, overall
-from layoutopt.tools.check.result import inputs_text
 from layoutopt.tools.check.tolerance import Tolerance
 from layoutopt.tools.runtime.clock import Clock
 from layoutopt.tools.runtime.feeds import SIGNED, Feeds, input_dtype, random_feeds, required_inputs
 from layoutopt.tools.runtime.given import Inputs, given_feeds
-from layoutopt.tools.runtime.input_shapes import Shapes, candidate_shapes, unequal_namesakes
 from layoutopt.tools.runtime.subject import Subject, Tensors, shapes_of
-from layoutopt.util.text import some_of
+from layoutopt.util.text import inputs_text, some_of
 
 _SIZES = 2
+_GENERATED = range(3, 7)
+"""The length of the caches before each step of a generation."""
 _SAMPLING_SECONDS = 120
 _SPANS = (SIGNED, (0.0, 1.0), (0.0, 255.0))
 _INTEGERS = (range(8), range(2), range(1, 2))
@@ -38,6 +40,8 @@ class Trial:
     contrast: Tensors
     unequal_dims: tuple[str, ...] = ()
     """The names of the dims in which the inputs disagree."""
+    fed_back: dict[str, str] | None = None
+    """In a generation, the output of the step before that each cache takes."""
 
     @property
     def shapes(self) -> Shapes:
@@ -77,13 +81,14 @@ class Trials:
         self.declared = [_narrowed(info, self.second) for info in required]
         self.sizes = requested_shapes(required, input_shape, dim)
         self.given = None if inputs is None else given_feeds(self.first.graph, inputs)
+        self.caches = find_caches(self.first.model)
         self.warnings: list[str] = []
 
     def sample(self) -> Feeds:
         """Gives one set of inputs to measure on. Random ones have the first size that runs."""
         if self.given is not None:
             return self.given
-        first, *others = candidate_shapes(self.declared, self.sizes)
+        first, *others = candidate_shapes(self.declared, self.sizes, self.caches)
         if others:
             with suppress(RunError):  # the model may run only in the caller's own runtime
                 return self._at_sizes(1, Clock(_SAMPLING_SECONDS, self.clock.say))[0].feeds
@@ -101,13 +106,29 @@ class Trials:
                 with suppress(RunError):
                     if self.clock.has_time():
                         trials.append(replace(self._pair(shapes)[0], unequal_dims=names))
-        return trials + self._overriding(trials[0])
+        trials += self._overriding(trials[0])
+        with suppress(RunError):  # pinned sizes may keep a cache from growing
+            trials += list(self._generation(trials[0])) if self.caches else []
+        return trials
+
+    def _generation(self, first: Trial) -> Iterator[Trial]:
+        """Runs a few steps, each on the caches that the one before has left."""
+        declared = {i.name: declared_shape(i) or () for i in pinned(self.declared, self.sizes)}
+        grows, results = any(cache.axis is not None for cache in self.caches), Tensors()
+        for length in _GENERATED:
+            shapes = step_shapes(declared, self.caches, length) if grows else first.shapes
+            feeds = random_feeds(self.first.graph, shapes, 2 * length, SIGNED, self.integers)
+            # A merged decoder returns its encoder's caches empty, and the caller keeps the old.
+            fed = {c.past: c.present for c in self.caches if np.size(results.get(c.present, ()))}
+            feeds |= {past: results[present] for past, present in fed.items()}
+            results = self.first.run(feeds)
+            yield Trial(feeds, results, {} if grows else first.contrast, fed_back=fed)
 
     def _at_sizes(self, count: int, clock: Clock) -> list[Trial]:
         """Makes two trials for each of the first `count` sizes at which the model runs."""
         job = self.first.start()
         integral = any(input_dtype(info).kind in "iu" for info in self.declared)
-        candidates = list(candidate_shapes(self.declared, self.sizes))
+        candidates = list(candidate_shapes(self.declared, self.sizes, self.caches))
         if len(candidates) > 1:  # a model may never finish on a size that it was not made for
             job.timeout = clock.budget / 10
         trials, failures = list[Trial](), list[tuple[Shapes, RunError]]()

@@ -19,7 +19,7 @@ from layoutopt.plan.candidates import CandidateSearch
 from layoutopt.plan.layers import End, Layer, Layouts
 from layoutopt.plan.price import CostModel
 from layoutopt.plan.strip import LayerGraph, Source, Use
-from layoutopt.tools.explain.option_changes import Wish
+from layoutopt.tools.explain.option_changes import Wishes
 from layoutopt.tools.explain.reasons import Reasons
 from layoutopt.tools.explain.result import Blocker
 
@@ -51,8 +51,8 @@ class BlockerFinder:
         self.stripped = LayerGraph(model, options)
         self.candidates = CandidateSearch(self.stripped, CostModel(options))
         self.reasons = Reasons(self.candidates)
-        self.wishes: list[Wish] = []
-        """This holds the inputs and outputs that each push has met."""
+        self.wishes: Wishes = {}
+        """This holds the inputs and outputs that the pushes have met."""
         self._behind: dict[Node, list[Use]] = defaultdict(list)
         for source in self.stripped.seeds:
             for use in source.uses:
@@ -85,7 +85,6 @@ class BlockerFinder:
         queue = [(0, next(arrival), demand) for demand in demands]
         followed: dict[Layer, Layouts] = {}
         found = circle = product = None
-        wish: Wish = {}
         while queue and len(followed) < _MAX_STEPS:
             distance, _, demand = heapq.heappop(queue)
             source, use, layout = demand
@@ -102,7 +101,7 @@ class BlockerFinder:
                 blocker = self.reasons.blocker(source, use, end, layout)
                 is_interface = blocker.kind in ("input", "output")
                 if is_interface:  # the push goes on, since others may have to turn with this one
-                    wish[blocker.name] = wish.get(blocker.name) or _perm_for(demand)
+                    self.wishes[blocker.name] = self.wishes.get(blocker.name) or _perm_for(demand)
                     blocker = self.reasons.on_the_way(product, blocker) if product else blocker
                 found = found or (blocker if blocker != besides else None)
                 if found and not is_interface:
@@ -118,8 +117,6 @@ class BlockerFinder:
                 step = 1 if (each.use is not None) == forward == (use is not None) else _AGAINST
                 step = _MAX_STEPS if is_constant(each.source.value) else step
                 heapq.heappush(queue, (distance + step, next(arrival), each))
-        if wish:
-            self.wishes.append(wish)
         return found or circle
 
     def _end(self, demand: _Demand) -> End | None:

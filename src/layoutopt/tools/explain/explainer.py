@@ -1,7 +1,6 @@
 """`explain`: optimizes a model, and accounts for each Transpose that is left."""
 
 from collections import defaultdict
-from itertools import chain
 from typing import Any
 
 from layoutopt.driver import Progress
@@ -9,21 +8,14 @@ from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import transpose_perm
-from layoutopt.optimizer import bugs_reported, report_of, require_loads
+from layoutopt.optimizer import bugs_reported, report_of, silent
 from layoutopt.patterns.matching import SAME_OPS, near_misses
 from layoutopt.plan.strip import LayerGraph
-from layoutopt.shapes.declared import shared_names
+from layoutopt.rules.traits import REWRITES
 from layoutopt.target.kernels import cancelled_transposes
 from layoutopt.tools.explain.blockers import BlockerFinder
 from layoutopt.tools.explain.fixes import FixSearch
-from layoutopt.tools.explain.option_changes import (
-    Keywords,
-    OptionChange,
-    Wish,
-    first_changes,
-    last_resorts,
-    turns,
-)
+from layoutopt.tools.explain.option_changes import Keywords
 from layoutopt.tools.explain.provenance import Provenance
 from layoutopt.tools.explain.result import Explanation, NearMisses, Remaining
 from layoutopt.tools.explain.trials import Trials
@@ -49,11 +41,10 @@ class Analysis:
     @collection_paused()
     @bugs_reported()
     def __init__(self, given: Loaded, keywords: Keywords, progress: Progress | None = None) -> None:
-        say = progress or (lambda line: None)
+        say = progress or silent
         self.trials = trials = Trials(given, keywords)
         request = trials.request(())
         self.prepared, outcome = trials.run((), say)
-        require_loads(self.prepared)
         self.options, self.optimized = request.options, outcome.model
         self.report = report = report_of(self.prepared, outcome, request)
         self.cancelled = cancelled_transposes(self.optimized, self.options.target)
@@ -72,6 +63,8 @@ class Analysis:
             target=report.target,
             hints=report.hints if self.options.target.kernel_layout == "channels-last" else (),
             near_misses=self._near_misses(),
+            typical_shapes=report.typical_shapes,
+            guessed=report.after.guessed,
         )
 
     def _account(self, search: FixSearch) -> dict[Node, Remaining]:
@@ -82,11 +75,9 @@ class Analysis:
         finder = BlockerFinder(model, self.options)
         conflicts = {node: finder.conflict(node) for node in sizes}
         if not self.prepared.obstacle:
-            blocking_ops = {
-                end.op for each in conflicts.values() for end in (each.before, each.after)
-            }
-            self._search(search, finder.wishes, blocking_ops)
-        names, titles, fixes = tuple(shared_names(model)), finder.reasons.titles, search.fixes
+            blocking_ops = {end.op for c in conflicts.values() for end in (c.before, c.after)}
+            search.run(finder.wishes, blocking_ops, {each.name for each in self.report.interface})
+        titles, fixes = finder.reasons.titles, search.fixes
         scopes = {node: titles.get(graph) for graph in model.scopes() for node in graph.nodes}
         return {
             node: Remaining(
@@ -99,27 +90,18 @@ class Analysis:
                 after=after,
                 note=self.prepared.obstacle or note,
                 fixes=tuple(x.flags for x, is_whole in fixes[node].items() if is_whole),
-                shared_dims=names if any("--no-distinct" in x.flags for x in fixes[node]) else (),
+                premises={x.flags: x.premise for x in fixes[node] if x.premise},
                 partial_fixes=tuple(x for x, is_whole in fixes[node].items() if not is_whole),
             )
             for node, (before, after, note) in conflicts.items()
         }
-
-    def _search(self, search: FixSearch, wishes: list[Wish], blocking_ops: set[str | None]) -> None:
-        model, keywords = self.optimized, self.trials.keywords
-        turned = turns(model.graph, wishes, {each.name for each in self.report.interface})
-        images = [change for change in turned if change.turns]
-        permutes = [change for change in turned if not change.turns]
-        first = (*images, *first_changes(model, keywords, blocking_ops))
-        search.run(first, chain(last_resorts(self.trials.narrowed(()).model), permutes))
 
     def _near_misses(self) -> tuple[NearMisses, ...]:
         """Looks at the model before it was planned, since other layouts can hide a pattern."""
         narrowed, groups = self.trials.narrowed(()), defaultdict(list)
         if narrowed.obstacle:
             return ()
-        tried = [OptionChange("rewrite_ops", True)] if self.remaining else []
-        kinds = {SAME_OPS, *self.options.rewrites, *self.trials.request(tried).options.rewrites}
+        kinds = {SAME_OPS, *self.options.rewrites, *(REWRITES if self.remaining else ())}
         replaced_later = {(each.kind, each.node) for each in self.report.rewritten}
         for kind, node, reason in near_misses(LayerGraph(narrowed.model, self.options), kinds):
             if (kind, node.label) not in replaced_later:

@@ -1,13 +1,17 @@
 """Holds an explanation as plain data, which can be printed and serialized."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from layoutopt.interface.declarations import DeclaredShape
-from layoutopt.report import TargetReport
+from layoutopt.report import TargetReport, size_notes
 from layoutopt.util.serializing import Serializable
 from layoutopt.util.text import human_bytes, printable, shape_text, some_of
+
+_SCREEN = 24
+"""The entries of a short text take about this many lines."""
+_MOST_NOTES = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,20 @@ class Trial:
     flags: str
     transposes: int
     """It left this many, or with a target, that is expected to execute this many."""
+    bytes_transposed: int = 0
+    expected_time: float | None = None
+    """Its time as a share of that without `flags`, as a calibrated target estimates it."""
+    pays: bool = False
+    """It is offered as a fix, since it lowers the target's cost, or else the count or the bytes."""
+    premise: str = ""
+    """It is right only if this holds, which only you can know."""
+
+    def __str__(self) -> str:
+        left = f"{_transposes(self.transposes)} left"
+        gain = f"{left}, moving {human_bytes(self.bytes_transposed)}" if self.transposes else left
+        if self.expected_time is not None:
+            gain = f"an estimated {self.expected_time:.1%} of the cost, with {gain}"
+        return f"{self.flags}: {gain}" + (f", if {self.premise}" if self.premise else "")
 
 
 @dataclass(frozen=True)
@@ -56,10 +74,10 @@ class Remaining:
     """This says what else keeps it there, if the two blockers are not the whole cause."""
     fixes: tuple[str, ...] = ()
     """These are the flags of each trial that removed it and put no other in its place."""
-    shared_dims: tuple[str, ...] = ()
-    """The inputs must agree in the dims of these names, if a fix has ``--no-distinct-dims``."""
+    premises: dict[str, str] = field(default_factory=dict)
+    """For the flags of a fix, this says what must hold for them to be right."""
     partial_fixes: tuple[Trial, ...] = ()
-    """These trials removed it together with others, and put fewer new ones in their place."""
+    """These trials removed it with others, and put fewer or smaller ones in their place."""
 
     @property
     def move(self) -> str:
@@ -70,18 +88,11 @@ class Remaining:
 
     def advice(self) -> list[str]:
         """Gives a line for each way to remove it, or one line that says there is none."""
-        premises = {
-            "--elementwise": "that op works element by element",
-            "--no-distinct-dims": f"the dims named {some_of(self.shared_dims)} are always equal",
-        }
-        lines = []
-        gains = dict.fromkeys(self.fixes, "")
-        for fix in self.partial_fixes:
-            gains[fix.flags] = f", which brings in others but leaves only {fix.transposes:,} in all"
-        for flags, gain in gains.items():
-            needed = " and ".join(premises[flag] for flag in premises if flag in flags.split())
-            lines.append(f"{flags}{gain}, if {needed}" if needed else flags + gain)
-        return lines or ["nothing that was tried removes it"]
+        lines = {flags: flags for flags in self.fixes}
+        lines |= {fix.flags: f"{fix.flags}, in part" for fix in self.partial_fixes}
+        for flags, premise in self.premises.items():
+            lines[flags] += f", if {premise}"
+        return [*lines.values()] or ["nothing that was tried removes it with a gain"]
 
 
 @dataclass(frozen=True)
@@ -119,6 +130,10 @@ class Explanation(Serializable):
     """These say what would spare the target the Transposes that it adds by itself."""
     near_misses: tuple[NearMisses, ...] = ()
     """These say why patterns were not replaced, for each rewrite that some run could use."""
+    typical_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Nominal bytes are counted at these shapes of the dynamic inputs."""
+    guessed: int = 0
+    """The sizes of this many Transposes depend on the data."""
 
     @property
     def groups(self) -> list[list[Remaining]]:
@@ -165,7 +180,7 @@ class Explanation(Serializable):
         else:
             change = f"Optimizing removes {f'{given - left:,}' if given > left else 'none'}"
         moved = human_bytes(sum(each.bytes for each in self.transposes))
-        nominal = " at nominal sizes" * self.nominal_sizes
+        nominal = " at nominal sizes" if self.nominal_sizes else ""
         return [
             f"{has}. {change} and leaves {left:,}, moving {moved}{nominal}.",
             "No combination of the layouts tried has fewer; other flags or tools may do better."
@@ -173,43 +188,53 @@ class Explanation(Serializable):
             else "That is not proven to be the least even among the layouts tried.",
         ]
 
+    def text(self, in_full: bool = False) -> str:
+        """Fits on a screen, unless it is to name every Transpose, trial and near miss `in_full`."""
+        lines, groups = self.verdict(), self.groups
+        if self.transposes and not self.target:
+            lines += ["", "For speed, name your runtime with --target; see 'layoutopt targets'."]
+        for title, pays in (
+            ("Each of these fixes was tried:", True),
+            ("These did not pay:", False),
+        ):
+            if (tried := [x for x in self.trials if x.pays == pays]) and (pays or in_full):
+                lines += ["", title, *(f"  {trial}" for trial in tried)]
+        for number, group in enumerate(groups):
+            if len(lines) > _SCREEN and not in_full:
+                rest = sum(map(len, groups[number:]))
+                lines += ["", f"And {_transposes(rest)} more; --all lists everything."]
+                break
+            lines += ["", *_describe(number + 1, group, in_full)]
+        misses = sorted(self.near_misses, key=lambda each: -len(each.nodes))
+        notes = [*map(str, misses[: None if in_full else _MOST_NOTES])]
+        notes += size_notes(self.typical_shapes, self.guessed) if groups else ()
+        notes += self.target.notes() if self.target else ()
+        notes += [f"hint: {hint}" for hint in self.hints]
+        notes += [f"warning: {warning}" for warning in self.warnings]
+        return "\n".join(map(printable, [*lines, "", *notes] if notes else lines))
+
     def __str__(self) -> str:
-        lines = self.verdict()
-        for number, group in enumerate(self.groups, 1):
-            lines += ["", *_describe(number, group)]
-        if self.trials:
-            width = max(len(f"{trial.transposes:,}") for trial in self.trials)
-            lines += ["", "Tried, with the Transposes that each run left:"]
-            lines += [f"  {trial.transposes:{width},}  {trial.flags}" for trial in self.trials]
-        if self.near_misses:
-            lines += ["", *map(str, self.near_misses)]
-        for each in self.target.off_accelerator if self.target else ():
-            lines.append(f"off the accelerator: {each.op} {each.node!r}: {each.reason}")
-        lines += [f"hint: {hint}" for hint in self.hints]
-        lines += [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join(map(printable, lines))
+        return self.text()
 
 
 def _transposes(count: int) -> str:
     return f"{count:,} Transpose{'s' * (count != 1)}" if count else "no Transposes"
 
 
-def _describe(number: int, group: list[Remaining]) -> Iterator[str]:
-    first, alone = group[0], len(group) == 1
+def _describe(number: int, group: list[Remaining], in_full: bool) -> Iterator[str]:
+    first, *others = group
     perm = f", perm {shape_text(first.perm)}" if first.perm else ""
     size = human_bytes(sum(each.bytes for each in group))
-    if alone:
-        yield f"{number}. Transpose {_located(first)}{perm}, {size}"
-        yield f"   shape  {first.move}"
-    else:
-        yield f"{number}. {len(group):,} alike Transposes{perm}, {size} in all"
-    for label, blocker in (("from", first.before), ("to", first.after)):
-        yield f"   {label:7}{blocker if alone else blocker.cause}"
+    alike = f" and {len(others):,} alike" if others else ""
+    yield f"{number}. Transpose {_located(first)}{alike}{perm}, {size}"
+    yield f"   shape  {first.move}"
+    yield f"   from   {first.before}"
+    yield f"   to     {first.after}"
     if first.note:
         yield f"   note   {first.note}"
     for index, line in enumerate(first.advice()):
         yield f"   {'or' if index else 'fix':7}{line}"
-    for each in () if alone else group:
+    for each in others if in_full else ():
         yield f"   - {human_bytes(each.bytes)}  {each.move}  {_located(each)}"
         yield f"     from {each.before.name!r} to {each.after.name!r}"
 

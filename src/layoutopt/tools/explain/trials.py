@@ -1,24 +1,14 @@
 """Optimizes one model under several sets of flags, and does the work that they share only once."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 from layoutopt.driver import Outcome, Progress
 from layoutopt.files.load import Loaded
 from layoutopt.ir.copying import copy_of
-from layoutopt.optimizer import (
-    Prepared,
-    Request,
-    import_at,
-    narrow,
-    plan_layouts,
-    resolve_request,
-    turn_interface,
-)
-from layoutopt.tools.explain.option_changes import Keywords, OptionChange
+from layoutopt.optimizer import Prepared, Request, import_at, narrow, plan, resolve_request
+from layoutopt.tools.explain.option_changes import Changes, Keywords
 
-_AFTER_NARROWING = ("rewrite_ops", "target", "channels_first", "channels_last", "permute")
+_AFTER_NARROWING = ("target", "cache_layout", "channels_first", "channels_last", "permute")
 """Trials that differ only in these keywords start from the same inferred model."""
 
 
@@ -29,15 +19,15 @@ class Trials:
         self.given, self.keywords = given, keywords
         self.imported = cache(partial(import_at, given))
         """This gives the model at an opset. It is shared, so only a copy may be edited."""
-        self._narrowed: dict[tuple[OptionChange, ...], Prepared] = {}
+        self._narrowed: dict[Changes, Prepared] = {}
 
-    def request(self, changes: Sequence[OptionChange]) -> Request:
+    def request(self, changes: Changes) -> Request:
         keywords = self.keywords
         for change in changes:
             keywords = change.apply(keywords)
         return resolve_request(**keywords)
 
-    def narrowed(self, changes: Sequence[OptionChange]) -> Prepared:
+    def narrowed(self, changes: Changes) -> Prepared:
         """Returns the model with its shapes inferred. It is shared, like the imported one."""
         key = tuple(change for change in changes if change.keyword not in _AFTER_NARROWING)
         if key not in self._narrowed:
@@ -45,9 +35,5 @@ class Trials:
             self._narrowed[key] = narrow(copy_of(self.imported(request.opset)), self.given, request)
         return self._narrowed[key]
 
-    def run(self, changes: Sequence[OptionChange], say: Progress) -> tuple[Prepared, Outcome]:
-        request, shared = self.request(changes), self.narrowed(changes)
-        model = copy_of(shared.model)
-        for node, original in zip(model.nodes(), shared.model.nodes()):
-            node.constrains_dims = original.constrains_dims  # a copy forgets it
-        return plan_layouts(turn_interface(replace(shared, model=model), request), request, say)
+    def run(self, changes: Changes, say: Progress) -> tuple[Prepared, Outcome]:
+        return plan(self.narrowed(changes).copy(), self.request(changes), say)

@@ -10,7 +10,6 @@ from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ops.registry import is_constant
 from layoutopt.plan.strip import is_known
 from layoutopt.tools.explain.provenance import Provenance
-from layoutopt.tools.html.colours import layouts_of
 
 
 @dataclass(eq=False)
@@ -28,9 +27,9 @@ class Box:
     sources: list[Box] = field(default_factory=list)
 
 
-def boxes_of(graph: Graph, provenance: Provenance) -> list[Box]:
+def boxes_of(graph: Graph, provenance: Provenance, layouts: dict[Value, str]) -> list[Box]:
     """Lists the boxes of a scope in running order. Weights and arithmetic on shapes get none."""
-    layouts, repeats = layouts_of(graph), Counter[Hashable]()
+    repeats = Counter[Hashable]()
     writers: dict[Value, Box] = {}
     boxes = []
     for box, reads, writes in _parts(graph, provenance):

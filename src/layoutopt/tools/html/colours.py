@@ -3,21 +3,22 @@
 from collections import deque
 
 from layoutopt.interface.channels import IMAGE_RANKS, ChannelFinder
-from layoutopt.ir.model import Graph, Value
+from layoutopt.ir.model import Model, Value
 from layoutopt.ops.registry import OPS
 
 
-def layouts_of(graph: Graph) -> dict[Value, str]:
+def layouts_of(model: Model) -> dict[Value, str]:
     """Gives ``"first"``, ``"last"`` or ``"other"`` for each tensor that has a channel axis.
 
     Where the convolutions that a tensor reaches disagree, the nearest one decides.
     """
-    finder = ChannelFinder(graph)
+    finder = ChannelFinder(model)
     channels = {
-        v: 1 for n in graph.nodes if OPS[n.op].channels_first and (v := n.output(0)) and v.shape
+        v: 1 for n in model.nodes() if OPS[n.op].channels_first and (v := n.output(0)) and v.shape
     }
     in_front = set()
-    for value in (*graph.values(), *(capture.inner for capture in graph.captures)):
+    captured = (capture.inner for graph in model.scopes() for capture in graph.captures)
+    for value in (*(value for graph in model.scopes() for value in graph.values()), *captured):
         if len(value.shape or ()) in IMAGE_RANKS and (layout := finder.layout(value)):
             channels[value] = layout.channel
             if not layout.perm_to(channels_first=True):

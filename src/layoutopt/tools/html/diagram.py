@@ -15,6 +15,7 @@ from layoutopt.tools.explain.provenance import Provenance, exchanges
 from layoutopt.tools.explain.result import Blocker
 from layoutopt.tools.graphs import scope_titles, shown_shape
 from layoutopt.tools.html.boxes import Box, boxes_of, is_fixed
+from layoutopt.tools.html.colours import layouts_of
 from layoutopt.util.text import human_bytes, printable, shape_text
 
 Row = tuple[Box | None, Box | None]
@@ -42,10 +43,12 @@ class Diagram:
         self.sizes = dict(transposes(given))
         self.rows: list[Row | str] = []
         titles, later = scope_titles(given), {id(each.proto): each for each in optimized.scopes()}
+        colours = layouts_of(given) | layouts_of(optimized)
         for graph in (given.graph, *titles):
             twin = later.get(id(graph.proto))  # the pass makes no scope, but may drop one
-            after = boxes_of(twin, new) if twin else []
-            self.rows += [titles.get(graph, "main graph"), *_aligned(boxes_of(graph, old), after)]
+            before = boxes_of(graph, old, colours)
+            after = boxes_of(twin, new, colours) if twin else []
+            self.rows += [titles.get(graph, "main graph"), *_aligned(before, after)]
 
         pairs = [(index, row) for index, row in enumerate(self.rows) if not isinstance(row, str)]
         self.index = {box: index for index, row in pairs for box in row if box}

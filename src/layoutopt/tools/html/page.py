@@ -13,6 +13,7 @@ from string import Template
 from layoutopt import __version__
 from layoutopt.files.load import Loaded
 from layoutopt.interface.inputs import pin_input_shapes
+from layoutopt.interface.sizes import assume_typical_sizes
 from layoutopt.ir.copying import copy_of
 from layoutopt.ir.model import Model
 from layoutopt.report import Report
@@ -33,6 +34,7 @@ def render_html(original: Loaded, keywords: Keywords, profiles: Sequence[Profile
     analysis = Analysis(original, keywords)
     given = copy_of(analysis.trials.imported(keywords.get("opset")))
     pin_input_shapes(given, keywords.get("input_shape"), keywords.get("dim"))
+    assume_typical_sizes(given, keywords.get("typical"))
     infer_shapes(given, analysis.options)
     answer, report, script = analysis.explanation, analysis.report, _asset("page.js")
     if profiles[1:]:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from layoutopt.report import Measured
-from layoutopt.tools.check.result import inputs_text
 from layoutopt.tools.tables import Table, as_text
 from layoutopt.util.serializing import Serializable
-from layoutopt.util.text import human_bytes, some_of
+from layoutopt.util.text import human_bytes, inputs_text, some_of
 
 _SMALL_SHARE = 0.05
 _MOVES_SHOWN = 5

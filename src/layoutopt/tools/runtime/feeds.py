@@ -1,5 +1,6 @@
 """Seeded random inputs of the kind that a model expects: images, token ids, masks, lengths."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -52,7 +53,9 @@ def random_feeds(
         if _MASK.search(name) and len(shape) == 2 and len(shapes) > 1:
             array = _mask(shape)
         elif dtype.kind == "b":
-            array = rng.random(shape) < 0.5 if shape else np.array(seed % 2 == 0)
+            array = (
+                rng.random(shape) < 0.5 if math.prod(shape) > 1 else np.full(shape, seed % 2 == 0)
+            )
         elif name in rows:
             array = rng.integers(0, rows[name], shape)
         elif integral and _LENGTH.search(name) and len(shape) <= 1:

@@ -9,13 +9,14 @@ from onnx import helper
 from layoutopt.errors import OptionError, RunError
 from layoutopt.files.load import ModelSource, load
 from layoutopt.files.weights import Array
+from layoutopt.interface.caches import find_caches
 from layoutopt.interface.inputs import Dims, InputShapes, requested_shapes
+from layoutopt.interface.sizes import candidate_shapes
 from layoutopt.ir.model import Value
 from layoutopt.ir.names import origin
 from layoutopt.shapes.infer import infer_shapes
 from layoutopt.tools.runtime.feeds import Feeds, random_feeds, required_inputs
 from layoutopt.tools.runtime.given import given_feeds
-from layoutopt.tools.runtime.input_shapes import candidate_shapes
 from layoutopt.tools.runtime.subject import Subject
 from layoutopt.tools.stats.batches import Batch
 from layoutopt.tools.tensors import choose_tensors
@@ -59,7 +60,7 @@ class Watcher:
         """Yields batches for ever. Dynamic dims get the first sizes that the models accept."""
         inputs, failures = required_inputs(self._graph), []
         given = requested_shapes(inputs, input_shape, dim) if dim else input_shape or {}
-        for shapes in candidate_shapes(inputs, given):
+        for shapes in candidate_shapes(inputs, given, find_caches(self._subjects[0].model)):
             try:
                 self.tensors(random_feeds(self._graph, shapes, seed << 32))
             except RunError as error:

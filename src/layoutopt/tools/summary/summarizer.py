@@ -18,6 +18,7 @@ from layoutopt.interface.inputs import (
     requested_shapes,
 )
 from layoutopt.interface.record import perms_between
+from layoutopt.interface.sizes import assume_typical_sizes
 from layoutopt.ir.counting import rests_on_nominal_sizes, transposes
 from layoutopt.ir.dims import Dim, Shape, divide, numel, static
 from layoutopt.ir.model import Graph, Model, Value
@@ -91,6 +92,7 @@ def summary(
 def _summarize(loaded: Loaded, shapes: InputShapes, selection: Selection) -> Summary:
     model = import_model(loaded)
     pin_input_shapes(model, shapes)
+    assume_typical_sizes(model)
     infer_shapes(model, Options(distinct_dims=False))
     counts, nominal = measure(model), rests_on_nominal_sizes(model)
     moved = (value for node, _ in transposes(model) for value in node.outputs if value)

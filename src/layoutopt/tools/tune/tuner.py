@@ -89,6 +89,8 @@ def tune(
         raise OptionError("--provider and --python need --runtime")
     if keywords.get("rewrite_ops"):
         raise OptionError("tune tries the plan of --rewrite-ops by itself, so leave that flag out")
+    if keywords.get("cache_layout") == "auto":
+        raise OptionError("all plans must have one interface, so apply --cache-layout before tune")
     clock = Clock(budget, progress, timeout)
     given = None if target is None else load_target(target)
     checking = {"inputs": inputs, "distinct_dims": keywords.get("distinct_dims", True)}

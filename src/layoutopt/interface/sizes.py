@@ -1,28 +1,33 @@
-"""Sizes to try for a model's dynamic dims, the likeliest first."""
+"""Plausible sizes for a model's dynamic dims, the likeliest first.
 
-from __future__ import annotations
+The first set is the *typical* one. The planner counts bytes at it, and `check` feeds it first.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from itertools import product
-from typing import NamedTuple
 
 import onnx
 from onnx import TensorProto
 
-from layoutopt.errors import RunError
+from layoutopt.errors import OptionError, RunError
+from layoutopt.interface.caches import Cache, find_caches
 from layoutopt.interface.declarations import DeclaredShape, declared_shape
 from layoutopt.interface.inputs import InputShapes, pinned
+from layoutopt.ir.model import Model
 
 Shapes = dict[str, tuple[int, ...]]
+Typical = Mapping[str, int | Sequence[int | None]]
+"""Maps the name of a dim to a size, or that of an input to a shape."""
+_Declared = Mapping[str, DeclaredShape]
 
 # A row holds the batch size, then the sizes of an input's other dynamic axes in turn. They differ
 # where they can, since equal sizes hide a wrong axis. Strided networks want multiples of 32.
-_IMAGES = ((1, 64, 96, 32), (2, 96, 64, 32))
-_SEQUENCES = ((1, 14, 10, 6), (2, 9, 13, 5))
-_VOLUMES = ((1, 16, 24, 8), (2, 24, 16, 32))
-_SOUNDS = ((1, 1600), (2, 2400), (1, 16000))
+_IMAGES = ((1, 192, 256, 32), (2, 96, 64, 32))
+_SEQUENCES = ((1, 128, 96, 32), (2, 9, 13, 5), (1, 14, 10, 6))
+_VOLUMES = ((1, 32, 96, 64), (2, 24, 16, 32), (1, 16, 24, 8))
+_SOUNDS = ((1, 16000), (2, 2400), (1, 1600))
 _RARER = (
     *((1, 96, 64, 32), (1, 9, 13, 5)),  # a batch that is dynamic in name only
     *((1, 3, 64, 96), (2, 3, 96, 64), (1, 64, 96, 3), (2, 96, 64, 3)),  # dynamic channels
@@ -31,15 +36,29 @@ _RARER = (
     *_SOUNDS,
     *((batch, side) for side in (32, 8, 4, 3, 2, 1) for batch in (1, 2)),
 )
+_LONG_CACHE = 447  # with one new token, this is the most that Whisper takes
 _MOST_ELEMENTS = 2**22
 _MOST_NAMES = 4
 
 
-def candidate_shapes(inputs: Sequence[onnx.ValueInfoProto], given: InputShapes) -> Iterator[Shapes]:
+def assume_typical_sizes(model: Model, typical: Typical | None = None) -> None:
+    """Notes in `model` the shapes at which its bytes are to be counted. It pins nothing."""
+    if not isinstance(typical, Mapping | None):
+        raise OptionError(f"typical must map each name to a size or a shape, not {typical!r}")
+    dims = {name: size for name, size in (typical or {}).items() if not isinstance(size, Sized)}
+    shapes = {name: size for name, size in (typical or {}).items() if isinstance(size, Sized)}
+    inputs = pinned(model.graph.input_types, shapes, dims)
+    ranked = [info for info in inputs if declared_shape(info) is not None]
+    model.typical = next(candidate_shapes(ranked, {}, find_caches(model)))
+
+
+def candidate_shapes(
+    inputs: Sequence[onnx.ValueInfoProto], given: InputShapes, caches: Sequence[Cache]
+) -> Iterator[Shapes]:
     """Distinct shapes for all of `inputs` that fit their declarations and agree with `given`.
 
-    There is always at least one. Raises OptionError if `given` does not fit, and RunError if
-    the rank of an input is unknown.
+    There is always at least one. For a decoder, the first is one step: a new token and a long
+    cache. Raises OptionError if `given` does not fit, and RunError if an input has no known rank.
     """
     declared: dict[str, DeclaredShape] = {}
     for info in pinned(inputs, given):
@@ -49,48 +68,55 @@ def candidate_shapes(inputs: Sequence[onnx.ValueInfoProto], given: InputShapes) 
             )
         declared[info.name] = shape
     seen: list[Shapes] = []
-    decoder = Decoder.of(inputs)
-    for row in _SEQUENCES * bool(decoder) + _rows(inputs, list(declared.values())):
+    for shapes in _guesses(inputs, declared, caches):
+        limit = max(_MOST_ELEMENTS, 4 * _elements(seen[0] if seen else shapes))
+        if shapes not in seen and _elements(shapes) <= limit:
+            seen.append(shapes)
+            yield shapes
+
+
+def _guesses(
+    inputs: Sequence[onnx.ValueInfoProto], declared: _Declared, caches: Sequence[Cache]
+) -> Iterator[Shapes]:
+    rows = _rows(inputs, list(declared.values()))
+    if is_decoder := any(cache.axis is not None for cache in caches):
+        yield step_shapes(declared, caches, _LONG_CACHE)
+        rows = _SEQUENCES[1:] + rows
+    for row in rows:
         sizes: dict[str, int] = {}
         shapes = {name: _filled(shape, row, sizes) for name, shape in declared.items()}
-        limit = max(_MOST_ELEMENTS, 4 * _elements(seen[0] if seen else shapes))
-        for each in (decoder.fitted(shapes, declared), shapes) if decoder else (shapes,):
-            if each not in seen and _elements(each) <= limit:
-                seen.append(each)
-                yield each
+        if is_decoder:
+            yield _with_whole_masks(shapes, declared, caches)
+        yield shapes
 
 
-class Decoder(NamedTuple):
-    """The inputs of a model with a cache, whose masks cover the past and the new tokens."""
+def step_shapes(declared: _Declared, caches: Sequence[Cache], length: int) -> Shapes:
+    """The shapes with which a decoder takes one new token, after `length` earlier ones."""
+    axes, sizes = {cache.past: cache.axis for cache in caches}, dict[str, int]()
+    shapes = {}
+    for name, shape in declared.items():
+        is_context = "encoder" in name
+        filled = list(_filled(shape, _SEQUENCES[0] if is_context else (1, 1), sizes))
+        if (axis := axes.get(name)) is not None and not isinstance(shape[axis], int):
+            filled[axis] = length
+        shapes[name] = tuple(filled)
+    return _with_whole_masks(shapes, declared, caches)
 
-    tokens: str
-    cache: str
-    past_axis: int
-    masks: list[str]
 
-    @classmethod
-    def of(cls, inputs: Sequence[onnx.ValueInfoProto]) -> Decoder | None:
-        shapes = {info.name: declared_shape(info) or () for info in inputs}
-        masks = [
-            name
-            for name, shape in shapes.items()
-            if "mask" in name.lower() and "encoder" not in name and len(shape) > 1
-        ]
-        tokens = [
-            name for name, shape in shapes.items() if len(shape) in (2, 3) and name not in masks
-        ]
-        caches = [
-            (name, axis)
-            for name, shape in shapes.items()
-            for axis in (len(shape) - 2, len(shape) - 1)
-            if len(shape) > 3 and name not in masks and not isinstance(shape[axis], int)
-        ]
-        return cls(tokens[0], *caches[0], masks) if masks and tokens and caches else None
+def token_inputs(declared: _Declared, caches: Sequence[Cache]) -> list[str]:
+    """The inputs of a decoder that have an entry for each new token, on their second axis."""
+    pasts = {cache.past for cache in caches}
+    own = (name for name in declared if name not in pasts and "encoder" not in name)
+    return [name for name in own if len(declared[name]) > 1 and "mask" not in name.lower()]
 
-    def fitted(self, shapes: Shapes, declared: Mapping[str, DeclaredShape]) -> Shapes:
-        total = shapes[self.tokens][1] + shapes[self.cache][self.past_axis]
-        free = (name for name in self.masks if not isinstance(declared[name][-1], int))
-        return shapes | {name: (*shapes[name][:-1], total) for name in free}
+
+def _with_whole_masks(shapes: Shapes, declared: _Declared, caches: Sequence[Cache]) -> Shapes:
+    """A decoder's masks cover the past and the new tokens together."""
+    past = [shapes[c.past][c.axis] for c in caches if c.axis is not None and c.past in shapes]
+    new = [shapes[name][1] for name in token_inputs(declared, caches)]
+    masks = [name for name in declared if "mask" in name.lower() and "encoder" not in name]
+    free = (n for n in masks if len(declared[n]) > 1 and not isinstance(declared[n][-1], int))
+    return shapes | {name: (*shapes[name][:-1], sum(past[:1] + new[:1])) for name in free}
 
 
 def unequal_namesakes(
