@@ -27,8 +27,7 @@ def graph(shape, body, opset=17, **constants):
         f"probe (float{list(shape)} x) => (float[] y) {{ {body} }}"
     )
     for name, given in constants.items():
-        if re.search(rf"\b{name}\b", body):
-            model.graph.initializer.append(numpy_helper.from_array(_array(given), name))
+        model.graph.initializer.append(numpy_helper.from_array(_array(given), name))
     model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
     del model.graph.value_info[:]
     return model

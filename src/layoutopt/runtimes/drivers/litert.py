@@ -12,6 +12,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from layoutopt.runtimes.drivers import Arrays, Driver, Inspection, Kernel, printed
 
 _FILE = "model_float32.tflite"
+_CAUSE = r"^(?:ERROR:|E0000.*?\]|WARNING:(?= Attempting)) (?!\[|Following)(.+)"
 
 
 class LiteRt(Driver):
@@ -76,9 +77,7 @@ class GpuDelegate(LiteRt):
         try:
             self.compiled = CompiledModel.from_file(_FILE, both)
         except RuntimeError as error:  # which names only a line of LiteRT's source
-            causes = re.findall(
-                r"^(?:ERROR:|E0000.*?\]) (?!\[|Following)(.+)", printed(), re.MULTILINE
-            )
+            causes = re.findall(_CAUSE, printed(), re.MULTILINE)
             raise RuntimeError(causes[0] if causes else error) from error
         self.log = printed()
 
