@@ -1,4 +1,4 @@
-"""What is inferred for one node serves another only if nothing that matters differs."""
+"""Nodes that look alike get the same shape only if nothing that matters differs."""
 
 import pytest
 

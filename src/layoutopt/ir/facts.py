@@ -31,8 +31,6 @@ class Facts:
         self.bound: dict[Atom, Dim] = {}
         self.doubted: set[Atom] = set()
         """The atoms that kept a fact from being proven, because they might be 0."""
-        self.nonzero = 0
-        """How many atoms it has shown not to be 0."""
         self.contradicted = False
         """Whether some node of the scope is sure to fail."""
 
@@ -80,9 +78,7 @@ class Facts:
     def rule_out_zero(self, dim: Dim) -> None:
         """Records that the scope fails if `dim` is 0."""
         for atom in atoms_of(dim) if self.always_runs else ():
-            if not atom.never_zero:
-                atom.never_zero = True
-                self.nonzero += 1
+            atom.never_zero = True
 
     def quotient(self, total: Dim, known: Dim) -> Dim:
         """The size that a -1 in a Reshape stands for."""

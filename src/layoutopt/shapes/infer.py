@@ -1,7 +1,7 @@
 """Walks every scope in running order, through branches, loops and function calls."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import onnx
@@ -26,7 +26,6 @@ from layoutopt.ops.registry import OPS, UNKNOWN, Family
 from layoutopt.options import Options
 from layoutopt.rules.shapes import unknown_dims
 from layoutopt.shapes import crossing, values
-from layoutopt.shapes.alike import Inferred, cache_key
 from layoutopt.shapes.crossing import Type
 from layoutopt.shapes.declared import ask_onnx, read_inputs
 from layoutopt.shapes.ranks import Ranks
@@ -98,7 +97,7 @@ class _Inference:
         self.visits_left -= len(graph.nodes)
         is_main = graph is self.model.graph
         facts = Facts(always_runs=is_main)
-        ranks, needed, answers = Ranks(graph), _needed(graph), dict[Hashable, Inferred]()
+        ranks, needed = Ranks(graph), _needed(graph)
         for value in graph.initializers:
             if value.weight:
                 values.set_stored(value, self.budget)
@@ -113,10 +112,7 @@ class _Inference:
                 for value in node.reads():
                     facts.apply(value)
             try:
-                if node in needed:
-                    self._node_or_its_like(node, facts, graph, answers)
-                else:
-                    self._node(node, Facts(), graph)
+                self._node(node, facts if node in needed else Facts(), graph)
             except Exception as error:
                 raise blame(node, error) from error
             node.constrains_dims = len(facts.bound) > known or node in ranks.witnesses
@@ -149,23 +145,6 @@ class _Inference:
                 _pass(initial, state)
         self.scope(body)
         return list(map(_type, body.outputs))
-
-    def _node_or_its_like(
-        self, node: Node, facts: Facts, graph: Graph, answers: dict[Hashable, Inferred]
-    ) -> None:
-        family = OPS[node.op]
-        is_plain = family.shape and not (node.opaque or node.bodies or node.op in self.custom)
-        key = cache_key(node, family, facts) if is_plain else None
-        if answer := answers.get(key):
-            for value, (dtype, shape, data) in zip(filter(None, node.outputs), answer):
-                value.dtype, value.shape = dtype, shape
-                held = data is not None and self.budget.allows(value, values.MAX_COMPUTED_BYTES)
-                value.data = data if held else None
-            return
-        mark = next_serial()
-        self._node(node, facts, graph)
-        if key and next_serial() == mark + 1:  # a new unknown would be this node's alone
-            answers[key] = [(v.dtype, v.shape, v.data) for v in node.outputs if v]
 
     def _node(self, node: Node, facts: Facts, graph: Graph) -> None:
         if node.op == "Constant" and (constant := node.output(0)) and constant.weight:
