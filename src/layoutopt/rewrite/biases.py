@@ -9,22 +9,14 @@ from layoutopt.rewrite.builder import Builder
 
 def fold_biases(graph: Graph, builder: Builder, named: Collection[Value]) -> None:
     """`graph` holds the nodes of `builder`, and is edited in place. Values in `named` must stay."""
-    convs = {
-        n.outputs[0]: n
-        for n in graph.nodes
-        if n.op == "Conv" and n.proto is None and len(n.inputs) == 2
-    }
+    convs = [n for n in graph.nodes if n.op == "Conv" and n.proto is None and len(n.inputs) == 2]
     if not convs:
         return
     readers, nodes = readers_of(graph.nodes), list(graph.nodes)
     folded: dict[Node, list[Node]] = {}
-    for product, conv in convs.items():
-        if (
-            product is None
-            or product.shape is None
-            or product in named
-            or len(readers[product]) != 1
-        ):
+    for conv in convs:
+        product = conv.outputs[0]
+        if not product or not product.shape or product in named or len(readers[product]) != 1:
             continue
         (add,) = readers[product]
         bias = next((value for value in add.reads() if value is not product), product)
@@ -34,9 +26,6 @@ def fold_biases(graph: Graph, builder: Builder, named: Collection[Value]) -> Non
         if shape == (1, product.shape[1], *[1] * (len(product.shape) - 2)):
             start = len(builder.nodes)
             vector = builder.constant(bias.weight.read().ravel(), moved(bias.name, None))
-            folded[conv] = []
-            folded[add] = [
-                *builder.nodes[start:],
-                conv.rewired([*conv.inputs, vector], add.outputs),
-            ]
+            fused = conv.rewired([*conv.inputs, vector], add.outputs)
+            folded[conv], folded[add] = [], [*builder.nodes[start:], fused]
     graph.nodes = [each for node in nodes for each in folded.get(node, [node])]

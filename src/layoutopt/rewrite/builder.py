@@ -1,6 +1,6 @@
 """Collects the nodes and constants of one scope as it is built anew."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from layoutopt.ir.dims import Shape
 from layoutopt.ir.model import Graph, Node, Value
 from layoutopt.ir.names import Namer
 from layoutopt.shapes.values import FoldingBudget, set_stored
+
+Inputs = Sequence[Value | None]
 
 
 class Builder:
@@ -31,25 +33,13 @@ class Builder:
     def value(self, hint: str, dtype: int = 0, shape: Shape | None = None) -> Value:
         return Value(self.namer.fresh(hint), dtype=dtype, shape=shape, described=True)
 
-    def add(
-        self,
-        op: str,
-        inputs: Sequence[Value | None],
-        output: Value,
-        attributes: Mapping[str, Any] | None = None,
-    ) -> Value:
-        self.append(self.node(op, inputs, output, attributes))
+    def add(self, op: str, inputs: Inputs, output: Value, /, **attributes: Any) -> Value:
+        self.append(self.node(op, inputs, output, **attributes))
         return output
 
-    def node(
-        self,
-        op: str,
-        inputs: Sequence[Value | None],
-        output: Value,
-        attributes: Mapping[str, Any] | None = None,
-    ) -> Node:
+    def node(self, op: str, inputs: Inputs, output: Value, /, **attributes: Any) -> Node:
         name = self.namer.fresh(f"{output.name}/{op}")
-        return Node(op, name, [*inputs], [output], self.opset, edits=dict(attributes or {}))
+        return Node(op, name, [*inputs], [output], self.opset, edits=attributes)
 
     def store(self, name: str, weight: Weight) -> Value:
         """A constant under a name that is free."""
@@ -61,9 +51,9 @@ class Builder:
         elif self.opset < 9 and (wide := _as_doubles(value.data)) is not None:
             value.weight = None  # such a Constant holds only floating-point numbers
             doubles = self.store(self.namer.fresh(name), ArrayWeight(wide))
-            self.add("Cast", [doubles], value, {"to": weight.dtype})
+            self.add("Cast", [doubles], value, to=weight.dtype)
         else:
-            self.add("Constant", [], value, {"value": weight})
+            self.add("Constant", [], value, value=weight)
         return value
 
     def constant(self, array: Array, hint: str) -> Value:
@@ -79,7 +69,7 @@ class Builder:
     def with_axes(self, op: str, data: Value, axes: list[int], output: Value) -> Value:
         """A Squeeze or Unsqueeze, as this opset spells it."""
         if self.opset < 13:
-            return self.add(op, [data], output, {"axes": axes})
+            return self.add(op, [data], output, axes=axes)
         return self.add(op, [data, self.integers(axes, "axes")], output)
 
 

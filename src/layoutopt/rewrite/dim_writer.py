@@ -73,7 +73,7 @@ class DimWriter:
                 target = builder.integers(data.shape, "shape")
                 result = builder.add("Reshape", [result, target], self._value())
         if dtype != TensorProto.INT64:
-            result = builder.add("Cast", [result], builder.value("sizes", dtype), {"to": dtype})
+            result = builder.add("Cast", [result], builder.value("sizes", dtype), to=dtype)
         return result
 
     def vector(self, dims: Shape, subject: Value | None = None) -> Value:
@@ -107,7 +107,7 @@ class DimWriter:
         runs = [list(group) for _, group in groupby(range(len(dims)), run)]
         if len(runs) > 1:
             parts = [self.vector(tuple(dims[index] for index in each), subject) for each in runs]
-            return self.builder.add("Concat", parts, self._value(), {"axis": 0})
+            return self.builder.add("Concat", parts, self._value(), axis=0)
         if (first := places[0]) is None:
             return self._compute(dims[0])
         holder = first.holder
@@ -172,7 +172,7 @@ class DimWriter:
         if entries not in self._vectors:
             flat = holder
             if holder.dtype != TensorProto.INT64:
-                flat = self.builder.add("Cast", [flat], self._value(), {"to": TensorProto.INT64})
+                flat = self.builder.add("Cast", [flat], self._value(), to=TensorProto.INT64)
             if holder.data.ndim != 1:
                 target = self.builder.integers([-1], "shape")
                 flat = self.builder.add("Reshape", [flat, target], self._value())

@@ -37,7 +37,7 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
     if len(after) == 2 and builder.opset >= 9:  # earlier, Flatten takes only floats
         for axis in range(len(before) + 1):
             if (numel(before[:axis]), numel(before[axis:])) == after:
-                return builder.add("Flatten", [data], output, {"axis": axis})
+                return builder.add("Flatten", [data], output, axis=axis)
     dims: list[Dim] = list(after)
     hard = [axis for axis, dim in enumerate(dims) if not sizes.is_at_hand(dim, data)]
     hard.sort(key=lambda axis: sizes.can_write(dims[axis], data))
@@ -59,7 +59,7 @@ def reshape(sizes: DimWriter, data: Value, output: Value) -> Value:
         if -1 in dims or sum(not isinstance(dim, int) for dim in copying) != 1:
             dims = copying
     inputs = [data, sizes.vector(tuple(dims), data)]
-    return builder.add("Reshape", inputs, output, {"allowzero": 1} if literal else {})
+    return builder.add("Reshape", inputs, output, **{"allowzero": 1} if literal else {})
 
 
 def _safe_when_empty(before: Shape, dims: list[Dim]) -> list[Dim] | None:

@@ -69,9 +69,7 @@ def _built(stripped: LayerGraph, plan: Plan, namer: Namer, result: Rewrite) -> M
     """The new model, which still shares with the old one what did not change."""
     old = stripped.model
     touched: set[object] = {*plan.recipes, *plan.folded, *(owner for owner, _ in plan.wanted)}
-    touched.update(
-        [value for value, alias in stripped.aliases.items() if alias.source in plan.rebuilt]
-    )
+    touched |= {value for value, alias in stripped.aliases.items() if alias.source in plan.rebuilt}
 
     def scope(graph: Graph) -> Graph:
         return _Scope(graph, stripped, plan, touched, namer, result).run()
@@ -349,7 +347,7 @@ class _Scope:
             if step.op == "Reshape" and len(inputs) == 1 and data:
                 reshape(self.sizes, data, first)
             else:
-                builder.add(step.op, inputs, first, step.attributes)
+                builder.add(step.op, inputs, first, **step.attributes)
             if inner:
                 self.steps_done[key] = first
             elif step is recipe[-1] and node.name:

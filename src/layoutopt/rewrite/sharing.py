@@ -69,11 +69,8 @@ def reshare(model: Model, copied: set[int], namer: Namer, keep: Collection[str])
                 key = id(node.proto), *node.inputs, repr(node.edits or {})
                 twin = first.setdefault(key, node)
                 result = node.outputs[0]
-                if (
-                    twin is not node
-                    and result
-                    and not (result in graph.outputs or result.name in keep)
-                ):
+                is_named = not result or result in graph.outputs or result.name in keep
+                if twin is not node and not is_named:
                     merged[result] = twin.outputs[0]
                     continue
                 if id(node.proto) in seen and node.name:

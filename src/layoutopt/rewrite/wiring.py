@@ -1,6 +1,6 @@
 """Lays the edges of one source anew: each layout that is read is made once, when first needed."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,7 +127,7 @@ class Wiring:
             is_plain = self.is_turned or last.order != start.order
         if last and not is_plain and route(start, last, self.limits):
             perm = inverse(channels_last_perm(len(layout.shape)))
-            return self._moved("Transpose", self.fetch(last), layout, {"perm": [*perm]})
+            return self._moved("Transpose", self.fetch(last), layout, perm=[*perm])
         old = old or self.site.originals.get((self.stage, layout))
         if old and self._revive(old):
             return old
@@ -154,9 +154,11 @@ class Wiring:
             return self.written
         return as_tokens(last) if self.site.stripped.options.target.exits_as_tokens else last
 
-    def _moved(self, op: str, data: Value, layout: Layout, attributes: Mapping[str, Any]) -> Value:
+    def _moved(self, op: str, data: Value, layout: Layout, **attributes: Any) -> Value:
         if layout not in self.held:
-            self._hold(layout, self.site.builder.add(op, [data], self._tensor(layout), attributes))
+            self._hold(
+                layout, self.site.builder.add(op, [data], self._tensor(layout), **attributes)
+            )
         return self.held[layout]
 
     def _reorder(self, target: Layout) -> None:
@@ -166,7 +168,7 @@ class Wiring:
         if start is not self.written:
             data = self._reshaped(data, turned(start, back=True) or self.written)
             data = self._moved(
-                "Transpose", data, start, {"perm": [*channels_last_perm(len(start.shape))]}
+                "Transpose", data, start, perm=[*channels_last_perm(len(start.shape))]
             )
         order = start.order
         for step in found.steps:
@@ -186,7 +188,7 @@ class Wiring:
             if after is None:
                 raise Unbuildable
             order = target.order if step is found.steps[-1] else after
-            data = self._moved(op, data, Layout(order, step.result), attributes)
+            data = self._moved(op, data, Layout(order, step.result), **attributes)
 
     def _reshaped(self, data: Value, layout: Layout) -> Value:
         if layout not in self.held:
