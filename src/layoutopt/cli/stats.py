@@ -1,9 +1,10 @@
 """``layoutopt stats``: running statistics of batches, or of what they cause inside a model."""
 
 import argparse
+import sys
 
+import layoutopt
 from layoutopt.cli import arguments, terminal
-from layoutopt.errors import LayoutoptError
 from layoutopt.tools.stats.defaults import DEFAULT_COUNT, DEFAULT_TIMEOUT, DEFAULT_URL
 
 _EPILOG = """\
@@ -12,6 +13,8 @@ examples:
   layoutopt stats zpull://127.0.0.1:7881 -c 100    a tensorcom stream
   layoutopt stats batches/ --model model.onnx --include '*Relu*' --every 10
   layoutopt stats --model model.onnx model.opt.onnx"""
+
+_FLAGS = "count unbatched raw off_value include exclude input_shape dim timeout"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,42 +64,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from layoutopt.tools.stats.gatherer import Gatherer
-
     # In `--model a.onnx b.onnx`, argparse takes the second model for a source.
     more = [path for path in args.paths if args.model and path.lower().endswith(".onnx")]
-    gatherer = Gatherer(
-        [*(args.model or ()), *more],
-        args.include,
-        args.exclude,
-        unbatched=args.unbatched,
-        raw=args.raw,
-        off_value=args.off_value,
-    )
-    source = [path for path in args.paths if path not in more] or None
-    every, shown = 1 if args.every is None else args.every, None
+    shown: layoutopt.Stats | None = None
 
-    def show(last: bool) -> None:
+    def show(figures: "layoutopt.Stats") -> None:
         """Prints the figures, unless it has already. Under --every, JSON takes one line each."""
         nonlocal shown
-        figures = gatherer.result()
-        if figures.batches != shown and args.json:
+        is_new = not shown or figures.batches != shown.batches
+        if is_new and args.json:
             terminal.print_json(figures.to_dict(), one_line=args.every is not None)
-        elif figures.batches != shown:
+        elif is_new:
             if shown and figures.tensors:
                 terminal.print_lines("")
             terminal.print_tables(figures._tables(), figures._notes())
-        shown = figures.batches
-        terminal.print_warnings(figures.warnings if last else ())  # which also flushes stdout
+        terminal.flush()
+        shown = figures
 
     try:
-        sizes = args.input_shape, args.dim
-        for _ in gatherer.gather(source, args.count, *sizes, args.seed or 0, args.timeout, every):
-            if args.every:
-                show(last=False)
-    except (KeyboardInterrupt, LayoutoptError) as error:
-        if isinstance(error, KeyboardInterrupt) or gatherer.result().batches:
-            show(last=True)
-        raise
-    show(last=True)
+        figures = layoutopt.stats(
+            [path for path in args.paths if path not in more] or None,
+            model=[*(args.model or ()), *more],
+            seed=args.seed or 0,
+            every=sys.maxsize if args.every is None else args.every,
+            progress=show,
+            **{flag: getattr(args, flag) for flag in _FLAGS.split()},
+        )
+        show(figures)
+    finally:
+        terminal.print_warnings(shown.warnings if shown else ())
     return 0
