@@ -51,10 +51,18 @@ def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:
         return _from_ir(source)
     try:
         if isinstance(source, bytes | bytearray):
-            name = "the bytes"
-            return _from_bytes(bytes(source), lazy)
-        name = "standard input" if source == "-" else os.fspath(source)
-        return _from_path(source, lazy)
+            name, folder, data = "the bytes", Folder(), memoryview(bytes(source))
+        elif source == "-":
+            name, folder = "standard input", Folder()
+            data = _read_stdin()
+        else:
+            name, folder = os.fspath(source), Folder(path := Path(source).absolute())
+            data = _read(path)
+        proto = _parse(data, folder, lazy)
+        if not folder.model_file and any(map(is_external, tensors(proto))):
+            raise ModelError("the model has external data, which only its path can lead to")
+        validate(proto, folder)
+        return Loaded(proto, folder)
     except OSError as error:
         raise ModelError(f"cannot read {name}: {error.strerror or error}") from error
     except ModelError as error:
@@ -73,27 +81,6 @@ def files_of(path: Path) -> frozenset[str]:
     return frozenset(os.path.realpath(path.parent / name) for name in usable)
 
 
-def _from_path(source: str | os.PathLike[str], lazy: bool) -> Loaded:
-    if source == "-":
-        if sys.stdin is None or sys.stdin.isatty():
-            raise ModelError("no model is piped in")
-        return _from_bytes(sys.stdin.buffer.read(), lazy)
-    path = Path(source).absolute()
-    folder = Folder(path)
-    proto = _parse(_read(path), folder, lazy)
-    validate(proto, folder)
-    return Loaded(proto, folder)
-
-
-def _from_bytes(data: bytes, lazy: bool) -> Loaded:
-    folder = Folder()
-    proto = _parse(memoryview(data), folder, lazy)
-    if any(map(is_external, tensors(proto))):
-        raise ModelError("the model has external data, which only its path can lead to")
-    validate(proto, folder)
-    return Loaded(proto, folder)
-
-
 def _from_ir(model: Any) -> Loaded:
     if not hasattr(model, "opset_imports"):
         kinds = "an onnx.ModelProto or a path, bytes or an onnx_ir.Model"
@@ -102,6 +89,12 @@ def _from_ir(model: Any) -> Loaded:
 
     store = TensorStore()
     return Loaded(store.serialized(model), store.folder)
+
+
+def _read_stdin() -> memoryview:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise ModelError("no model is piped in")
+    return memoryview(sys.stdin.buffer.read())
 
 
 def _read(path: Path) -> memoryview:
