@@ -160,3 +160,10 @@ def test_the_file_holds_the_same_nodes_as_the_model_in_memory(tmp_path, name):
     onnx.save(channels_last_model(), tmp_path / "model.onnx")
     layoutopt.probe(tmp_path / "model.onnx").save(tmp_path / name)
     assert onnx.load(tmp_path / name) == layoutopt.probe(channels_last_model()).model
+
+
+def test_the_nodes_of_probes_are_not_held_as_protos(tmp_path):
+    onnx.save(model := channels_last_model(), tmp_path / "model.onnx")
+    probed = layoutopt.probe(tmp_path / "model.onnx")
+    assert len(probed._draft.proto.graph.node) == len(model.graph.node)
+    assert len(probed.model.graph.node) > len(model.graph.node) + 20 * len(probed.summaries)

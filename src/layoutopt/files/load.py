@@ -34,6 +34,8 @@ class Loaded:
 
     proto: onnx.ModelProto
     folder: Folder = field(default_factory=Folder)
+    insertions: wire.Insertions = field(default_factory=dict)
+    """Further nodes, which are too many to keep as protos."""
 
 
 def load(source: ModelSource | Loaded, *, lazy: bool = False) -> Loaded:

@@ -33,11 +33,11 @@ def save(loaded: Loaded, path: str | os.PathLike[str]) -> Path | None:
     model, detached = outline(loaded)
     with atomic.writing("standard output" if path == "-" else path):
         if path != "-" and not atomic.is_stream(Path(path)):
-            return _save_file(model, detached, Path(path), loaded.folder)
-        if not _fits(model, detached):
+            return _save_file(model, detached, Path(path), loaded)
+        if not _fits(model, detached, loaded):
             raise ModelError("a model past 2 GB needs a data file, so it cannot go to a stream")
         with nullcontext(sys.stdout.buffer) if path == "-" else open(path, "wb") as stream:
-            _write(model, _marked(detached), None, stream)
+            _write(model, _marked(detached), loaded, None, stream)
             stream.flush()
         return None
 
@@ -54,15 +54,15 @@ def check_destination(path: str | os.PathLike[str], folder: Folder) -> None:
 
 
 def _save_file(
-    model: onnx.ModelProto, detached: Detached, path: Path, source: Folder
+    model: onnx.ModelProto, detached: Detached, path: Path, loaded: Loaded
 ) -> Path | None:
-    external, inline = _divide(model, detached)
-    write_model = partial(_write, model, _marked(inline), formats.form_for(path))
-    original = source.model_file
+    external, inline = _divide(model, detached, loaded)
+    write_model = partial(_write, model, _marked(inline), loaded, formats.form_for(path))
+    original = loaded.folder.model_file
     in_place = bool(original and original.exists() and path.exists() and path.samefile(original))
     # A link is followed, unless that would overwrite a cached input or leave the data file behind.
     target = path if in_place or external else Path(os.path.realpath(path))
-    output = sidecar.Output(target, source, in_place)
+    output = sidecar.Output(target, loaded.folder, in_place)
     atomic.remove_abandoned(target)
     data_path = None
     if external:
@@ -77,7 +77,9 @@ def _save_file(
     return data_path
 
 
-def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detached]:
+def _divide(
+    model: onnx.ModelProto, detached: Detached, loaded: Loaded
+) -> tuple[Detached, Detached]:
     """Divides the tensors into those that go to the data file and those that stay in the model."""
     for spill in (False, True):
         external: Detached = []
@@ -85,17 +87,20 @@ def _divide(model: onnx.ModelProto, detached: Detached) -> tuple[Detached, Detac
         for tensor, payload in detached:
             spills = spill and payload.is_raw and payload.size >= SMALLEST_EXTERNAL
             (external if payload.external or spills else inline).append((tensor, payload))
-        if _fits(model, inline, len(external)):
+        if _fits(model, inline, loaded, len(external)):
             return external, inline
     raise ModelError("the model is past 2 GB even without the tensors that a data file can take")
 
 
-def _fits(model: onnx.ModelProto, inline: Detached, external_count: int = 0) -> bool:
+def _fits(
+    model: onnx.ModelProto, inline: Detached, loaded: Loaded, external_count: int = 0
+) -> bool:
     try:
         size = model.ByteSize() + _FRAMING * (len(inline) + external_count)
     except (EncodeError, ValueError):
         return False
-    return bool(size + sum(payload.size for _, payload in inline) <= MAX_MODEL_BYTES)
+    payloads = *loaded.insertions.values(), *(payload for _, payload in inline)
+    return bool(size + sum(payload.size for payload in payloads) <= MAX_MODEL_BYTES)
 
 
 def _marked(inline: Detached) -> list[Payload]:
@@ -105,8 +110,10 @@ def _marked(inline: Detached) -> list[Payload]:
     return [payload for _, payload in inline]
 
 
-def _write(model: onnx.ModelProto, held: list[Payload], form: str | None, file: BinaryIO) -> None:
-    parts = wire.splice_in(model.SerializeToString(), held)
+def _write(
+    model: onnx.ModelProto, held: list[Payload], loaded: Loaded, form: str | None, file: BinaryIO
+) -> None:
+    parts = wire.splice_in(model.SerializeToString(), held, loaded.insertions)
     chunks = (c for part in parts for c in (part.chunks() if isinstance(part, Payload) else [part]))
     if form in (None, "protobuf"):
         file.writelines(chunks)

@@ -54,13 +54,20 @@ def lean_copy(loaded: Loaded) -> Loaded:
         copy.graph.node.add().CopyFrom(node)
     for tensor in source.graph.initializer:
         copy.graph.initializer.add().CopyFrom(_stub_if_large(tensor, folder))
-    return Loaded(copy, folder)
+    return Loaded(copy, folder, loaded.insertions)
 
 
 def filled(loaded: Loaded, below: float = math.inf) -> onnx.ModelProto:
     """Copies a model, and puts into it all data within reach that has fewer bytes than `below`."""
     model, folder = onnx.ModelProto(), loaded.folder
     model.CopyFrom(loaded.proto)
+    if loaded.insertions:
+        model.graph.ClearField("node")
+        for index, node in enumerate([*loaded.proto.graph.node, None]):
+            if index in loaded.insertions:
+                model.graph.MergeFromString(loaded.insertions[index].whole())
+            if node is not None:
+                model.graph.node.add().CopyFrom(node)
     for tensor in filter(folder.reaches, tensors(model)):
         if (payload := folder.locate(tensor)) and payload.size < below:
             _unlink(tensor)

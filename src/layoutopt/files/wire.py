@@ -4,7 +4,7 @@ Protobuf copies every byte that it parses, copies or serializes. Working on the 
 see a model whose large tensors are stubs, while their data goes from file to file untouched.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -19,6 +19,9 @@ LARGE = 4096
 """The bytes from which a tensor is worth keeping apart."""
 
 Part = Bytes | Payload
+
+Insertions = Mapping[int, Payload]
+"""Serialized nodes of the main graph, by the index of the node that they go before."""
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
@@ -60,11 +63,11 @@ def cut_out(data: memoryview) -> tuple[bytes, list[Payload]]:
         held.append(found)
         return [*around, mark(TensorProto(), len(held) - 1).SerializeToString()]
 
-    parts: list[Any] = _rewrite(data, lambda start, end: end - start >= LARGE, cut)
+    parts: list[Any] = _rewrite(data, lambda start, end: end - start >= LARGE, cut, {})
     return b"".join(parts), held
 
 
-def splice_in(data: bytes, held: Sequence[Payload]) -> list[Part]:
+def splice_in(data: bytes, held: Sequence[Payload], insertions: Insertions) -> list[Part]:
     """The inverse of `cut_out`: parts that join to the very bytes that protobuf would write."""
     key = STUB_KEY.encode()
 
@@ -80,7 +83,10 @@ def splice_in(data: bytes, held: Sequence[Payload]) -> list[Part]:
         place = next(later, len(rest))
         return [rest[:place], _header(number, payload.size), payload, rest[place:]]
 
-    return _rewrite(memoryview(data), lambda start, end: data.find(key, start, end) >= 0, splice)
+    def has_stub(start: int, end: int) -> bool:
+        return data.find(key, start, end) >= 0
+
+    return _rewrite(memoryview(data), has_stub, splice, insertions)
 
 
 def mark(tensor: TensorProto, index: int) -> TensorProto:
@@ -116,7 +122,10 @@ def is_truncated(data: Bytes) -> bool:
 
 
 def _rewrite(
-    data: memoryview, wanted: Callable[[int, int], bool], replace: Callable[[int, int], list[Part]]
+    data: memoryview,
+    wanted: Callable[[int, int], bool],
+    replace: Callable[[int, int], list[Part]],
+    insertions: Insertions,
 ) -> list[Part]:
     """A model's bytes with each tensor replaced, in the messages whose span is `wanted`."""
 
@@ -124,8 +133,13 @@ def _rewrite(
         if kind.name == "TensorProto":
             return replace(start, end)
         parts: list[Part] = []
-        for number, head, body, stop in _fields(data, start, end):
-            if wanted(body, stop) and number in kind.fields_by_number and depth < _MAX_DEPTH:
+        is_main_graph = depth == 1 and kind.name == "GraphProto"  # its nodes are its first fields
+        for index, (number, head, body, stop) in enumerate(_fields(data, start, end)):
+            if is_main_graph and index in insertions:
+                parts += [data[start:head], insertions[index]]
+                start = head
+            enters = wanted(body, stop) or (insertions and not depth)
+            if enters and number in kind.fields_by_number and depth < _MAX_DEPTH:
                 inner = kind.fields_by_number[number].message_type
                 if inner is not None and inner.name in _HOLDERS:
                     inside = visit(inner, body, stop, depth + 1)

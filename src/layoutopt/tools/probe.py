@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from onnx import GraphProto
+import zlib
+from dataclasses import replace
+
+from onnx import ValueInfoProto
 
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded, ModelSource, load
+from layoutopt.files.payload import Payload
 from layoutopt.ir.model import Value
 from layoutopt.options import Names, listed
 from layoutopt.serde.exporter import export_model
@@ -50,19 +54,20 @@ def probe(
         raise ModelError(f"probes need the standard ops at opset {OLDEST_OPSET} or later")
     infer_shapes(imported)
     chosen, warnings = choose_tensors(graph, selection, weights)
-    writer = ProbeWriter(imported)
-    probes: dict[Value | None, GraphProto] = {value: writer.write(value) for value in chosen}
-    summaries = {value.name: probes[value].output[0].name for value in chosen}
-    draft = export_model(imported)
-    out, own = draft.proto.graph, draft.proto.graph.node[:]
-    out.ClearField("node")
+    writer, wanted = ProbeWriter(imported), set(chosen)
+    insertions, results = {}, dict[str, ValueInfoProto]()
     # Each probe follows its tensor at once, so that a runtime need not keep the tensor longer.
-    for value in filter(probes.__contains__, (*graph.inputs, *graph.initializers)):
-        out.MergeFrom(probes.pop(value))
-    for node, proto in zip(graph.nodes, own):
-        out.node.add().CopyFrom(proto)
-        for result in filter(probes.__contains__, node.outputs):
-            out.MergeFrom(probes.pop(result))
-    if not outputs:
-        del out.output[len(graph.outputs) :]
-    return Probed(draft, summaries, warnings, model)
+    sources: list[Value | None] = [value for value in chosen if value.producer is None]
+    for index, values in enumerate([sources, *(node.outputs for node in graph.nodes)]):
+        if probes := {each.name: writer.write(each) for each in values if each and each in wanted}:
+            insertions[index] = _packed(b"".join(nodes for nodes, _ in probes.values()))
+            results |= {name: info for name, (_, info) in probes.items()}
+    draft = replace(export_model(imported), insertions=insertions)
+    draft.proto.graph.output.extend(results.values() if outputs else ())
+    return Probed(draft, {name: info.name for name, info in results.items()}, warnings, model)
+
+
+def _packed(nodes: bytes) -> Payload:
+    """Each tensor gets thirty nodes, so they are kept compressed until they are written."""
+    packed = zlib.compress(nodes, level=1)
+    return Payload(len(nodes), lambda: [zlib.decompress(packed)], "node")

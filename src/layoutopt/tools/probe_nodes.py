@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper
 
 from layoutopt.files.weights import Array, ArrayWeight
 from layoutopt.ir.model import Model, Value
@@ -13,6 +13,7 @@ from layoutopt.ir.names import Namer
 _NAME = re.compile(r"(?P<prefix>probe_.*)_[A-Za-z]+(_[0-9]+)?")
 """Matches the names of a probe's nodes and of their outputs."""
 
+# float32 would round these, so they are summed in float64.
 _WIDER_THAN_FLOAT = frozenset(
     {TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
     | {TensorProto.UINT32, TensorProto.UINT64}
@@ -44,8 +45,8 @@ class ProbeWriter:
         self.prefixes = Namer(found["prefix"] for name in taken if (found := _NAME.fullmatch(name)))
         self.constants: dict[str, str] = {}
 
-    def write(self, tensor: Value) -> GraphProto:
-        """Returns the nodes and output of a probe. It sums in float32 unless that would round."""
+    def write(self, tensor: Value) -> tuple[bytes, ValueInfoProto]:
+        """Serializes a probe as a graph, and declares its result."""
         add, name = self._add, tensor.name
         dtype = TensorProto.DOUBLE if tensor.dtype in _WIDER_THAN_FLOAT else TensorProto.FLOAT
         self.prefix = self.prefixes.fresh("probe_" + re.sub(r"\W", "_", name, flags=re.ASCII))
@@ -59,8 +60,7 @@ class ProbeWriter:
             mean, std = self._careful_moments(flat, low, high)
         add("Concat", low, high, mean, std, axis=0)
         self.probe.node[-1].output[0] = summary = self.namer.fresh(f"{name}_summary")
-        self.probe.output.append(helper.make_tensor_value_info(summary, dtype, [4]))
-        return self.probe
+        return self.probe.SerializeToString(), helper.make_tensor_value_info(summary, dtype, [4])
 
     def _moments(self, flat: str, dtype: int) -> tuple[str, str]:
         """Adds the nodes for the mean and std. The std of fewer than two numbers is NaN."""
