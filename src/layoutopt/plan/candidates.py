@@ -340,12 +340,27 @@ class CandidateSearch:
         try:
             for each in self.in_the_file(layer, layout):
                 order = between(domain.views[index], each.order)
-                if order or (order is not None and not _is_idle(layer, index, each.shape)):
+                if order or (order is not None and not self._is_idle(layer, index, each.shape)):
                     self._take_offers(layer, index, Layout(order, each.shape), layout.is_blocked)
         except Exception as error:
             raise blame(layer.node, error) if layer.node else error from error
         added = domain.layouts[count:]
         return [(i, each) for new in added for i, each in enumerate(new) if each is not own[i]]
+
+    def _is_idle(self, layer: Layer, port: int, proposed: Shape) -> bool:
+        """Whether taking on another shape in the same order is not worth a candidate.
+
+        Merged or split axes could save at most a Reshape, and would spread through the whole graph.
+        A quantized group needs them, as it may have no Reshape inside. And a consumer that minds
+        Reshapes holds tokens best as the image that they came from.
+        """
+        family, own = layer.node and OPS[layer.node.op], layer.domain.own[port].shape
+        if not family or family.quantizes or family.dequantizes:
+            return False
+        traits = self.layout_traits
+        to_image = traits.minds_reshaping and traits.is_to_image(own, proposed)
+        is_wanted = to_image or layer.domain.entries[0].price.violations
+        return not is_wanted and len(own) != len(proposed) and 1 not in own[1:]
 
     def in_the_file(self, layer: Layer, layout: Layout) -> list[Layout]:
         """The layouts that a port may have in the file, for the consumer to hold it in `layout`."""
@@ -422,23 +437,6 @@ def _turned_ports(kernels: Sequence[Node | None], ports: Sequence[Value]) -> tup
 
 def _shares_domain(rule: Rule, ports: Sequence[Port]) -> bool:
     return rule.is_shared and len(ports) <= _MANY_PORTS
-
-
-def _is_idle(layer: Layer, port: int, proposed: Shape) -> bool:
-    """Whether taking on another shape in the same order is not worth a candidate.
-
-    Merged or split axes could save at most a Reshape, and would spread through the whole graph.
-    Only a quantized group needs them, as it may have no Reshape inside.
-    """
-    if (
-        layer.domain.entries[0].price.violations
-        or layer.node is None
-        or OPS[layer.node.op].quantizes
-        or OPS[layer.node.op].dequantizes
-    ):
-        return False
-    own = layer.domain.own[port].shape
-    return len(own) != len(proposed) and 1 not in own[1:]
 
 
 _STORED = Rule((), (0,), (lambda port, layout: [Candidate((layout,), Recipe)],), is_shared=True)

@@ -31,10 +31,7 @@ class LayoutTraits:
         """`own` are the input's layouts, and `constant` says which ports hold weights. `is_pushed`
         says that the consumer would move the layer to the `new` layouts by itself."""
         pairs = [(a, b) for a, b, fixed in zip(own, new, constant) if not fixed]
-        # Tokens that go back to being an image have the shape that such kernels want.
-        to_image = self.channels_last and all(
-            (len(a.shape), len(b.shape)) == (3, 4) for a, b in pairs
-        )
+        to_image = self.channels_last and all(self.is_to_image(a.shape, b.shape) for a, b in pairs)
         moves = self.minds_moving and pairs and not to_image and not is_pushed
         found: Traits = ("layer-moved",) if moves else ()
         rank, old_rank = (max([len(each.shape) for each in side]) for side in (new, own))
@@ -46,6 +43,10 @@ class LayoutTraits:
         if any(starmap(self._moves_batch, pairs)):
             found += ("batch-axis-moved",)
         return found
+
+    def is_to_image(self, old: Shape, new: Shape) -> bool:
+        """Whether tokens go back to being an image, the shape that channels-last kernels want."""
+        return self.channels_last and (len(old), len(new)) == (3, 4) and old[0] == new[0]
 
     def _moves_batch(self, old: Layout, new: Layout) -> bool:
         if len(old.shape) < 3 or old.shape[0] != self.batch:
