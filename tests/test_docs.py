@@ -24,7 +24,8 @@ from models import ops, optimized, parse
 
 ROOT = Path(__file__).parents[1]
 EXPORTS = ROOT / "fixtures" / "exports"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/results.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HAS_ATTENTION = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 24)
 
