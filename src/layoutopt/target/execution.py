@@ -166,7 +166,8 @@ class _Pusher:
         for value in filter(None, node.outputs):
             if after and _rank(value) == len(after):
                 self.owed[value] = value, inverse(after)
-        if (step := step_of(node)) and (result := node.output(0)) and before == after == ():
+        is_run = before == after == () or OPS[node.op].reshapes
+        if (step := step_of(node)) and (result := node.output(0)) and is_run:
             self.execution.moves.append(ExecutedMove(step, result, self.graph))
 
     def _owed(self, value: Value, perm: Perm = ()) -> tuple[Value, Perm]:
