@@ -81,6 +81,12 @@ HAZARDS = {
     "mirror-pad-off-last-axes": _on_channels_first(
         'Pad <mode = "reflect"> (a, pads)', pads=[0, 0, 1, 2, 0, 0, 2, 1]
     ),
+    "points-as-batch": _on_channels_first(
+        "BatchNormalization(a, gain, bias, bias, spread)",
+        gain=(4,),
+        bias=(4,),
+        spread=[0.5, 1.0, 1.5, 2.0],
+    ),
     "einsum-reordered": _on_channels_first(
         'Einsum <equation = "nchw,ncwk->nchk"> (a, w)', w=(1, 4, 10, 3)
     ),
