@@ -17,6 +17,7 @@ import onnxruntime
 import pytest
 
 import layoutopt
+from interface import decoders
 from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names
 from layoutopt.target.model import Refusal, Target
@@ -148,10 +149,27 @@ def test_a_recipe_leaves_its_target_one_transpose_at_most(title, target, readers
     assert after <= min(before, 1)
 
 
-def test_the_recipe_for_a_decoder(readers_folder, capsys):
-    run_examples(recipe("A decoder with a KV cache"), capsys)
+def test_the_recipe_for_a_decoder(readers_folder, capsys, monkeypatch):
+    exported = decoders.decoder()
+    exported.graph.input[1].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    exported.graph.input.insert(2, exported.graph.input[0])
+    exported.graph.input[2].name = "position_ids"
+    for node in exported.graph.node:
+        node.input[:] = ["ones" if name == "mask" else name for name in node.input]
+    exported.graph.node.insert(0, onnx.helper.make_node("Cast", ["mask"], ["ones"], to=1))
+    Path("smol").mkdir()
+    onnx.save(exported, "smol/model.onnx")
+    text = recipe("A decoder with a KV cache")
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    run_examples(text, capsys)
+    if find_spec("openvino"):
+        (loop,), old, new = re.findall(r"```python(.*?)```", text, re.DOTALL), {}, {}
+        exec(loop.replace("model.opt.onnx", "model.onnx"), old)
+        exec(loop, new)
+        assert new["tokens"] == old["tokens"]
+        assert np.allclose(new["caches"][0], old["caches"][0].swapaxes(2, 3), atol=1e-4)
     assert layoutopt.count_transposes("decoder.onnx") == 5
-    assert layoutopt.count_transposes("step.onnx") == 1
+    assert layoutopt.count_transposes("step.onnx") == 0
     dims = [d for i in onnx.load("fixed.onnx").graph.input for d in i.type.tensor_type.shape.dim]
     assert all(dim.dim_value for dim in dims)
     fused = ops(onnx.load("fused.onnx"))

@@ -35,7 +35,7 @@ from layoutopt.ir.invariants import check_invariants
 from layoutopt.ir.model import Model
 from layoutopt.ir.names import Perm
 from layoutopt.options import Names, Options, listed, resolve_options, unmatched
-from layoutopt.plan.price import FREE, CostModel
+from layoutopt.plan.price import FREE
 from layoutopt.report import InterfaceChange, Report
 from layoutopt.report_builder import Start, measure, report_on
 from layoutopt.rules.rule import AxisRule
@@ -256,15 +256,11 @@ def _with_caches_turned(
 
     A whole cache outweighs any number of a new token's Transposes, so their count does not decide.
     """
-    if narrowed.obstacle or not (perms := perms_as_read(narrowed.model)):
+    if narrowed.obstacle or not (perms := perms_as_read(narrowed.model, request.options.target)):
         return None
     say("choosing the layout of the caches")
     prepared, turned = _plan_layouts(_turn_interface(narrowed.copy(), request, perms), request, say)
-    by_rates = CostModel(request.options).by_rates
-    new, old = (
-        (price.violations, price.cost if by_rates else price.moved)
-        for price in (turned.price, kept.price)
-    )
+    new, old = ((each.price.violations, each.price.moved) for each in (turned, kept))
     return (prepared, turned) if new < old and not prepared.obstacle else None
 
 
@@ -287,6 +283,7 @@ def _tried_hints(prepared: Prepared, outcome: Outcome, request: Request) -> Iter
                 yield (
                     "with --cache-layout auto, a step would transpose "
                     f"{human_bytes(turned[1].price.moved)} instead of {human_bytes(left.moved)}"
+                    + ("" if request.names_target else "; add your --target, which may not need it")
                 )
 
 

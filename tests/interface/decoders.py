@@ -29,7 +29,8 @@ def decoder(layers=2, names=("past.{}.key", "past.{}.value", "present.{}.key", "
             body += f""" {present} = Concat <axis = 2> ({past}, {x}{n})
                 {x}{n}c = Unsqueeze({present}, two) {x}{n}d = Expand({x}{n}c, wide)
                 {x}{n}e = Reshape <allowzero = 1> ({x}{n}d, flat)"""
-        body += f""" t{n} = Transpose <perm = [0, 1, 3, 2]> (k{n}e) s{n} = MatMul(q{n}, t{n})
+        body += f""" t{n} = Transpose <perm = [0, 1, 3, 2]> (k{n}e)
+            u{n} = Mul(t{n}, scale) s{n} = MatMul(q{n}, u{n})
             m{n} = Add(s{n}, bias) p{n} = Softmax(m{n}) o{n} = MatMul(p{n}, v{n}e)
             b{n} = Transpose <perm = [0, 2, 1, 3]> (o{n}) j{n} = Reshape(b{n}, tokens)
             h{n + 1} = Add(h{n}, j{n})"""
@@ -40,6 +41,7 @@ def decoder(layers=2, names=("past.{}.key", "past.{}.value", "present.{}.key", "
         **weights,
         table=signed(VOCABULARY, WIDTH),
         head=signed(WIDTH, VOCABULARY),
+        scale=np.float32(0.7),
         groups=integers(SHARED, HEADS // SHARED),
         heads=integers(HEADS),
         depth=integers(DEPTH),

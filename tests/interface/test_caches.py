@@ -143,7 +143,29 @@ def test_the_hint_gives_what_the_flag_does():
     plain, turned = (optimize(decoder(), cache_layout=each).report for each in ("keep", "auto"))
     sizes = (report.rows()[2][2] for report in (turned, plain))
     hint = "with --cache-layout auto, a step would transpose {} instead of {}".format(*sizes)
-    assert (plain.hints, turned.hints) == ((hint,), ())
+    assert ([line.split(";")[0] for line in plain.hints], turned.hints) == ([hint], ())
+
+
+@pytest.mark.parametrize(
+    ("between", "turning"),
+    [
+        ("Mul(t, half)", {"portable", "openvino"}),
+        ("Reshape(t, same)", {"portable", "onnxruntime", "openvino"}),
+    ],
+)
+def test_a_runtime_that_reads_keys_as_they_are_keeps_them(between, turning):
+    """onnxruntime 1.32 fuses the Transpose past a scaling, and OpenVINO 2026.5 does not."""
+    model = parse(
+        f"""(float[1,2,1,5] q, float[1,2,p,5] a) => (float[1,2,1,n] y, float[1,2,n,5] b) {{
+        b = Concat <axis = 2> (a, q) t = Transpose <perm = [0, 1, 3, 2]> (b)
+        u = {between} y = MatMul(q, u) }}""",
+        half=np.float32(0.5),
+        same=integers(2, 5, -1),
+    )
+    for target in ("portable", "onnxruntime", "openvino"):
+        assert bool(perms(optimize(model, cache_layout="auto", target=target))) == (
+            target in turning
+        )
 
 
 def test_auto_turns_a_recurrent_state():

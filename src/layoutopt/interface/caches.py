@@ -5,8 +5,8 @@ of a cache must have one layout, or the loop round the model breaks.
 """
 
 import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import networkx as nx
@@ -17,6 +17,8 @@ from layoutopt.ir.names import Perm
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import OPS, is_view
 from layoutopt.plan.scopes import crossings
+from layoutopt.target.fusions import is_absorbed
+from layoutopt.target.model import Target
 from layoutopt.util.text import families
 
 _UPDATES = {
@@ -115,10 +117,11 @@ def _origins(
             pending.append((old, update))
 
 
-def perms_as_read(model: Model) -> dict[str, Perm]:
+def perms_as_read(model: Model, target: Target) -> dict[str, Perm]:
     """For each cache that is transposed on its way to a product, the perm that would spare that.
 
-    The layers of a model get one perm. Shapes must have been inferred.
+    The layers of a model get one perm. A cache stays if the target's consumer reads it at no cost
+    as it is, since appending along another axis is slower. Shapes must have been inferred.
     """
     if not (caches := find_caches(model)):
         return {}
@@ -129,14 +132,14 @@ def perms_as_read(model: Model) -> dict[str, Perm]:
         layers = [layers[0][::2], layers[0][1::2]]
     perms: dict[str, Perm] = {}
     for names in layers:
-        votes = Counter(filter(None, (_as_read(inputs[n], across, readers) for n in names)))
+        votes = Counter(filter(None, (_as_read(inputs[n], across, readers, target) for n in names)))
         for perm, _ in votes.most_common(1):
             perms |= {name: perm for name in names if len(inputs[name].shape or ()) == len(perm)}
     return perms
 
 
 def _as_read(
-    past: Value, across: nx.DiGraph, readers: defaultdict[Value, list[Node]]
+    past: Value, across: nx.DiGraph, readers: Mapping[Value, list[Node]], target: Target
 ) -> Perm | None:
     """Composes the Transposes between a cache and the nearest product that reads it.
 
@@ -151,6 +154,8 @@ def _as_read(
             if OPS[node.op].mult_adds:
                 return None if order == unchanged else order
             perm = transpose_perm(node) if node.op == "Transpose" and not node.opaque else None
+            if perm and target.consumer and is_absorbed(node, readers, target, past_reshape=False):
+                return None
             last = [axis - len(perm) for axis in perm[-len(order) :]] if perm else []
             if not OPS[node.op].measures and not node.bodies and -min([0, *last]) <= len(order):
                 moved = (*order[: len(order) - len(last)], *(order[axis] for axis in last))

@@ -87,6 +87,7 @@ WORKAROUNDS = {
 
 ABSORBED = {
     "matmul-operand": "a swap of the last two axes before a MatMul, perhaps past a scaling",
+    "bare-matmul-operand": "such a swap, but not past a scaling",
     "size-one-axes": "a Transpose that moves only axes of size 1",
     "image-interface": "a Transpose of an image input or output, since the consumer turns those",
 }

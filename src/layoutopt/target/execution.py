@@ -65,9 +65,9 @@ def _as_written(graph: Graph, target: Target) -> Iterator[ExecutedMove]:
     readers = None
     for node in graph.nodes:
         if (step := step_of(node)) and (result := node.output(0)):
-            if isinstance(step, Move) and "matmul-operand" in target.absorbs:
+            if isinstance(step, Move) and target.absorbs:
                 readers = readers or readers_of(graph.nodes)
-                yield ExecutedMove(step, result, graph, is_absorbed(node, readers))
+                yield ExecutedMove(step, result, graph, is_absorbed(node, readers, target))
             elif isinstance(step, Move) or result.data is None:
                 yield ExecutedMove(step, result, graph)
 

@@ -1,6 +1,6 @@
 """Which nodes runtimes run as one kernel, so that no new node should come between them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from onnx import TensorProto
 
@@ -8,6 +8,7 @@ from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import transpose_perm
 from layoutopt.ops.registry import OPS, is_constant
+from layoutopt.target.model import Target
 
 _ARITHMETIC = ("Add", "Div", "Mul")
 
@@ -38,28 +39,30 @@ def is_in_dynamic_kernel(writer: Node) -> bool:
     return OPS[writer.op].dynamic_kernel
 
 
-def is_absorbed(transpose: Node, readers: Mapping[Value, list[Node]]) -> bool:
-    """Whether it swaps the last two axes for MatMuls alone, which can read either order."""
-    perm, result = transpose_perm(transpose), transpose.output(0)
-    if perm != (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2) or not result:
-        return False
-    return _only_products(result, readers[result], readers)
-
-
-def _only_products(
-    value: Value, nodes: Iterable[Node], readers: Mapping[Value, list[Node]]
+def is_absorbed(
+    transpose: Node, readers: Mapping[Value, list[Node]], target: Target, past_reshape: bool = True
 ) -> bool:
-    """A scaling may lie in between, and so may the Reshape by which PyTorch parts the batch."""
-    nodes = [node for node in nodes if node.op != "Shape"]
-    for node in (node for node in nodes if node.op != "MatMul"):
-        result, others = node.output(0), [each for each in node.reads() if each is not value]
-        if not result or not result.shape or not value.shape or not others:
-            return False
-        scales = node.op in ("Div", "Mul") and all(numel(each.shape or ()) == 1 for each in others)
-        regroups = node.op == "Reshape" and result.shape[-2:] == value.shape[-2:]
-        is_first = value.producer is not None and value.producer.op != node.op
-        if not (is_first and (scales or regroups)):
-            return False
-        if not _only_products(result, readers[result], readers):
-            return False
-    return bool(nodes)
+    """Whether it swaps the last two axes for MatMuls alone, which can read either order.
+
+    A scaling may lie in between, and so may the Reshape by which PyTorch parts the batch.
+    """
+    past_scaling = "matmul-operand" in target.absorbs
+
+    def only_products(value: Value) -> bool:
+        nodes = [node for node in readers[value] if node.op != "Shape"]
+        for node in (node for node in nodes if node.op != "MatMul"):
+            result, others = node.output(0), [each for each in node.reads() if each is not value]
+            if not result or not result.shape or not value.shape or not others:
+                return False
+            scales = node.op in ("Div", "Mul") and all(numel(x.shape or ()) == 1 for x in others)
+            regroups = node.op == "Reshape" and result.shape[-2:] == value.shape[-2:]
+            is_first = value.producer is not None and value.producer.op != node.op
+            passes = (scales and past_scaling) or (regroups and past_reshape)
+            if not (is_first and passes and only_products(result)):
+                return False
+        return bool(nodes)
+
+    perm, result = transpose_perm(transpose), transpose.output(0)
+    swaps = perm == (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2)
+    absorbs = past_scaling or "bare-matmul-operand" in target.absorbs
+    return absorbs and swaps and result is not None and only_products(result)

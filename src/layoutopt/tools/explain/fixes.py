@@ -74,7 +74,9 @@ class FixSearch:
         images, permutes = turns(self.base.model, wishes, turned.union(*(c[:2] for c in caches)))
         if keywords.get("target") is None and not keywords.get("rewrite_ops"):
             yield from ((OptionChange("target", name),) for name in _USUAL_TARGETS)
-        if keywords.get("cache_layout") != "auto" and perms_as_read(model):
+        if keywords.get("cache_layout") != "auto" and perms_as_read(
+            model, self.trials.request(()).options.target
+        ):
             yield (OptionChange("cache_layout", "auto"),)
         if images:
             yield images
@@ -117,12 +119,15 @@ class FixSearch:
         costs, model = CostModel(self.trials.request(changes).options), outcome.model
         old = costs.price_of(self.base.model)
         new = old if prepared.obstacle else outcome.price
+        by_rates = costs.by_rates and changes[0].keyword != "cache_layout"  # as `plan` decides
         trial = Trial(
             flags,
             new.transposes,
             new.moved,
-            round(new.cost / old.cost, 3) if costs.prices_layers and old.cost else None,
-            _pays(new, old, costs),
+            round(new.cost / old.cost, 3)
+            if by_rates and costs.prices_layers and old.cost
+            else None,
+            _pays(new, old, by_rates),
             " and ".join(change.premise for change in changes if change.premise),
         )
         self.made.append(trial)
@@ -139,9 +144,9 @@ class FixSearch:
         release(prepared.model)
 
 
-def _pays(new: Price, old: Price, costs: CostModel) -> bool:
+def _pays(new: Price, old: Price, by_rates: bool) -> bool:
     """No two sets of flags can each pay against the other, so advice never goes in circles."""
-    if new.violations != old.violations or costs.by_rates:
+    if new.violations != old.violations or by_rates:
         return (new.violations, new.cost) < (old.violations, old.cost)
-    has_fewer = new.cost < old.cost and new.moved <= old.moved
+    has_fewer = new.transposes < old.transposes and new.moved <= old.moved
     return has_fewer or new.moved < _WORTHWHILE_BYTES * old.moved
