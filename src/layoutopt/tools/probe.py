@@ -5,8 +5,6 @@ from __future__ import annotations
 import zlib
 from dataclasses import replace
 
-from onnx import ValueInfoProto
-
 from layoutopt.errors import ModelError
 from layoutopt.files.load import Loaded, ModelSource, load
 from layoutopt.files.payload import Payload
@@ -54,20 +52,18 @@ def probe(
         raise ModelError(f"probes need the standard ops at opset {OLDEST_OPSET} or later")
     infer_shapes(imported)
     chosen, warnings = choose_tensors(graph, selection, weights)
-    writer, wanted = ProbeWriter(imported), set(chosen)
-    insertions, results = {}, dict[str, ValueInfoProto]()
+    writer, wanted, insertions = ProbeWriter(imported), set(chosen), {}
     # Each probe follows its tensor at once, so that a runtime need not keep the tensor longer.
     sources: list[Value | None] = [value for value in chosen if value.producer is None]
     for index, values in enumerate([sources, *(node.outputs for node in graph.nodes)]):
-        if probes := {each.name: writer.write(each) for each in values if each and each in wanted}:
-            insertions[index] = _packed(b"".join(nodes for nodes, _ in probes.values()))
-            results |= {name: info for name, (_, info) in probes.items()}
+        if nodes := b"".join(writer.write(each) for each in values if each and each in wanted):
+            insertions[index] = _packed(nodes)
     draft = replace(export_model(imported), insertions=insertions)
-    draft.proto.graph.output.extend(results.values() if outputs else ())
-    return Probed(draft, {name: info.name for name, info in results.items()}, warnings, model)
+    draft.proto.graph.output.extend(writer.outputs if outputs else ())
+    return Probed(draft, writer.summaries, warnings, model)
 
 
 def _packed(nodes: bytes) -> Payload:
     """Each tensor gets thirty nodes, so they are kept compressed until they are written."""
-    packed = zlib.compress(nodes, level=1)
+    packed = zlib.compress(nodes)
     return Payload(len(nodes), lambda: [zlib.decompress(packed)], "node")

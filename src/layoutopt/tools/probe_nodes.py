@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, TensorProto, helper
 
 from layoutopt.files.weights import Array, ArrayWeight
 from layoutopt.ir.model import Model, Value
@@ -44,9 +44,11 @@ class ProbeWriter:
         self.namer = Namer(taken)
         self.prefixes = Namer(found["prefix"] for name in taken if (found := _NAME.fullmatch(name)))
         self.constants: dict[str, str] = {}
+        self.summaries: dict[str, str] = {}
+        self.outputs = GraphProto().output
 
-    def write(self, tensor: Value) -> tuple[bytes, ValueInfoProto]:
-        """Serializes a probe as a graph, and declares its result."""
+    def write(self, tensor: Value) -> bytes:
+        """Returns the nodes of a probe as a serialized graph."""
         add, name = self._add, tensor.name
         dtype = TensorProto.DOUBLE if tensor.dtype in _WIDER_THAN_FLOAT else TensorProto.FLOAT
         self.prefix = self.prefixes.fresh("probe_" + re.sub(r"\W", "_", name, flags=re.ASCII))
@@ -60,7 +62,9 @@ class ProbeWriter:
             mean, std = self._careful_moments(flat, low, high)
         add("Concat", low, high, mean, std, axis=0)
         self.probe.node[-1].output[0] = summary = self.namer.fresh(f"{name}_summary")
-        return self.probe.SerializeToString(), helper.make_tensor_value_info(summary, dtype, [4])
+        self.summaries[name] = summary
+        self.outputs.append(helper.make_tensor_value_info(summary, dtype, [4]))
+        return bytes(self.probe.SerializeToString())
 
     def _moments(self, flat: str, dtype: int) -> tuple[str, str]:
         """Adds the nodes for the mean and std. The std of fewer than two numbers is NaN."""
