@@ -25,7 +25,7 @@ _Declared = Mapping[str, DeclaredShape]
 # A row holds the batch size, then the sizes of an input's other dynamic axes in turn. They differ
 # where they can, since equal sizes hide a wrong axis. Strided networks want multiples of 32.
 _IMAGES = ((1, 192, 256, 32), (2, 96, 64, 32))
-_SEQUENCES = ((1, 128, 96, 32), (2, 9, 13, 5), (1, 14, 10, 6))
+_SEQUENCES = ((1, 32, 24, 16), (2, 9, 13, 5), (1, 14, 10, 6))
 _VOLUMES = ((1, 32, 96, 64), (2, 24, 16, 32), (1, 16, 24, 8))
 _SOUNDS = ((1, 16000), (2, 2400), (1, 1600))
 _RARER = (
@@ -95,8 +95,7 @@ def step_shapes(declared: _Declared, caches: Sequence[Cache], length: int) -> Sh
     axes, sizes = {cache.past: cache.axis for cache in caches}, dict[str, int]()
     shapes = {}
     for name, shape in declared.items():
-        is_context = "encoder" in name
-        filled = list(_filled(shape, _SEQUENCES[0] if is_context else (1, 1), sizes))
+        filled = list(_filled(shape, (1, _LONG_CACHE if "encoder" in name else 1), sizes))
         if (axis := axes.get(name)) is not None and not isinstance(shape[axis], int):
             filled[axis] = length
         shapes[name] = tuple(filled)

@@ -85,7 +85,7 @@ def test_a_crash_of_the_runtime_is_survived_and_other_sizes_are_tried():
         check(model, model, dim={"t": 4})
     result = check(model, model)
     assert result
-    assert [shapes["x"][1] for shapes in result.input_shapes] == [128, 14]
+    assert [shapes["x"][1] for shapes in result.input_shapes] == [32, 14]
 
 
 def decoder():

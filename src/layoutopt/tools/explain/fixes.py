@@ -118,16 +118,18 @@ class FixSearch:
         prepared, outcome = self.trials.run(changes, silent)
         costs, model = CostModel(self.trials.request(changes).options), outcome.model
         old = costs.price_of(self.base.model)
+        is_resized = (
+            model.typical != self.base.model.typical and changes[0].keyword == "input_shape"
+        )
         new = old if prepared.obstacle else outcome.price
         by_rates = costs.by_rates and changes[0].keyword != "cache_layout"  # as `plan` decides
+        has_time = by_rates and costs.prices_layers and not is_resized
         trial = Trial(
             flags,
             new.transposes,
             new.moved,
-            round(new.cost / old.cost, 3)
-            if by_rates and costs.prices_layers and old.cost
-            else None,
-            _pays(new, old, by_rates),
+            round(new.cost / old.cost, 3) if has_time and old.cost else None,
+            new.transposes < old.transposes if is_resized else _pays(new, old, by_rates),
             " and ".join(change.premise for change in changes if change.premise),
         )
         self.made.append(trial)

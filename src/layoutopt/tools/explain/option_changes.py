@@ -149,4 +149,7 @@ def pins(model: Model, caches: Sequence[Cache]) -> Iterator[OptionChange]:
     elif dynamic:
         for each in (model.typical, *islice(candidate_shapes(infos, {}, caches), 1, _MOST_SIZES)):
             shapes = {name: each[name] for name in dynamic}
-            yield OptionChange("input_shape", shapes, "you feed only these sizes")
+            if all(
+                shapes[name][0] <= model.typical[name][0] for name in dynamic
+            ):  # no larger batch
+                yield OptionChange("input_shape", shapes, "you feed only these sizes")
