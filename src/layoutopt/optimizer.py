@@ -25,7 +25,7 @@ from layoutopt.interface.inputs import (
     make_initializers_constant,
     pin_input_shapes,
 )
-from layoutopt.interface.layouts import Perms, Wanted, change_layouts
+from layoutopt.interface.layouts import Settings, Wanted, change_layouts
 from layoutopt.interface.opset import with_opset
 from layoutopt.interface.record import note_flags
 from layoutopt.interface.sizes import Typical, assume_typical_sizes
@@ -125,8 +125,7 @@ def optimize(
         InternalError: A bug in layoutopt.
     """
     keywords = {key: value for key, value in locals().items() if key not in ("model", "progress")}
-    request = resolve_request(**keywords)
-    say = progress or silent
+    request, say = resolve_request(**keywords), progress or silent
     say("reading the model")
     given = load(model, lazy=True)
     with bugs_reported():
@@ -147,8 +146,7 @@ class Request:
 
     options: Options
     names_target: bool
-    layouts: tuple[Wanted, Wanted, Perms | None]
-    """These are the settings of `channels_first`, `channels_last` and `permute`."""
+    layouts: Settings
     cache_layout: str = "keep"
     opset: int | None = None
     freeze_initializers: bool = False
@@ -202,35 +200,28 @@ def import_at(given: Loaded, opset: int | None) -> Model:
 def narrow(model: Model, given: Loaded, request: Request) -> Prepared:
     """Freezes and pins the inputs, infers shapes and drops dead branches. It edits `model`."""
     options, is_raised = request.options, model.proto is not given.proto
-    narrowing = request.freeze_initializers, request.input_shape, request.dim
+    graph, pins = model.graph, request.input_shape or request.dim
     if reason := _reason_to_leave(model):
-        if is_raised or any(narrowing) or any(request.layouts):
+        if is_raised or pins or request.freeze_initializers or any(request.layouts):
             raise OptionError(f"the flags cannot be honoured: {reason}")
         infer_shapes(model)
         return Prepared(given, model, Start.of(model, options, for_target=False), obstacle=reason)
-    warnings = tuple(unmatched(options, model))
-    is_narrowed = _narrow_inputs(model, request)
+    warnings, declared = tuple(unmatched(options, model)), graph.input_types + graph.output_types
+    if request.freeze_initializers:
+        make_initializers_constant(model)
+    if pins:
+        pin_input_shapes(model, request.input_shape, request.dim)
+    assume_typical_sizes(model, request.typical)
+    infer_shapes(model, options)
+    if pins:
+        declare_static_outputs(model)
+    is_narrowed = declared != graph.input_types + graph.output_types
     check_invariants(model, "import")
     start = Start.of(model, options, for_target=request.names_target)
     lost_branches, unfit = mend_bodies(model, options, is_narrowed)
     obstacle = f"{unfit} does not fit its data, {_UNPLANNED}" if unfit else None
     is_edited = is_raised or is_narrowed
     return Prepared(given, model, start, warnings, (), is_edited, lost_branches, obstacle)
-
-
-def _narrow_inputs(model: Model, request: Request) -> bool:
-    """Freezes and pins inputs, and infers shapes. Returns whether a declaration has changed."""
-    graph = model.graph
-    before = [*graph.input_types, *graph.output_types]
-    if request.freeze_initializers:
-        make_initializers_constant(model)
-    if pins := request.input_shape or request.dim:
-        pin_input_shapes(model, request.input_shape, request.dim)
-    assume_typical_sizes(model, request.typical)
-    infer_shapes(model, request.options)
-    if pins:
-        declare_static_outputs(model)
-    return before != [*graph.input_types, *graph.output_types]
 
 
 def plan(narrowed: Prepared, request: Request, say: Progress) -> tuple[Prepared, Outcome]:
@@ -294,9 +285,7 @@ def silent(line: str) -> None:
 def _turn_interface(prepared: Prepared, request: Request, caches: dict[str, Perm]) -> Prepared:
     """Gives the inputs and outputs the layouts that were asked for. It edits the model."""
     model, layouts = prepared.model, request.layouts
-    changes, warnings = (
-        change_layouts(model, *layouts, caches) if any(layouts) or caches else ([], [])
-    )
+    changes, warnings = change_layouts(model, layouts, caches)
     check_invariants(model, "interface")
     if changes:
         infer_shapes(model, request.options)
@@ -336,16 +325,14 @@ def _plan_layouts(prepared: Prepared, request: Request, say: Progress) -> tuple[
 
 
 def report_of(prepared: Prepared, outcome: Outcome, request: Request) -> Report:
-    start, changes, warnings = prepared.start, prepared.interface, prepared.warnings
-    changed = prepared.is_edited or outcome.changed
-    if prepared.obstacle:
-        warnings = (*warnings, prepared.obstacle)
-        counts = measure(outcome.model)
-        report = Report(start.counts, counts, False, start.nominal, warnings=warnings)
-        return replace(report, interface=changes, changed=changed)
-    emptied = prepared.lost_branches and changed
-    report = report_on(outcome, start, request.options, [*changes], [*warnings], emptied=emptied)
-    return replace(report, changed=changed)
+    start, changes = prepared.start, prepared.interface
+    if obstacle := prepared.obstacle:
+        counts = start.counts, measure(outcome.model)
+        report = Report(*counts, False, start.nominal, warnings=(obstacle,))
+    else:
+        report = report_on(outcome, start, request.options, {each.name for each in changes})
+    warnings, changed = prepared.warnings + report.warnings, prepared.is_edited or outcome.changed
+    return replace(report, interface=changes, warnings=warnings, changed=changed)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.model import Model
 from layoutopt.options import Options
 from layoutopt.plan.price import CostModel, Price
-from layoutopt.report import Counts, Executed, InterfaceChange, OffAccelerator, Report, TargetReport
+from layoutopt.report import Counts, Executed, OffAccelerator, Report, TargetReport
 from layoutopt.target.kernels import cancelled_transposes
 from layoutopt.target.limits import advice_for, reason_for, refusal
 from layoutopt.target.loader import builtin_names, load_target
@@ -55,48 +55,29 @@ def _executed(model: Model, price: Price, options: Options) -> Executed:
     return Executed(price.transposes, price.moved, len(cancelled))
 
 
-def report_on(
-    outcome: Outcome,
-    start: Start,
-    options: Options,
-    changes: list[InterfaceChange],
-    warnings: list[str],
-    *,
-    emptied: bool,
-) -> Report:
-    """`emptied` says that a branch has lost its nodes since `start`."""
-    model, target, changed = outcome.model, None, bool(outcome.changed or changes or emptied)
-    costs = CostModel(options)
+def report_on(outcome: Outcome, start: Start, options: Options, turned: set[str]) -> Report:
+    """The caller has chosen the layouts of the `turned` inputs and outputs."""
+    model, costs, target, warnings = outcome.model, CostModel(options), None, []
     if start.executed:
         after = _executed(model, outcome.price, options)
-        leaving = off_accelerator(model, costs.target)
-        target = TargetReport(
-            options.target.name, start.executed, after, tuple(leaving), costs.target.unit
-        )
-    elif options.max_rank and (
-        left := [*off_accelerator(model, Target(max_rank=options.max_rank))]
-    ):
+        leaving = tuple(off_accelerator(model, costs.target))
+        target = TargetReport(costs.target.name, start.executed, after, leaving, costs.target.unit)
+    elif (rank := options.max_rank) and (left := [*off_accelerator(model, Target(max_rank=rank))]):
         names = some_of(each.node for each in left)
-        warnings = [
-            *warnings,
-            f"these nodes could not be lowered to rank {options.max_rank}: {names}",
-        ]
-    hints = layout_hints(model, options.target, {each.name for each in changes})
-    nominal = start.nominal or (changed and rests_on_nominal_sizes(model))
+        warnings.append(f"these nodes could not be lowered to rank {rank}: {names}")
+    nominal = start.nominal or rests_on_nominal_sizes(model)
     return Report(
         start.counts,
-        measure(model) if changed else start.counts,
+        measure(model),
         proven=outcome.proven,
         nominal_sizes=nominal,
         typical_shapes=start.typical if nominal else {},
         renamed=outcome.renamed,
         rewritten=tuple(outcome.rewritten),
-        interface=tuple(changes),
-        hints=() if options.holds_nodes else tuple(hints),
+        hints=() if options.holds_nodes else tuple(layout_hints(model, options.target, turned)),
         warnings=tuple(warnings),
         risks=tuple(_risks(outcome.traits, options.target)),
         target=target,
-        changed=outcome.changed,
         expected_time=round(outcome.price.cost / start.price.cost, 3)
         if costs.prices_layers and start.price.cost
         else None,

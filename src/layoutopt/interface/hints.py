@@ -37,7 +37,8 @@ def layout_hints(model: Model, target: Target, turned: Collection[str]) -> Itera
         if (layout := finder.image_layout(value))
     }
     if is_channels_last:
-        if names := shlex.join(v.name for v, layout in images.items() if layout.perm_to(False)):
+        names = shlex.join(v.name for v, layout in images.items() if layout.perm_to(False))
+        if names and "image-interface" not in target.absorbs:
             yield f"--channels-last {names} would give the target the layout of its kernels"
         return
     for flag, channels_first in (("--channels-first", True), ("--channels-last", False)):

@@ -5,7 +5,6 @@ A changed tensor keeps its name, and a Transpose joins it to the graph. The pass
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import permutations
 
 import onnx
@@ -26,14 +25,12 @@ from layoutopt.util.text import some_of
 Wanted = bool | tuple[str, ...]
 """The names of some inputs and outputs, or True for every image-like one."""
 Perms = Mapping[str, Sequence[int]]
+Settings = tuple[Wanted, Wanted, Perms | None]
+"""Those of `channels_first`, `channels_last` and `permute`."""
 
 
 def change_layouts(
-    model: Model,
-    channels_first: Wanted,
-    channels_last: Wanted,
-    permute: Perms | None,
-    for_caches: Mapping[str, Perm],
+    model: Model, settings: Settings, for_caches: Mapping[str, Perm]
 ) -> tuple[list[InterfaceChange], list[str]]:
     """Transposes inputs and outputs of the main graph. Returns the changes, and warnings.
 
@@ -41,33 +38,32 @@ def change_layouts(
     inferred. Raises OptionError, before any edit, for an unknown name, a perm that does not fit,
     or a named tensor whose present layout cannot be told.
     """
-    graph = model.graph
+    if not any(settings) and not for_caches:
+        return [], []
+    graph, (first, last, permute) = model.graph, settings
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    if was_made_by(model, "layouts", (channels_first, channels_last, permute)):
+    if was_made_by(model, "layouts", settings):
         warning = "the model was made by this --permute, so it is left as it is"
         named, others = dict[str, Perm](), dict[str, Perm]()
         warnings = [warning] if permute else []
     else:
         permute = by_name(permute or {}, values, "permute", "input or output")
-        named, others, warnings = _asked(model, values, channels_first, channels_last, permute)
+        named, others, warnings = _asked(model, values, first, last, permute)
     caches = find_caches(model)
     perms, notes = _settled(graph, values, named, {**for_caches, **others}, caches)
     if not perms:
         return [], warnings + notes
     if any(map(contradicts, graph.output_types, graph.outputs)):
         declare_static_outputs(model)
+    whole = {c.past: c for c in caches if perms.get(c.past) == perms.get(c.present)}
     changes = [
-        _describe(value, info, role, perms[value.name])
+        _describe(value, info, role, perms[value.name], whole.get(value.name))
         for role, ends, infos in (
             ("input", graph.inputs, graph.input_types),
             ("output", graph.outputs, graph.output_types),
         )
         for value, info in dict(zip(ends, infos)).items()
         if value.name in perms
-    ]
-    whole = {c.past: c for c in caches if perms.get(c.past) == perms.get(c.present)}
-    changes = [
-        _as_cache(each, whole[each.name]) if each.name in whole else each for each in changes
     ]
     record(model, changes)
     namer = Namer(value.name for scope in model.scopes() for value in scope.values())
@@ -205,18 +201,17 @@ def _why_unknown(name: str, rank: int | None, channels_first: bool) -> str:
     )
 
 
-def _describe(value: Value, info: onnx.ValueInfoProto, role: str, perm: Perm) -> InterfaceChange:
+def _describe(
+    value: Value, info: onnx.ValueInfoProto, role: str, perm: Perm, cache: Cache | None
+) -> InterfaceChange:
     before = declared_shape(info)
     if before is None:
         before = tuple(dim if isinstance(dim, int) else dim_name(dim) for dim in value.shape or ())
     if len(before) != len(perm):
         before = (None,) * len(perm)
-    return InterfaceChange(value.name, role, perm, before, tuple(before[axis] for axis in perm))
-
-
-def _as_cache(change: InterfaceChange, cache: Cache) -> InterfaceChange:
-    empty = [0 if axis == cache.axis else dim for axis, dim in zip(change.perm, change.after)]
-    return replace(change, fed_from=cache.present, empty=tuple(empty))
+    after = tuple(before[axis] for axis in perm)
+    empty = cache and tuple(0 if axis == cache.axis else before[axis] for axis in perm)
+    return InterfaceChange(value.name, role, perm, before, after, cache and cache.present, empty)
 
 
 def _transpose_interface(graph: Graph, old: Value, perm: Perm, namer: Namer) -> None:

@@ -70,13 +70,11 @@ class FixSearch:
         self, wishes: Wishes, blocking_ops: Collection[str | None], turned: set[str]
     ) -> Iterator[Changes]:
         model, keywords = self.trials.narrowed(()).model, self.trials.keywords
-        caches = find_caches(model)
+        caches, request = find_caches(model), self.trials.request(())
         images, permutes = turns(self.base.model, wishes, turned.union(*(c[:2] for c in caches)))
-        if keywords.get("target") is None and not keywords.get("rewrite_ops"):
+        if not request.names_target and not keywords.get("rewrite_ops"):
             yield from ((OptionChange("target", name),) for name in _USUAL_TARGETS)
-        if keywords.get("cache_layout") != "auto" and perms_as_read(
-            model, self.trials.request(()).options.target
-        ):
+        if request.cache_layout == "keep" and perms_as_read(model, request.options.target):
             yield (OptionChange("cache_layout", "auto"),)
         if images:
             yield images
@@ -118,20 +116,16 @@ class FixSearch:
         prepared, outcome = self.trials.run(changes, silent)
         costs, model = CostModel(self.trials.request(changes).options), outcome.model
         old = costs.price_of(self.base.model)
-        is_resized = (
-            model.typical != self.base.model.typical and changes[0].keyword == "input_shape"
-        )
         new = old if prepared.obstacle else outcome.price
-        by_rates = costs.by_rates and changes[0].keyword != "cache_layout"  # as `plan` decides
-        has_time = by_rates and costs.prices_layers and not is_resized
-        trial = Trial(
-            flags,
-            new.transposes,
-            new.moved,
-            round(new.cost / old.cost, 3) if has_time and old.cost else None,
-            new.transposes < old.transposes if is_resized else _pays(new, old, by_rates),
-            " and ".join(change.premise for change in changes if change.premise),
-        )
+        # Rates do not choose the layout of a cache, and do not compare runs of different sizes.
+        keyword, is_resized = changes[0].keyword, model.typical != self.base.model.typical
+        by_count = keyword == "input_shape" and is_resized
+        by_rates = costs.by_rates and keyword != "cache_layout" and not by_count
+        share = round(new.cost / old.cost, 3) if by_rates and old.cost else None
+        pays = new.transposes < old.transposes if by_count else _pays(new, old, by_rates)
+        premise = " and ".join(change.premise for change in changes if change.premise)
+        time = share if costs.prices_layers else None
+        trial = Trial(flags, new.transposes, new.moved, time, pays, premise)
         self.made.append(trial)
         if trial.pays:
             sizes = dict([*transposes(self.base.model), *transposes(model)])
@@ -140,7 +134,7 @@ class FixSearch:
                 is_smaller = 2 * sum(sizes[n] for n in come) < sum(sizes[n] for n in gone)
                 for node in gone if len(come) < len(gone) or is_smaller else ():
                     self.fixes[node][trial] = not come
-                if not come and changes[0].keyword != "target":  # it may not be the caller's
+                if not come and keyword != "target":  # it may not be the caller's
                     self._open.difference_update(gone)
         release(model)
         release(prepared.model)

@@ -123,7 +123,9 @@ def turns(model: Model, wishes: Wishes, held: Collection[str]) -> tuple[Changes,
         elif wish:
             perms[value.name] = wish
     images = OptionChange("channels_first", (*first,)), OptionChange("channels_last", (*last,))
-    others = (OptionChange("permute", perms),) if perms else ()
+    others = (
+        (OptionChange("permute", perms, "no other model shares those tensors"),) if perms else ()
+    )
     return tuple(change for change in images if change.setting), others
 
 
