@@ -247,17 +247,33 @@ def unfolded_patches(b, x):
 
 @phrase("products-by-head", "slice-heads")
 def products_by_head(b, x):
-    """Two batched products with a few steps between them, whose operands may broadcast."""
     heads = b.pick(2, 3)
-    y = _real(b, fitted(b, x, *[None] * b.pick(0, 1, 1, 2), heads, None, 4), "MatMul")
-    for depth, width in ((4, 5), (5, 6))[: b.pick(1, 2, 2)]:
-        batch = b.pick([heads], [1, heads], [1], y.shape[:-2], [])
-        y = b.op("MatMul", y, operand(b, y.dtype, (*batch, depth, width), constant=0.4))
-        if b.chance(0.6):
-            y = b.op(b.pick("Add", "Mul"), *b.rng.sample([y, partner(b, y)], 2))
-        if b.chance(0.6):
-            y = b.op("Softmax", y, axis=_mostly(b, -1, None, -2, -3))
-    return y
+    y = _real(b, fitted(b, x, *[None] * b.pick(0, 1, 1, 2), _mostly(b, heads, 1), None, 4), "MatMul")
+    batch = _mostly(b, b.pick([heads], [1, heads]), [1], [1, 1, 1, heads], y.shape[:-2])
+    return b.op("MatMul", y, parameter(b, y, (*batch, 4, 5)))
+
+
+@phrase("split-heads-of-convs", "split-conv", opsets=range(13, 99))
+def split_heads_of_convs(b, x):
+    """Convs, each with a few layers after it, whose results are joined and then cut."""
+    x, parts = _real(b, fitted(b, x, None, 6, 4, 5), "Conv"), []
+    for _ in range(b.pick(1, 2)):
+        y = x
+        for groups in [1, _mostly(b, 1, 2, 6)][: b.pick(1, 2)]:
+            bias = parameter(b, x, [6]) if b.chance(0.5) else None
+            y = b.op("Conv", y, parameter(b, x, [6, 6 // groups, 1, 1]), bias, group=groups)
+        if b.chance(0.5):
+            others = b.op("Sigmoid", y), parameter(b, x, b.pick([6, 1, 1], [5], []))
+            y = b.op("Mul", y, _mostly(b, b.pick(*others), x))
+        parts.append(reshape(b, y, (x.shape[0], 6, 20)))
+    y, axis = b.op("Concat", *parts, axis=_mostly(b, 2, 1)), _mostly(b, 1, 2)
+    if b.chance(0.5):
+        first, second = _sliced(b, y, axis, 0, 2), _sliced(b, y, axis, _mostly(b, 2, 1, 3), 99)
+    else:
+        sizes = b.constant([2, y.shape[axis] - 2])
+        first, second = b.node("Split", [y, sizes], {"axis": axis}, 2)
+    b.loose.append(first)
+    return second
 
 
 @phrase("computed-weight", "fold-constants")

@@ -38,6 +38,7 @@ REWRITTEN_OPS = {
     "split-patch-conv": "patch-embedding",
     "split-wide-window": "wide-window",
     "scale-into-weights": "scaled-product",
+    "split-conv": "split-heads-of-convs",
     "slice-heads": "products-by-head",
     "fold-constants": "computed-weight",
     **dict.fromkeys(["fold-shapes", "split-as-slices"], "computed-sizes"),

@@ -110,3 +110,22 @@ def test_a_conv_absorbs_the_blocks_of_a_signal():
         k=signed(5, 12, 3),
     )
     assert ops(optimized(model, rewrite_ops=True).model) == {"Conv": 1}
+
+
+@pytest.mark.parametrize(("groups", "splits"), [(1, 0), (2, 1)])
+def test_convs_write_the_parts_of_their_joined_channels_apart(groups, splits):
+    text = f"""(float[n,3,4,5] x) => (float[n,4,40] boxes, float[n,2,40] scores) {{
+        a = Conv (x, w, bias)
+        b = Conv <group = {groups}> (a, second)
+        gate = Sigmoid (b)
+        c = Mul (b, gate)
+        d = Conv (x, other, bias)
+        near = Reshape (c, flat)
+        far = Reshape (d, flat)
+        all = Concat <axis = 2> (near, far)
+        boxes, scores = Split <axis = 1> (all, parts)
+    }}"""
+    weights = {"w": (6, 3, 1, 1), "other": (6, 3, 1, 1), "second": (6, 6 // groups, 1, 1)}
+    shapes = {"flat": integers(0, 6, 20), "parts": integers(4, 2)}
+    model = parse(text, bias=(6,), **weights, **shapes)
+    assert ops(optimized(model, target="rknn").model)["Split"] == splits

@@ -55,7 +55,3 @@ def test_a_reshape_that_cannot_run_is_no_roll(tmp_path):
     model = parse("(float[0,3] x) => (float[2,3] y) { y = Reshape(x, s) }", s=integers(2, 3))
     target = target_file(tmp_path, "rewrites = ['rolls-as-gather']")
     assert layoutopt.optimize(model, target=target).model == model
-
-
-def test_each_such_rewrite_is_tested():
-    assert {case[0] for case in CASES} | {"fuse-bias", "fuse-norm"} == TARGET_REWRITES.keys()

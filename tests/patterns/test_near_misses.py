@@ -6,7 +6,7 @@ import pytest
 from fuzz.generate import generate
 from layoutopt.files.load import load
 from layoutopt.options import resolve_options
-from layoutopt.patterns import dense
+from layoutopt.patterns import cuts
 from layoutopt.patterns.matching import SAME_OPS, find_matches, near_misses
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.rules.traits import ALL_REWRITES
@@ -16,7 +16,7 @@ from models import integers, needs_attention, parse
 from patterns.test_attention import APPEND, CACHE, layer, spelled_out
 from patterns.test_norms import CENTRED
 
-KINDS = {SAME_OPS, *ALL_REWRITES} - {"slice-heads", "split-as-slices"}  # those match anywhere
+KINDS = {SAME_OPS, *ALL_REWRITES} - {"split-as-slices"}  # that matches any Split
 SUBJECTS = [
     *("boolean-index", "dense-layer", "fused-projection", "joined-features", "patch-embedding"),
     *("rolled-windows", "spelled-norm", "unfolded-patches"),
@@ -119,8 +119,8 @@ def test_in_random_graphs_a_near_miss_has_a_reason_and_is_no_match(subject):
 
 
 def test_a_weight_is_read_only_for_the_recipes_and_only_once(monkeypatch):
-    read, contents = [], dense.contents
-    monkeypatch.setattr(dense, "contents", lambda value: read.append(value.name) or contents(value))
+    read, contents = [], cuts.contents
+    monkeypatch.setattr(cuts, "contents", lambda value: read.append(value.name) or contents(value))
     (match,) = find_matches(stripped(projection()), KINDS)
     assert not read
     assert match.recipes() is match.recipes()

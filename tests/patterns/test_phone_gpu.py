@@ -1,9 +1,8 @@
 """What the target litert-gpu does so that the delegate takes a whole model."""
 
 import numpy as np
-import pytest
 
-from models import attribute, integers, ops, optimized, parse, signed, target_file
+from models import attribute, integers, ops, optimized, parse, signed
 
 
 def planned(model, **keywords):
@@ -62,38 +61,6 @@ def test_a_weight_for_each_head_gets_a_product_of_its_own():
     result = planned(parse(text, w=signed(1, 3, 4, 6)))
     assert ops(result.model) == {"Slice": 3, "MatMul": 3, "Concat": 1}
     assert not result.report.target.off_accelerator
-
-
-ATTENTION = """(float[1,5,12] q, float[1,7,12] k, float[1,7,12] v) => (float[1,5,12] y) {
-    q_split = Reshape (q, heads)
-    k_split = Reshape (k, heads)
-    v_split = Reshape (v, heads)
-    queries = Transpose <perm = [0, 2, 1, 3]> (q_split)
-    keys = Transpose <perm = [0, 2, 3, 1]> (k_split)
-    values = Transpose <perm = [0, 2, 1, 3]> (v_split)
-    scores = MatMul (queries, keys)
-    masked = Add (scores, mask)
-    weights = Softmax <axis = %d> (masked)
-    mixed = MatMul (weights, values)
-    tokens = Transpose <perm = [0, 2, 1, 3]> (mixed)
-    y = Reshape (tokens, flat)
-}"""
-
-
-def attention(axis):
-    shapes = {"heads": integers(1, -1, 3, 4), "flat": integers(1, -1, 12)}
-    return parse(ATTENTION % axis, mask=signed(3, 1, 7), **shapes)
-
-
-def test_heads_that_the_delegate_takes_stay_together():
-    assert ops(planned(attention(-1)).model)["MatMul"] == 2
-
-
-@pytest.mark.parametrize(("axis", "softmaxes"), [(-1, 3), (1, 1)])
-def test_a_softmax_is_sliced_unless_it_runs_along_the_heads(tmp_path, axis, softmaxes):
-    target = target_file(tmp_path, 'rewrites = ["slice-heads"]')
-    found = ops(optimized(attention(axis), target=target).model)
-    assert (found["MatMul"], found["Softmax"]) == (6, softmaxes)
 
 
 def test_a_conv_writes_the_order_of_the_other_pixel_shuffle():

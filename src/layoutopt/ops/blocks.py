@@ -24,7 +24,8 @@ class BlockMove(NamedTuple):
     result: Shape
 
 
-def _order(op: str, mode: str, shape: Shape, block: int) -> Order | None:
+def block_order(op: str, mode: str, shape: Shape, block: int) -> Order | None:
+    """The order in which a DepthToSpace or SpaceToDepth writes the elements of its input."""
     n, c, h, w = shape
     if op == "DepthToSpace":
         if (depth := divide(c, block * block)) is None:
@@ -37,16 +38,6 @@ def _order(op: str, mode: str, shape: Shape, block: int) -> Order | None:
         return None
     perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return permuted((n, c, rows, block, columns, block), perm)
-
-
-def space_to_depth_order(shape: Shape, block: int) -> Order | None:
-    """With each channel's pixels side by side, as a grouped Conv writes them."""
-    return _order("SpaceToDepth", "CRD", shape, block)
-
-
-def block_order(node: Node, shape: Shape) -> Order | None:
-    """The order in which a DepthToSpace or SpaceToDepth writes the elements of its input."""
-    return _order(node.op, node.attribute("mode", "DCR"), shape, node.attribute("blocksize"))
 
 
 def block_move(order: Order, before: Shape, after: Shape, opset: int) -> BlockMove | None:

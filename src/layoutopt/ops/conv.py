@@ -8,7 +8,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
 from layoutopt.ir.orders import EMPTY
 from layoutopt.ops.conv_forms import ConvForms
-from layoutopt.ops.matmul_candidates import Suggestions
+from layoutopt.ops.matmul_forms import Suggestions
 from layoutopt.ops.registry import (
     CHANNELS_FIRST,
     CHANNELS_FIRST_ONLY,
@@ -18,34 +18,25 @@ from layoutopt.ops.registry import (
     like,
     weight_index,
 )
+from layoutopt.rules import windows
 from layoutopt.rules.axiswise import vector, whole
 from layoutopt.rules.rule import Context, Rule
-from layoutopt.rules.windows import (
-    BATCH,
-    CHANNELS,
-    FILTERS,
-    WINDOW,
-    Window,
-    image_dims,
-    image_shape,
-    lowering,
-    reindexing,
-)
+from layoutopt.rules.windows import BATCH, CHANNELS, FILTERS, WINDOW, Window
 
 
 def _conv_shape(node: Node, facts: Facts) -> Shape:
     weights = input_shape(node, weight_index(node))
-    batch, channels, *sizes = image_dims(node, len(weights))
+    batch, channels, *sizes = windows.image_dims(node, len(weights))
     facts.equate(channels, weights[1] * node.attribute("group", 1))
     window = Window(node, weights[2:])
     dims = [window.slide(*pair) for pair in enumerate(sizes)]
     facts.rule_out_zero(numel((*sizes, *dims)))  # a Conv takes an empty batch, but no empty image
-    return image_shape(node, batch, weights[0], dims)
+    return windows.image_shape(node, batch, weights[0], dims)
 
 
 def _transposed_shape(node: Node, facts: Facts) -> Shape:
     weights = input_shape(node, 1)
-    batch, _, *sizes = image_dims(node, len(weights))
+    batch, _, *sizes = windows.image_dims(node, len(weights))
     window = Window(node, weights[2:])
     extras = node.attribute("output_padding") or [0] * len(sizes)
     dims: list[Dim] = []
@@ -74,9 +65,9 @@ def _conv(node: Node, context: Context) -> Rule:
         *([vector(node.input(2), FILTERS)] if node.input(2) else []),
         whole(node.output(0), [BATCH, FILTERS, *spatial]),
     ]
-    proposers = lowering(node, context.max_rank, operands, weights[2:])
+    proposers = windows.lowering(node, context.max_rank, operands, weights[2:])
     if groups == 1 or is_depthwise:
-        proposers.append(reindexing(operands))
+        proposers.append(windows.reindexing(operands))
     if (context.rewrites or weights[0] == 1) and not any(EMPTY in each.shape for each in operands):
         forms = ConvForms(node, context, operands, window := Window(node, weights[2:]))
         pointwise = {*weights[2:], *window.strides, groups} == {1} and not any(window.pads)
@@ -127,6 +118,4 @@ define("ConvTranspose", _FIXED, shape=_transposed_shape, mult_adds=_transposed_m
 define("DeformConv", _FIXED, shape=None, weights={1: "W", 3: "B"})
 define("QLinearConv", _FIXED, types=like(7), weights={3: "W", 8: "B"})
 define("ms.FusedConv", _FIXED)
-
-
 define("ms.QLinearConv", _FIXED, types=like(7), weights={3: "W", 8: "B"}, channels_first=False)

@@ -12,14 +12,8 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape, shape_of
 from layoutopt.ops.registry import ANY_LAYOUT, OPS, Family, define, fixed_types, like, type_of
-from layoutopt.rules.arithmetic import (
-    cast,
-    divide_arrays,
-    divide_dims,
-    equal_dims,
-    modulo,
-    pointwise,
-)
+from layoutopt.rules import arithmetic
+from layoutopt.rules.arithmetic import pointwise
 from layoutopt.rules.axiswise import (
     Form,
     aligned,
@@ -49,7 +43,7 @@ def _with_layout(node: Node, indexes: Iterable[int], rank: int) -> list[int]:
 
 def _operands(node: Node) -> Sequence[int]:
     """The inputs that broadcast. An integer op's others are scalar scales and zero points."""
-    return _QUANTIZED_OPERANDS.get(node.op) or range(max(len(node.inputs), 1))
+    return OPS[node.op].data or range(max(len(node.inputs), 1))
 
 
 def _broadcasting(node: Node, context: Context) -> Rule:
@@ -94,12 +88,6 @@ def is_elementwise(op: str) -> bool:
     return OPS[op].rule in (unary, _broadcasting) or OPS[op].quantizes or OPS[op].dequantizes
 
 
-_QUANTIZED_OPERANDS = {
-    "com.microsoft.QLinearAdd": (0, 3),
-    "com.microsoft.QLinearMul": (0, 3),
-    "com.microsoft.QLinearWhere": (0, 1, 4),
-}
-
 UNARY = Family(ANY_LAYOUT, unary, shape=same)
 _ACTIVATION = replace(UNARY, activation=True, ignores_attributes=True)
 define(
@@ -120,7 +108,7 @@ define("Clip", _ACTIVATION, attributes="max min", data=(0,))
 _CAST = replace(
     UNARY, attributes="round_mode saturate to", types=lambda node: [node.attribute("to", 0)]
 )
-define("Cast", _CAST, evaluate=cast, ignores_attributes=True, copies=True, wraps=True)
+define("Cast", _CAST, evaluate=arithmetic.cast, ignores_attributes=True, copies=True, wraps=True)
 define("BitCast", _CAST)
 define("CastLike", _CAST, tables=[1], reads_type=[1], types=like(1), data=(0,))
 _TEST = replace(
@@ -137,8 +125,8 @@ define("GeGLU SwiGLU", BROADCASTING, attributes="alpha approximate")
 define("Add", BROADCASTING, evaluate=pointwise(np.add, operator.add))
 define("Sub", BROADCASTING, evaluate=pointwise(np.subtract, operator.sub))
 define("Mul", BROADCASTING, evaluate=pointwise(np.multiply, operator.mul))
-define("Div", BROADCASTING, evaluate=pointwise(divide_arrays, divide_dims))
-define("Mod", BROADCASTING, attributes="fmod", evaluate=modulo)
+define("Div", BROADCASTING, evaluate=pointwise(arithmetic.divide_arrays, arithmetic.divide_dims))
+define("Mod", BROADCASTING, attributes="fmod", evaluate=arithmetic.modulo)
 define("Max", BROADCASTING, evaluate=pointwise(np.maximum, lambda a, b: a + b - minimum(a, b)))
 define("Min", BROADCASTING, evaluate=pointwise(np.minimum, minimum))
 define("And", BROADCASTING, evaluate=pointwise(np.logical_and))
@@ -147,10 +135,10 @@ define("BitShift", BROADCASTING, attributes="direction", ignores_attributes=True
 define("PRelu", BROADCASTING, rule=_prelu, weights={1: "slope"})
 define("Where", BROADCASTING, types=like(1), evaluate=lambda n, s, *a: np.where(*a), copies=True)
 define("ms.QLinearAdd ms.QLinearMul", BROADCASTING, data=(0, 3))
-define("ms.QLinearWhere", BROADCASTING, types=like(1))
+define("ms.QLinearWhere", BROADCASTING, types=like(1), data=(0, 1, 4))
 
 _COMPARISON = replace(BROADCASTING, types=fixed_types(Types.BOOL), data=())
-define("Equal", _COMPARISON, evaluate=pointwise(np.equal, equal_dims))
+define("Equal", _COMPARISON, evaluate=pointwise(np.equal, arithmetic.equal_dims))
 define("Greater", _COMPARISON, evaluate=pointwise(np.greater))
 define("GreaterOrEqual", _COMPARISON, evaluate=pointwise(np.greater_equal))
 define("Less", _COMPARISON, evaluate=pointwise(np.less))

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
-from layoutopt.ir.dims import Shape, as_size, symbol
+from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of, wrap_axis
@@ -67,13 +67,6 @@ def _by_elements(node: Node, context: Context) -> Rule:
     return axiswise(node, context, form, inputs=inputs, kinds=kinds, same_rank=True)
 
 
-def _one_hot_shape(node: Node, facts: Facts) -> Shape:
-    shape, depth = input_shape(node), operand(node, 1).data
-    size = symbol() if depth is None or depth.size != 1 else depth.item()
-    axis = wrap_axis(node.attribute("axis", -1), len(shape) + 1)
-    return (*shape[:axis], int(size) if isinstance(size, float) else as_size(size), *shape[axis:])
-
-
 def _one_hot(node: Node, context: Context) -> Rule:
     """``a b -> a d b``"""
     rank = len(shape_of(node.output(0)))
@@ -110,7 +103,7 @@ define(
 )
 define(
     "OneHot",
-    Family(AXIS_REMAPPED, _one_hot, shape=_one_hot_shape, types=like(2), data=()),
+    Family(AXIS_REMAPPED, _one_hot, data=()),
     attributes="axis",
     vectors=[2],
 )

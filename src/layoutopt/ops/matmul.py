@@ -13,7 +13,7 @@ from layoutopt.ir.model import Node
 from layoutopt.ir.names import Perm, inverse
 from layoutopt.ir.operands import Unknown, input_shape, operand, shape_of
 from layoutopt.ir.orders import EMPTY, Layout, transposed
-from layoutopt.ops.matmul_candidates import Suggestions
+from layoutopt.ops.matmul_forms import Suggestions
 from layoutopt.ops.registry import (
     OPS,
     Family,

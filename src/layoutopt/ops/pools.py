@@ -9,31 +9,23 @@ from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, input_shape
 from layoutopt.ops.registry import CHANNELS_FIRST, Family, define, fixed_types
+from layoutopt.rules import windows
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, whole
 from layoutopt.rules.decompose import StepWriter, decomposed
 from layoutopt.rules.labels import Kind
 from layoutopt.rules.rule import Context, In, Rule, edited
-from layoutopt.rules.windows import (
-    BATCH,
-    CHANNELS,
-    WINDOW,
-    Window,
-    image_dims,
-    image_shape,
-    lowering,
-    reindexing,
-)
+from layoutopt.rules.windows import BATCH, CHANNELS, WINDOW, Window
 
 
 def _pool_shapes(node: Node, facts: Facts) -> list[Shape]:
     kernel = tuple(node.attribute("kernel_shape", ()))
-    batch, channels, *sizes = image_dims(node, len(kernel) + 2)
+    batch, channels, *sizes = windows.image_dims(node, len(kernel) + 2)
     facts.rule_out_zero(numel(sizes))
     window, ceil = Window(node, kernel), bool(node.attribute("ceil_mode", 0))
     dims = [window.slide(axis, size, ceil, pools=True) for axis, size in enumerate(sizes)]
     if window.same and (ceil or max(window.dilations) > 1):
         dims = [*map(similar, dims)]
-    return [image_shape(node, batch, channels, dims)] * 2
+    return [windows.image_shape(node, batch, channels, dims)] * 2
 
 
 def _pool(node: Node, context: Context) -> Rule:
@@ -42,13 +34,15 @@ def _pool(node: Node, context: Context) -> Rule:
         raise Unknown("its indices count elements in storage order")
     labels = [BATCH, *range(CHANNELS, len(input_shape(node)) + 1)]
     operands = [whole(node.input(0), labels), whole(node.output(0), labels)]
-    lower = lowering(node, context.max_rank, operands, tuple(node.attribute("kernel_shape", ())))
-    return Rule((0,), (0,), (reindexing(operands), *lower))
+    lower = windows.lowering(
+        node, context.max_rank, operands, tuple(node.attribute("kernel_shape", ()))
+    )
+    return Rule((0,), (0,), (windows.reindexing(operands), *lower))
 
 
 def _global_shape(node: Node, facts: Facts) -> Shape:
-    batch, channels, *sizes = image_dims(node, len(input_shape(node)))
-    return image_shape(node, batch, channels, [1] * len(sizes))
+    batch, channels, *sizes = windows.image_dims(node, len(input_shape(node)))
+    return windows.image_shape(node, batch, channels, [1] * len(sizes))
 
 
 def _global_pool(node: Node, context: Context) -> Rule:

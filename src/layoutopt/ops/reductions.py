@@ -3,14 +3,13 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
 from layoutopt.ir.dims import Shape
 from layoutopt.ir.facts import Facts
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import Unknown, axes_or_all, axis_of, input_shape, integers, wrap_axes
-from layoutopt.ops.registry import AXES_REMAPPED, AXIS_REMAPPED, Family, define, fixed_types
+from layoutopt.ops.registry import AXES_REMAPPED, AXIS_REMAPPED, Family, define
 from layoutopt.rules.arguments import is_runtime, runtime_axes
 from layoutopt.rules.axiswise import Arrangement, Form, axiswise, on_axis
 from layoutopt.rules.decompose import channel_mean
@@ -69,11 +68,6 @@ def _reduce_prod(node: Node, shape: tuple[int, ...], array: Array, *axes: Array)
     return np.array(np.prod(array, tuple(reduced_axes(node, array.ndim)), keepdims=True))
 
 
-def _arg_shape(node: Node, facts: Facts) -> Shape:
-    shape = input_shape(node)
-    return _collapsed(node, shape, [axis_of(node, 0, len(shape))])
-
-
 def _arg_reduction(node: Node, context: Context) -> Rule:
     """``n h w c -> n h w``"""
     rank = len(input_shape(node))
@@ -97,7 +91,7 @@ define(
 define("ReduceProd", _REDUCTION, evaluate=_reduce_prod)
 define(
     "ArgMax ArgMin",
-    Family(AXIS_REMAPPED, _arg_reduction, shape=_arg_shape, types=fixed_types(Types.INT64)),
+    Family(AXIS_REMAPPED, _arg_reduction),
     attributes="axis keepdims select_last_index",
 )
 

@@ -1,26 +1,28 @@
-"""Patterns in which the weights of a dense layer take over a reordering of its input or output."""
-
-from functools import cache, partial
-from itertools import pairwise
+"""Patterns that give a dense layer another form."""
 
 import numpy as np
-from onnx import TensorProto as Types
 
 from layoutopt.files.payload import Array
 from layoutopt.ir.dims import Shape, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
-from layoutopt.ir.orders import Layout, Move, between, dims_of, finest_move, loops_by_axis
-from layoutopt.ops.constants import contents, has_contents, is_quantized, scalar
+from layoutopt.ir.orders import Layout, between, dims_of, loops_by_axis
+from layoutopt.ops.constants import contents, is_quantized
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.ops.slicing import clamped_range, slice_ranges
-from layoutopt.patterns.matching import SAME_OPS, Replacement, Site, pattern, require, require_own
+from layoutopt.patterns.matching import (
+    SAME_OPS,
+    Replacement,
+    Site,
+    pattern,
+    require,
+    require_float,
+    require_own,
+)
 from layoutopt.rules.decompose import StepWriter
-from layoutopt.rules.rule import Argument, Out, Recipe, Step, itself
-from layoutopt.rules.shapes import replaced
+from layoutopt.rules.rule import Argument, In, Recipe, itself
 
 _ACTIVATIONS = [op for op, family in OPS.items() if family.activation and "." not in op]
-_FEW_ROWS = 48
+_FEW_ROWS, _MOST_HEADS = 48, 16
 _VIEWS = ("Flatten", "Identity", "Reshape", "Transpose")
 
 
@@ -91,95 +93,29 @@ def _positions(part: Value, value: Value, site: Site) -> Array | None:
     return positions
 
 
-@pattern("Gather Slice Split", "split-projection")
-def _fused_projection(node: Node, site: Site) -> Replacement | None:
-    """Each part that is cut from a projection gets one of its own, and so its own layout."""
-    projected = data = operand(node, 0)
-    alias, cutters = site.stripped.aliases.get(data), list(dict.fromkeys(site.readers[data]))
-    if node is not cutters[0] or not alias or not site.is_private(data, len(cutters)):
+@pattern("MatMul", "slice-heads", since=11)
+def _weight_for_each_head(node: Node, site: Site) -> Replacement | None:
+    """``b h t d, h d s -> b h t s`` becomes a product by one matrix for each head ``h``."""
+    weight = operand(node, 1)
+    *outer, heads, rows, columns = static(shape_of(weight, 3)) or (0, 0, 0)
+    if not is_constant(weight) or heads < 2 or input_shape(node)[-3:-2] != (heads,):
         return None
-    while view := site.writer(
-        projected, "Identity", "Reshape", "Transpose", shared=projected is data
-    ):
-        projected = operand(view, 0)
-    product, bias = _projection(projected, site, shared=projected is data)
-    if not product or projected is not alias.source.value:
-        return None
-    cuts = [cut for each in cutters if (cut := _ranges(each, data, site))]
-    loops = loops_by_axis(Layout(alias.order, dims_of(data)))
-    if len(cuts) != len(cutters) or loops is None or len({axis for axis, _ in cuts}) != 1:
-        return None
-    spans = sorted((span for _, spans in cuts for span in spans), key=lambda span: span.start)
-    axis, weight = cuts[0][0], operand(product, 1)
-    numbers = static((*loops[axis][0], shape_of(projected)[-1])) if len(loops[axis]) == 1 else None
-    if not numbers or len(spans) < 2 or not all(spans) or len(shape_of(weight)) != 2:
-        return None
-    size, stride, columns = numbers
-    if 0 in numbers or columns % (size * stride) or not is_constant(weight):
-        return None  # it cuts the rows, or is no projection
 
-    require(not is_quantized(product), "it is quantized")
+    require(not is_quantized(node), "it is quantized")
     require_own(weight, site)
-    indexes = [index for span in spans for index in span]
-    require(indexes == list(range(size)), "its parts overlap or leave a gap")
-    scales = product.attribute("alpha", 1.0), product.attribute("beta", 1.0)
-    require(scales == (1, 1) and not product.attribute("transA"), "its Gemm scales or transposes")
-    is_plain = not bias or (has_contents(bias) and bias.shape == shape_of(product.output(0))[-1:])
-    require(is_plain, "its bias is not a stored number for each feature")
+    require(heads <= _MOST_HEADS, f"it has more than {_MOST_HEADS} heads")
+    is_shared = numel(outer) == 1 and len(outer) + 3 <= len(input_shape(node))
+    require(is_shared, "its weight has a batch besides its heads")
 
-    rows, factors = input_shape(product)[:-1], tuple(loop for each in loops for loop in each)
-    stored = cache(partial(contents, weight))  # it is read once for all parts
+    def recipe() -> Recipe:
+        writer, products = StepWriter(node), []
+        for head, matrix in enumerate(contents(weight).reshape(heads, rows, columns)):
+            part = writer.sliced(In(0), -3, range(head, head + 1))
+            products.append(writer.add("MatMul", part, matrix))
+        writer.add("Concat", *products, axis=-3)
+        return writer.recipe()
 
-    def recipe(cutter: Node, spans: list[range]) -> Recipe:
-        matrix, steps = stored().T if product.attribute("transB") else stored(), Recipe()
-        places = np.arange(columns) // stride % size  # of each column, along the cut axis
-        for index, span in enumerate(spans):
-            writer, part = StepWriter(cutter), np.flatnonzero(np.isin(places, span))
-            shape = (*rows, len(part))
-            result = writer.add("MatMul", operand(product, 0), matrix[:, part], shape=shape)
-            if bias:
-                result = writer.add("Add", result, contents(bias)[part], shape=shape)
-            split, perm = finest_move(factors)
-            split = replaced(split, perm[factors.index((size, stride))], len(span))
-            moved = writer.moved(result, shape, Move(split, perm))
-            steps += [*writer.steps, Step("Reshape", [moved], [Out(index)])]
-        return steps
-
-    return {cutter: partial(recipe, cutter, spans) for cutter, (_, spans) in zip(cutters, cuts)}
-
-
-def _projection(result: Value, site: Site, shared: bool) -> tuple[Node | None, Value | None]:
-    """The Gemm or MatMul that leads to `result`, and its one bias."""
-    bias = None
-    if addition := site.writer(result, "Add", shared=shared):
-        (result, bias), shared = sorted(addition.reads(), key=is_constant), False
-    product = site.writer(result, "Gemm", "MatMul", shared=shared)
-    if not product or (bias and product.input(2)):
-        return None, None
-    return product, bias or product.input(2)
-
-
-def _ranges(cutter: Node, data: Value, site: Site) -> tuple[int, list[range]] | None:
-    """The axis along which a node cuts `data`, and the indexes that each output takes."""
-    if cutter.input(0) is not data or not site.may_change(cutter):
-        return None
-    shape = shape_of(data)
-    if cutter.op == "Slice" and len(bounds := slice_ranges(cutter, len(shape))) == 1:
-        axis, *numbers = bounds[0]
-        plain = static((shape[axis], *numbers))
-        return (axis, [clamped_range(*plain)]) if plain and plain[3] == 1 else None
-    if cutter.op not in ("Gather", "Split"):
-        return None
-    axis = axis_of(cutter, 0, len(shape))
-    if cutter.op == "Gather":
-        index, size = scalar(operand(cutter, 1)), shape[axis]
-        if index is None or not isinstance(size, int):
-            return None
-        start = int(index) + size * (index < 0)
-        return axis, [range(start, start + 1)]
-    sizes = static(shape_of(value)[axis] for value in cutter.outputs)
-    ends = np.cumsum(sizes).tolist() if sizes else []
-    return (axis, [range(a, b) for a, b in pairwise((0, *ends))]) if sizes else None
+    return {node: recipe}
 
 
 @pattern("Add", "fuse-bias", after="MatMul")
@@ -197,8 +133,7 @@ def _bias(node: Node, site: Site) -> Replacement | None:
         return None
 
     rows = numel(shape_of(data)[:-1])
-    require(not is_quantized(dense), "it is quantized")
-    require(result.dtype == Types.FLOAT, "its type is not float32")
+    require_float(dense)
     require(static(result.shape), "its input has dynamic dims")
     require(isinstance(rows, int) and rows <= _FEW_ROWS, f"it has more than {_FEW_ROWS} rows")
 

@@ -1,6 +1,5 @@
 """Patterns that leave nothing known to be computed at run time, for converters that fold little."""
 
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import NUMPY_TYPES, nominal_bytes
 from layoutopt.ir.model import Node, Value
-from layoutopt.ir.operands import Unknown, axis_of, input_shape, operand, shape_of
-from layoutopt.ops.constants import contents, has_contents, is_quantized
+from layoutopt.ir.operands import Unknown, operand
+from layoutopt.ops.constants import contents, has_contents
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.patterns.matching import Replacement, Site, pattern, require
-from layoutopt.rules.rule import In, Out, Step, itself
+from layoutopt.rules.rule import itself
 from layoutopt.serde.exporter import export_node
 
 _SMALL_BYTES, _LARGE_BYTES, _MOST_NODES = 256, 1 << 22, 128
@@ -76,19 +75,3 @@ def _by_reference(node: Node, shape: tuple[int, ...], *arrays: Array) -> Any:
     feeds = dict(zip(filter(None, proto.input), arrays))
     (result,) = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
     return result
-
-
-@pattern("Split", "split-as-slices", since=10)
-def _slices(node: Node, site: Site) -> Replacement | None:
-    """onnx2tf 2.6.9 marks the other axes of a Split's results as dynamic, and not a Slice's."""
-    axis = axis_of(node, 0, len(input_shape(node)))
-    if not (sizes := static(shape_of(value)[axis] for value in node.outputs)):
-        return None
-
-    require(not is_quantized(node), "it is quantized")
-
-    steps = [
-        Step("Slice", [In(0), *np.array([[start], [end], [axis]], np.int64)], [Out(index)])
-        for index, (start, end) in enumerate(pairwise((0, *accumulate(sizes))))
-    ]
-    return {node: lambda: steps}

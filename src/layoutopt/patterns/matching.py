@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from onnx import TensorProto as Types
+
 from layoutopt.ir.blame import blame
 from layoutopt.ir.model import Graph, Model, Node, Value, readers_of
-from layoutopt.ir.operands import Unknown
-from layoutopt.ops.constants import has_contents
+from layoutopt.ir.operands import Unknown, operand
+from layoutopt.ops.constants import has_contents, is_quantized
 from layoutopt.ops.registry import OPS
 from layoutopt.plan.strip import LayerGraph
 from layoutopt.rules.rule import Recipe
@@ -67,6 +69,11 @@ def require(condition: object, reason: str) -> None:
     """Refuses the match unless `condition` holds. `explain` shows `reason` to the user."""
     if not condition:
         raise _Refusal(reason)
+
+
+def require_float(node: Node) -> None:
+    require(not is_quantized(node), "it is quantized")
+    require(operand(node, 0).dtype == Types.FLOAT, "its type is not float32")
 
 
 def require_own(weight: Value, site: Site) -> None:
@@ -150,12 +157,10 @@ class NearMiss(NamedTuple):
 def find_matches(stripped: LayerGraph, kinds: Collection[str]) -> list[Match]:
     """All matches of these kinds that pass their check, in graph order. They may overlap."""
     matches = []
-    for each, node, graph, readers in _places(stripped, kinds):
-        if each.fits(node):
-            site = Site(stripped, graph, readers, each.kind)
-            if isinstance(found := _attempt(each, node, site), dict):
-                nodes, recipes = {*site.taken, *found}, cache(partial(_recipes, node, found))
-                matches.append(Match(site.kind, node, graph, nodes, each.always_pays, recipes))
+    for each, node, site in _places(stripped, kinds):
+        if each.fits(node) and isinstance(found := _attempt(each, node, site), dict):
+            nodes, recipes = {*site.taken, *found}, cache(partial(_recipes, node, found))
+            matches.append(Match(site.kind, node, site.graph, nodes, each.always_pays, recipes))
     return matches
 
 
@@ -165,8 +170,7 @@ def near_misses(stripped: LayerGraph, kinds: Collection[str]) -> list[NearMiss]:
     The opset is the reason only where nothing else stands in the way.
     """
     misses = []
-    for each, node, graph, readers in _places(stripped, kinds):
-        site = Site(stripped, graph, readers, each.kind)
+    for each, node, site in _places(stripped, kinds):
         lenient = replace(site, is_lenient=True)
         if not isinstance(_attempt(each, node, site), dict):
             if found := _attempt(each, node, lenient):
@@ -178,15 +182,13 @@ def near_misses(stripped: LayerGraph, kinds: Collection[str]) -> list[NearMiss]:
     return misses
 
 
-def _places(
-    stripped: LayerGraph, kinds: Collection[str]
-) -> Iterator[tuple[_Pattern, Node, Graph, Mapping[Value, list[Node]]]]:
+def _places(stripped: LayerGraph, kinds: Collection[str]) -> Iterator[tuple[_Pattern, Node, Site]]:
     for graph in stripped.model.scopes():
         readers = readers_of(graph.nodes)
         for node in graph.nodes:
             for each in PATTERNS.get(node.op, ()):
                 if each.kind in kinds:
-                    yield each, node, graph, readers
+                    yield each, node, Site(stripped, graph, readers, each.kind)
 
 
 def _attempt(each: _Pattern, node: Node, site: Site) -> Replacement | str | None:

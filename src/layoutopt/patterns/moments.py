@@ -75,13 +75,11 @@ class Moments:
         if op in _REDUCTIONS:
             return self._reduced(node, first)
         if op in ("Add", "Sub"):
-            return _sum(
-                first, _product(self.of(reads[1]), {ONE: np.array(1.0 if op == "Add" else -1.0)})
-            )
+            sign = {ONE: np.array(1.0 if op == "Add" else -1.0)}
+            return _sum(first, _product(self.of(reads[1]), sign))
         if op in ("Div", "Mul"):
-            return _product(
-                first, self.of(reads[1]) if op == "Mul" else _inverse(self.of(reads[1]))
-            )
+            second = self.of(reads[1])
+            return _product(first, second if op == "Mul" else _inverse(second))
         clamps = op == "Relu" or (op == "Max" and len(reads) == 2 and self._number(reads[1]) == 0)
         if clamps and first.keys() == {VARIANCE} and first[VARIANCE].min() > 0:
             return first
@@ -99,21 +97,13 @@ class Moments:
         return float(found[ONE].item()) if found else 0.0
 
     def _reduced(self, node: Node, terms: Polynomial) -> Polynomial:
-        shape = input_shape(node)
-        rank = len(shape)
-        axes = tuple(
-            range(2, rank) if node.op == "GlobalAveragePool" else sorted(reduced_axes(node, rank))
-        )
-        if (
-            shape != self.shape
-            or not node.attribute("keepdims", 1)
-            or self.axes not in (None, axes)
-        ):
+        shape, is_pool = input_shape(node), node.op == "GlobalAveragePool"
+        axes = tuple(range(2, len(shape)) if is_pool else sorted(reduced_axes(node, len(shape))))
+        is_alike = shape == self.shape and self.axes in (None, axes)
+        if not is_alike or not node.attribute("keepdims", 1):
             raise Unknown("it is another reduction")
-        self.axes, count = (
-            axes,
-            numel(shape[axis] for axis in axes) if node.op == "ReduceSum" else 1,
-        )
+        self.axes = axes
+        count = numel(shape[axis] for axis in axes) if node.op == "ReduceSum" else 1
         total: Polynomial = {}
         for (power, *rest), factor in terms.items():
             if power > 2 or factor.size > 1 or not isinstance(count, int):

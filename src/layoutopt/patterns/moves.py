@@ -12,10 +12,17 @@ from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import Unknown, numbers, operand, shape_of
 from layoutopt.ir.orders import Move, between, compose, finest_move
-from layoutopt.ops.blocks import space_to_depth_order
-from layoutopt.ops.constants import contents, is_quantized
+from layoutopt.ops.blocks import block_order
+from layoutopt.ops.constants import contents
 from layoutopt.ops.registry import OPS, is_constant
-from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
+from layoutopt.patterns.matching import (
+    Replacement,
+    Site,
+    pattern,
+    require,
+    require_float,
+    require_own,
+)
 from layoutopt.rules.decompose import StepWriter
 from layoutopt.rules.rule import In, Recipe, Step, itself
 from layoutopt.rules.windows import Window
@@ -51,18 +58,18 @@ def _rolls(node: Node, site: Site) -> Replacement | None:
         if math.prod(shape) > _MOST_TRACED:
             raise Unknown("it is too large to trace")
         if value not in positions:
-            writer = site.writer(value, *_MOVES, shared=True)
-            if idle := _idle_pad(value, site):
-                positions[value] = trace(operand(idle, 0))
-            elif writer and (evaluate := OPS[writer.op].evaluate):
+            writer = site.writer(value, *_MOVES, "Pad", shared=True)
+            if writer and writer.op == "Pad" and not any(numbers(writer, "pads", 1) or [1]):
+                traced = trace(operand(writer, 0))
+            elif writer and writer.op != "Pad" and (evaluate := OPS[writer.op].evaluate):
                 moved = writer.reads() if writer.op == "Concat" else writer.reads()[:1]
                 traced = evaluate(writer, shape, *map(trace, moved))
-                if np.size(traced) != math.prod(shape):
-                    raise Unknown("it cannot run on these sizes")
-                positions[value] = np.reshape(traced, shape)
             else:
                 origins.append(value)
-                positions[value] = np.arange(math.prod(shape)).reshape(shape)
+                traced = np.arange(math.prod(shape))
+            if np.size(traced) != math.prod(shape):
+                raise Unknown("it cannot run on these sizes")
+            positions[value] = np.reshape(traced, shape)
         return positions[value]
 
     result = trace(next(filter(None, node.outputs)))
@@ -88,11 +95,6 @@ def _as_gather(node: Node, origin: Value, rows: Array) -> Recipe:
     return writer.recipe()
 
 
-def _idle_pad(value: Value, site: Site) -> Node | None:
-    pad = site.writer(value, "Pad", shared=True)
-    return pad if pad and not any(numbers(pad, "pads", 1) or [1]) else None
-
-
 @pattern(" ".join(_VIEWS), "patches-as-conv")
 def _patches(node: Node, site: Site) -> Replacement | None:
     """Unfolding an image into 2x2 patches becomes a strided Conv, and folding a ConvTranspose."""
@@ -102,7 +104,7 @@ def _patches(node: Node, site: Site) -> Replacement | None:
         return None
     for image, unfolds in ((alias.stage, True), (result, False)):
         shape = static(image.shape) or ()
-        if len(shape) == 4 and (blocks := space_to_depth_order(shape, _BLOCK)):
+        if len(shape) == 4 and (blocks := block_order("SpaceToDepth", "CRD", shape, _BLOCK)):
             rest = between(blocks, alias.order) if unfolds else compose(alias.order, blocks)
             if rest is not None and len(rest) <= 3 + (shape[0] > 1):
                 return {
@@ -137,9 +139,8 @@ def _large_patches(node: Node, site: Site) -> Replacement | None:
     if (window := Window(node, shape[2:])).strides != sizes or window.reach != sizes:
         return None
 
-    require(not is_quantized(node), "it is quantized")
+    require_float(node)
     require_own(weight, site)
-    require(weight.dtype == Types.FLOAT, "its type is not float32")
     require(window.auto_pad in ("NOTSET", "VALID") and not any(window.pads), "it pads its input")
     require(node.attribute("group", 1) == 1, "it has several groups")
     require(not any(size % _PATCH for size in sizes), f"its kernel is no multiple of {_PATCH}")

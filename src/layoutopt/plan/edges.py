@@ -103,13 +103,8 @@ def own_conversion(
     if kept.reordering.transposes or not use.alias.order:
         edits = new.reshaping.edits if kept.reordering.transposes and not use.alias.order else 0
         new = new._replace(reshaping=new.reshaping._replace(edits=edits))
-    was, now = total(kept), total(new)
-    is_cheaper = (was.violations, was.transposes, was.bytes) < (
-        now.violations,
-        now.transposes,
-        now.bytes,
-    )
-    return kept if is_cheaper and not source.is_turned and not use.is_turned else new
+    was, now = ((p.violations, p.transposes, p.bytes) for p in (total(kept), total(new)))
+    return kept if was < now and not source.is_turned and not use.is_turned else new
 
 
 def limits_of(source: Source, stripped: LayerGraph) -> Limits:

@@ -382,9 +382,10 @@ class LayerGraph:
             return permuted(before, perm) if fits else None
         if numel(before) != numel(after) or (EMPTY in before and node.op in ("Reshape", "Flatten")):
             return None
-        if node.op in BLOCK_OPS:
-            return block_order(node, before) if "depth-to-space" in self.options.rewrites else None
-        return UNCHANGED
+        if node.op in BLOCK_OPS and "depth-to-space" in self.options.rewrites:
+            mode, block = node.attribute("mode", "DCR"), node.attribute("blocksize")
+            return block_order(node.op, mode, before, block)
+        return None if node.op in BLOCK_OPS else UNCHANGED
 
 
 def _two_steps(adjacency: Mapping[object, Iterable[object]], node: Node) -> Iterator[Node]:

@@ -1,6 +1,7 @@
 """Forms that decompose an op into simpler ones, which run in any layout."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -67,6 +68,9 @@ class StepWriter:
         parted = self.reshaped(data, shape, step.shape)
         return self.add("Transpose", parted, perm=list(step.perm), shape=step.result)
 
+    def sliced(self, data: Argument, axis: int, span: range) -> str:
+        return self.add("Slice", data, *np.array([[span.start], [span.stop], [axis]], np.int64))
+
     def wide(self, argument: Argument) -> Argument:
         return self.add("Cast", argument, to=TensorProto.FLOAT) if self.widens else argument
 
@@ -86,7 +90,7 @@ class StepWriter:
         padded = self.add("Add", variance, self.number(self.node.attribute("epsilon", 1e-5)))
         return self.add("Div", data, self.add("Sqrt", padded))
 
-    def recipe(self) -> Recipe:
-        """The steps so far, with the last one writing the node's output."""
-        last = self.steps[-1]
-        return [*self.steps[:-1], Step(last.op, last.inputs, [Out(0)], last.attributes)]
+    def recipe(self, output: int = 0) -> Recipe:
+        """The steps so far, with the last one writing an output of the node."""
+        self.steps[-1] = replace(self.steps[-1], outputs=[Out(output)], shape=None)
+        return self.steps
