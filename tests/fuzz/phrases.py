@@ -248,7 +248,8 @@ def unfolded_patches(b, x):
 @phrase("products-by-head", "slice-heads")
 def products_by_head(b, x):
     heads = b.pick(2, 3)
-    y = _real(b, fitted(b, x, *[None] * b.pick(0, 1, 1, 2), _mostly(b, heads, 1), None, 4), "MatMul")
+    shape = *[None] * b.pick(0, 1, 1, 2), _mostly(b, heads, 1), None, 4
+    y = _real(b, fitted(b, x, *shape), "MatMul")
     batch = _mostly(b, b.pick([heads], [1, heads]), [1], [1, 1, 1, heads], y.shape[:-2])
     return b.op("MatMul", y, parameter(b, y, (*batch, 4, 5)))
 

@@ -3,7 +3,6 @@
 import pytest
 
 import layoutopt
-from layoutopt.rules.traits import TARGET_REWRITES
 from models import integers, ops, optimized, parse, signed, target_file
 
 ROLLED_WINDOWS = parse(

@@ -27,6 +27,7 @@ HAZARDS = {
     "nearest-resize-channels-last": resized("nearest", 2, 3),
     "linear-enlarge-channels-last": resized("linear", 2, 3),
     "linear-shrink-channels-last": resized("linear", 0.5, 0.5),
+    "points-as-batch": around("BatchNormalization(a, k, k, k, k)", k=(3,)),
     "prelu-channels-last": around("PRelu(a, k)", k=(3, 1, 1)),
     "mirror-pad-off-last-axes": around(
         'Pad <mode = "reflect"> (a, p)', p=integers(0, 0, 1, 2, 0, 0, 2, 1)
