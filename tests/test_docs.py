@@ -21,7 +21,7 @@ from interface import decoders
 from layoutopt.cli.main import main
 from layoutopt.target.loader import builtin_names
 from layoutopt.target.model import Refusal, Target
-from models import ops, optimized, parse
+from models import integers, ops, optimized, parse
 
 ROOT = Path(__file__).parents[1]
 EXPORTS = ROOT / "fixtures" / "exports"
@@ -147,6 +147,24 @@ def test_a_recipe_leaves_its_target_one_transpose_at_most(title, target, readers
     paths = "net.onnx", f"net.{target}.onnx"
     before, after = (layoutopt.count_transposes(path, target) for path in paths)
     assert after <= min(before, 1)
+
+
+def test_the_recipe_for_a_phone_leaves_nothing_to_its_cpu(readers_folder, capsys):
+    text = """(float[n,50,64] tokens) => (float[n,4,50,50] scores) {
+        fused = MatMul (tokens, w)
+        parted = Reshape (fused, heads)
+        stacked = Transpose <perm = [2, 0, 3, 1, 4]> (parted)
+        q = Gather (stacked, first)
+        k = Gather (stacked, second)
+        columns = Transpose <perm = [0, 1, 3, 2]> (k)
+        scores = MatMul (q, columns)
+    }"""
+    indexes = {"first": np.int64(0), "second": np.int64(1), "heads": integers(0, 50, 2, 4, 16)}
+    onnx.save(parse(text, w=(64, 128), **indexes), "encoder.onnx")
+    run_examples(recipe("A transformer on a phone's GPU"), capsys)
+    report = layoutopt.optimize("encoder.gpu.onnx", target="litert-gpu").report
+    assert not report.changed
+    assert not report.target.off_accelerator
 
 
 def test_the_recipe_for_a_decoder(readers_folder, capsys, monkeypatch):
