@@ -26,7 +26,6 @@ from layoutopt.report import Renamed, Rewritten
 from layoutopt.rewrite.cleanup import separate_names
 from layoutopt.rewrite.scope import Rewrite, rewrite
 from layoutopt.rewrite.sharing import reshare, unshare
-from layoutopt.rules.traits import STORING_REWRITES
 from layoutopt.serde.sealing import annotated_names
 from layoutopt.shapes.infer import infer_shapes
 
@@ -76,8 +75,6 @@ class _Driver:
         self.shared = {name for name, scopes in self.names.items() if scopes > 1}
         self.namer = Namer([*self.names, *(node.name for node in model.nodes())])
         self.keep = options.keep | annotated_names(model)
-        self.too_large: set[str] = set()
-        """The kinds of pattern that would store too much for this model."""
 
     def round(self, start: Outcome) -> Outcome:
         """Patterns come first, since planning would change them past recognition."""
@@ -100,14 +97,11 @@ class _Driver:
     def replace_patterns(self, outcome: Outcome, kinds: Collection[str]) -> Outcome:
         """With each match replaced that pays. A replacement may uncover another match."""
         frozen: set[Node] = set()
-        while may_match(outcome.model, kinds := {*kinds} - self.too_large):
+        while may_match(outcome.model, kinds):
             stripped = LayerGraph(outcome.model, self.options, frozen)
             plan = self.patterns.plan(stripped, kinds)
             step = rewrite(stripped, plan, self.namer) if plan.recipes else None
             stripped.release()
-            if step and step.grows_too_much and (storing := kinds & STORING_REWRITES):
-                self.too_large |= storing
-                continue
             if step is None or (step.stuck and step.stuck <= frozen) or step.grows_too_much:
                 break
             frozen |= step.stuck

@@ -277,23 +277,6 @@ def split_heads_of_convs(b, x):
     return second
 
 
-@phrase("computed-weight", "fold-constants")
-def computed_weight(b, x):
-    """An operand that a few nodes make of weights, as they do a position encoding."""
-    x = cast(b, fitted(b, x, None, 3, 4, 5), Types.FLOAT)
-    y = stored(b, Types.FLOAT, [1, 3, 4, 5])
-    for op in b.rng.sample(["Conv", "Cos", "CumSum", "MatMul", "Relu", "Sigmoid", "Softmax"], 3):
-        if op == "Conv":
-            groups = b.pick(1, 3)
-            kernel = stored(b, Types.FLOAT, [3, 3 // groups, 3, 1])
-            y = b.op(op, y, kernel, group=groups, pads=[3, 0, 1, 0], dilations=[2, 1])
-        elif op == "CumSum":
-            y = b.op(op, y, b.constant(b.pick(1, -1)), reverse=b.pick(0, 1), exclusive=b.pick(0, 1))
-        else:
-            y = b.op(op, y, *([stored(b, Types.FLOAT, [5, 5])] if op == "MatMul" else []))
-    return b.op("Add", x, y)
-
-
 @phrase("computed-sizes", "fold-shapes", "split-as-slices", opsets=range(13, 99))
 def computed_sizes(b, x):
     x = fitted(b, x, None, 3, 5)

@@ -40,7 +40,6 @@ REWRITTEN_OPS = {
     "scale-into-weights": "scaled-product",
     "split-conv": "split-heads-of-convs",
     "slice-heads": "products-by-head",
-    "fold-constants": "computed-weight",
     **dict.fromkeys(["fold-shapes", "split-as-slices"], "computed-sizes"),
 }
 

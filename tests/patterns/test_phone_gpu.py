@@ -1,7 +1,5 @@
 """What the target litert-gpu does so that the delegate takes a whole model."""
 
-import numpy as np
-
 from models import attribute, integers, ops, optimized, parse, signed
 
 
@@ -23,44 +21,28 @@ def test_fixed_sizes_are_not_computed_at_run_time():
     assert "Shape" in ops(optimized(reshaped_like_another(2)).model)
 
 
-def encoding(rows):
-    text = f"""(float[{rows},300] x) => (float[{rows},300] y) {{
-        angles = MatMul (places, rates)
-        waves = Sin (angles)
-        sum = Add (x, waves)
-        first, second = Split <axis = 1> (sum, parts)
-        y = Concat <axis = 1> (second, first)
-    }}"""
-    return parse(text, places=(rows, 1), rates=(1, 300), parts=integers(100, 200))
-
-
-def test_what_follows_from_weights_is_stored():
-    result = planned(encoding(7))
-    assert ops(result.model) == {"Add": 1, "Slice": 2, "Concat": 1}
-    assert not result.report.target.off_accelerator
-
-
-def test_a_large_result_is_not_stored_and_the_other_patterns_still_apply():
-    result = planned(encoding(200))
-    assert ops(result.model) == {"MatMul": 1, "Sin": 1, "Add": 1, "Slice": 2, "Concat": 1}
-    assert [each.op for each in result.report.target.off_accelerator] == ["MatMul"]
-
-
-def test_a_quantized_weight_stays_quantized():
-    text = """(float[2,3] x) => (float[2,3] y) {
-        real = DequantizeLinear (codes, scale)
-        waves = Sin (real)
-        y = Add (x, waves)
+def test_a_split_becomes_slices():
+    text = """(float[2,7] x) => (float[2,3] a, float[2,4] b) {
+        a, b = Split <axis = -1> (x, parts)
     }"""
-    model = parse(text, codes=np.arange(3, dtype=np.int8), scale=np.float32(0.5))
-    assert planned(model).model == model
+    assert ops(planned(parse(text, parts=integers(3, 4))).model) == {"Slice": 2}
 
 
 def test_a_weight_for_each_head_gets_a_product_of_its_own():
-    text = "(float[2,3,5,4] x) => (float[2,3,5,6] y) { y = MatMul (x, w) }"
-    result = planned(parse(text, w=signed(1, 3, 4, 6)))
-    assert ops(result.model) == {"Slice": 3, "MatMul": 3, "Concat": 1}
+    """The converter works out the first product, so the delegate sees a constant in the second."""
+    text = """(float[2,3,5,4] x) => (float[2,3,5,6] y) {
+        positions = MatMul (encoding, w)
+        y = MatMul (x, positions)
+    }"""
+    result = planned(parse(text, encoding=signed(1, 3, 4, 7), w=signed(7, 6)))
+    assert [each.op for each in result.report.rewritten] == ["MatMul"]
+    assert ops(result.model)["MatMul"] == 1 + 3
     assert not result.report.target.off_accelerator
+
+
+def test_a_product_of_two_activations_keeps_its_heads_together():
+    text = "(float[2,3,5,4] q, float[2,3,4,6] k) => (float[2,3,5,6] y) { y = MatMul (q, k) }"
+    assert not planned(parse(text)).report.changed
 
 
 def test_a_conv_writes_the_order_of_the_other_pixel_shuffle():

@@ -4,7 +4,9 @@ from layoutopt.files.payload import Array
 from layoutopt.ir.dims import numel
 from layoutopt.ir.dtypes import NUMPY_TYPES
 from layoutopt.ir.model import Node, Value
-from layoutopt.ops.registry import OPS
+from layoutopt.ops.registry import OPS, is_constant
+
+_MOST_STEPS = 64
 
 
 def has_contents(value: Value) -> bool:
@@ -21,6 +23,18 @@ def contents(value: Value) -> Array:
         return value.data
     assert value.weight is not None
     return value.weight.read()
+
+
+def is_fixed(value: Value | None) -> bool:
+    """Whether a few steps make it of constants alone, so that a converter will work it out."""
+    found = [value]
+    for each in found:
+        if not is_constant(each):
+            writer = each.producer if each and len(found) < _MOST_STEPS else None
+            if not writer or OPS[writer.op].random or not writer.inputs:
+                return False
+            found += [read for read in writer.reads() if read not in found]
+    return True
 
 
 def scalar(value: Value) -> float | None:

@@ -7,7 +7,7 @@ from layoutopt.ir.dims import Shape, numel, static
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import axis_of, input_shape, operand, shape_of
 from layoutopt.ir.orders import Layout, between, dims_of, loops_by_axis
-from layoutopt.ops.constants import contents, is_quantized
+from layoutopt.ops.constants import contents, is_fixed, is_quantized
 from layoutopt.ops.registry import OPS, is_constant
 from layoutopt.patterns.matching import (
     SAME_OPS,
@@ -98,18 +98,19 @@ def _weight_for_each_head(node: Node, site: Site) -> Replacement | None:
     """``b h t d, h d s -> b h t s`` becomes a product by one matrix for each head ``h``."""
     weight = operand(node, 1)
     *outer, heads, rows, columns = static(shape_of(weight, 3)) or (0, 0, 0)
-    if not is_constant(weight) or heads < 2 or input_shape(node)[-3:-2] != (heads,):
+    if heads < 2 or input_shape(node)[-3:-2] != (heads,) or not is_fixed(weight):
         return None
 
     require(not is_quantized(node), "it is quantized")
-    require_own(weight, site)
     require(heads <= _MOST_HEADS, f"it has more than {_MOST_HEADS} heads")
     is_shared = numel(outer) == 1 and len(outer) + 3 <= len(input_shape(node))
     require(is_shared, "its weight has a batch besides its heads")
 
     def recipe() -> Recipe:
         writer, products = StepWriter(node), []
-        for head, matrix in enumerate(contents(weight).reshape(heads, rows, columns)):
+        stack = writer.reshaped(In(1), weight.shape, (heads, rows, columns))
+        for head in range(heads):
+            matrix = writer.add("Gather", stack, np.array(head, np.int64))
             part = writer.sliced(In(0), -3, range(head, head + 1))
             products.append(writer.add("MatMul", part, matrix))
         writer.add("Concat", *products, axis=-3)

@@ -209,15 +209,6 @@ class LayerGraph:
         return {*chain.from_iterable(nx.bfs_layers(self.graph, searches))} if searches else set()
 
     @cached_property
-    def of_constants(self) -> set[Node]:
-        """The nodes whose results follow from constants alone."""
-        found = set[Node]()
-        for node in self.model.nodes():
-            if node.inputs and all(v.producer in found or is_constant(v) for v in node.reads()):
-                found.add(node)
-        return found
-
-    @cached_property
     def execution(self) -> Execution:
         """What the consumer executes for the model as it stands."""
         return execution_of(self.model, self.options.target)

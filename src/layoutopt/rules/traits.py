@@ -30,7 +30,6 @@ TARGET_REWRITES = {
     "split-patch-conv": "a Conv over large patches becomes two with smaller kernels",
     "slice-heads": "a MatMul by a weight with a matrix for each head becomes one for each head",
     "fold-shapes": "a size or another small tensor that is known becomes a constant",
-    "fold-constants": "what is computed from weights alone is stored, unless the file would grow",
     "split-conv": "Convs that are joined and then split by channel become one for each part",
     "split-as-slices": "a Split becomes a Slice for each part",
     "split-wide-window": "a depthwise Conv whose window has over 25 places becomes several",
@@ -39,8 +38,6 @@ TARGET_REWRITES = {
 """The kinds that remove no Transpose, and so are used only for a target that lists them."""
 
 ALL_REWRITES = REWRITES | TARGET_REWRITES
-STORING_REWRITES = {"fold-constants"}
-"""The kinds that are given up for a model whose file they would make more than a little larger."""
 
 TRAITS = {
     "reduction-off-last-axes": "a reduction over the last axes now runs over others",

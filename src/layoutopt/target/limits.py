@@ -8,6 +8,7 @@ from onnx import TensorProto
 from layoutopt.ir.dims import numel
 from layoutopt.ir.model import Node, Value
 from layoutopt.ir.operands import transpose_perm
+from layoutopt.ops.constants import is_fixed
 from layoutopt.ops.lookup import named_axes
 from layoutopt.ops.registry import is_constant
 from layoutopt.target.kernels import variables
@@ -75,15 +76,16 @@ def refusal(node: Node, target: Target) -> Refusal | None:
     if target.max_rank and rank > target.max_rank:
         return Refusal(rank=target.max_rank + 1)
     named = (each for each in target.refuses if each.op in ("", node.op) and rank >= each.rank)
-    return next((each for each in named if _describes(each, node, rank)), None)
+    found = next((each for each in named if _describes(each, node, rank)), None)
+    return None if found and all(map(is_fixed, node.outputs)) else found
 
 
 def _describes(statement: Refusal, node: Node, rank: int) -> bool:
     if statement.perm and statement.perm != transpose_perm(node):
         return False
-    if statement.constant is not None and not is_constant(node.input(statement.constant)):
+    if statement.constant is not None and not is_fixed(node.input(statement.constant)):
         return False
-    if statement.variable is not None and node.input(statement.variable) not in _variables(node):
+    if (at := statement.variable) is not None and (not node.input(at) or is_fixed(node.input(at))):
         return False
     if statement.when and not CONDITIONS[statement.when].test(node):
         return False
