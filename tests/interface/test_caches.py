@@ -11,8 +11,10 @@ from interface.decoders import decoder, generated, merged
 from layoutopt import OptionError, RunError, optimize
 from layoutopt.cli.main import main
 from layoutopt.files.load import load
-from layoutopt.interface.caches import find_caches
+from layoutopt.interface.caches import find_caches, perms_as_read
 from layoutopt.serde.importer import import_model
+from layoutopt.shapes.infer import infer_shapes
+from layoutopt.target.loader import load_target
 from models import MICROSOFT, integers, parse, run, signed
 
 KEYS = {f"{side}.{layer}.key" for side in ("past", "present") for layer in (0, 1)}
@@ -162,10 +164,9 @@ def test_a_runtime_that_reads_keys_as_they_are_keeps_them(between, turning):
         half=np.float32(0.5),
         same=integers(2, 5, -1),
     )
+    infer_shapes(imported := import_model(load(model)))
     for target in ("portable", "onnxruntime", "openvino"):
-        assert bool(perms(optimize(model, cache_layout="auto", target=target))) == (
-            target in turning
-        )
+        assert bool(perms_as_read(imported, load_target(target))) == (target in turning)
 
 
 def test_auto_turns_a_recurrent_state():

@@ -36,8 +36,8 @@ from layoutopt.tools.explain.result import Trial
 from layoutopt.tools.explain.trials import Trials
 from layoutopt.util.text import some_of
 
-_USUAL_TARGETS = ("onnxruntime", "openvino")
-"""These are tried if the caller names no target."""
+_USUAL_TARGET = "onnxruntime"
+"""This is tried if the caller names no target. A plan for each would take too long."""
 _AXIS_OPSET = 13  # from which a Softmax works along one axis
 _ATTENTION_OPSET = 23
 _WORTHWHILE_BYTES = 0.9
@@ -73,7 +73,7 @@ class FixSearch:
         caches, request = find_caches(model), self.trials.request(())
         images, permutes = turns(self.base.model, wishes, turned.union(*(c[:2] for c in caches)))
         if not request.names_target and not keywords.get("rewrite_ops"):
-            yield from ((OptionChange("target", name),) for name in _USUAL_TARGETS)
+            yield (OptionChange("target", _USUAL_TARGET),)
         if request.cache_layout == "keep" and perms_as_read(model, request.options.target):
             yield (OptionChange("cache_layout", "auto"),)
         if images:

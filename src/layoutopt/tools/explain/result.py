@@ -192,7 +192,7 @@ class Explanation(Serializable):
         """Fits on a screen, unless it is to name every Transpose, trial and near miss `in_full`."""
         lines, groups = self.verdict(), self.groups
         if self.transposes and not self.target:
-            lines += ["", "For speed, name your runtime with --target; see 'layoutopt targets'."]
+            lines += ["", "For speed, name your runtime: 'layoutopt targets' lists each --target."]
         for title, pays in (
             ("Each of these fixes was tried:", True),
             ("These did not pay:", False),
