@@ -18,7 +18,7 @@ MODELS = {
     "tfraw": ("mobilenetv2", "resnet50", "efficientnetb0", "unet", "shufflenetv2"),
     "tfopt": ("efficientnetb0", "groupnorm", "shufflenetv2", "ssd", "convlstm"),
     # PyTorch's TorchScript and dynamo exporters
-    "pt": ("convnext", "mobilevit", "segformer", "swin", "gpt2"),
+    "pt": ("convnext", "focalnet", "levit", "mobilevit", "pvtv2", "segformer", "swin", "gpt2"),
     "dyn": ("convnext", "vit", "bert"),
     # The tfraw model, quantized to int8 by onnxruntime
     "qdq": ("unet",),

@@ -3,7 +3,8 @@
 A figure is the median, over rounds, of optimized time / original time. Times are the CPU time of
 one thread, which other work on the machine disturbs less than it does the clock. A second copy of
 the original runs too: how far it lands from 1 shows the noise of loading the same model twice.
-A mode that leaves a model unchanged is not timed.
+A mode that leaves a model unchanged is not timed, and one that gives other numbers has failed.
+Each model first has its inputs' sizes fixed.
 """
 
 import argparse
@@ -11,33 +12,45 @@ import hashlib
 import math
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+
+import onnx
 
 import common
 import layoutopt
 import running
+from layoutopt.files.load import load
+from layoutopt.files.save import save
 from layoutopt.rules.traits import REWRITES
-from layoutopt.runtimes.runtime import Job, Runtime
+from layoutopt.runtimes.runtime import Job, Runtime, pin
 
 ORIGINAL, CONTROL = "original", "control"
+TIE = 0.03
 RUNTIMES = {
-    "ort-on": ("onnxruntime", "default"),
-    "ort-off": ("onnxruntime", "as written"),
-    "openvino": ("openvino", "default"),
+    "onnxruntime": None,
+    "openvino": None,
+    "litert": "tflite",
+    "mnn": "runtimes",
+    "ncnn": "runtimes",
+    "opencv": "runtimes",
 }
+"""With the environment of consumers/install that each runs in, if not in this one."""
 MODES = {
     "default": {},
-    "onnxruntime": {"target": "onnxruntime"},
-    "openvino": {"target": "openvino"},
+    "target": {},
     "rewrite": {"rewrite_ops": True},
     "attention": {"rewrite_ops": True, "opset": 23},
 }
+GROUPS = {"converted from Keras": ("tfraw", "tfopt", "qdq"), "from PyTorch": ("pt", "dyn", "pub")}
 
 
-def variants(args, used_kinds):
+def variants(args, runtime, used_kinds):
     """The keywords of `optimize` for each variant that is asked for."""
     wanted = {mode: dict(MODES[mode]) for mode in args.modes}
-    for options in wanted.values():
+    for mode, options in wanted.items():
+        if mode == "target":
+            options["target"] = runtime.target
         if options.get("rewrite_ops"):
             options["skip_rewrite"] = args.skip_rewrite
     for kind in used_kinds:
@@ -45,21 +58,21 @@ def variants(args, used_kinds):
     return wanted
 
 
-def write_variants(path, folder, args):
-    """Yield each variant's name, file (None if unchanged) and report. Equal models share one."""
+def write_variants(path, folder, runtime, args):
+    """Yield each variant's name and file (None if unchanged). Equal models share one."""
     kinds = []
     if args.each_kind:
         report = layoutopt.optimize(path, rewrite_ops=True, skip_rewrite=args.skip_rewrite).report
         kinds = sorted({rewritten.kind for rewritten in report.rewritten})
-    for name, options in variants(args, kinds).items():
+    for name, options in variants(args, runtime, kinds).items():
         result = layoutopt.optimize(path, **options)
-        if result.report.after == result.report.before:
-            yield name, None, result.report
+        if result.model == onnx.load(path):
+            yield name, None
             continue
         digest = hashlib.sha256(result.model.SerializeToString()).hexdigest()
         target = Path(folder, f"{digest}.onnx")
         result.save(target)
-        yield name, target, result.report
+        yield name, target
 
 
 def summarize(times, original):
@@ -74,66 +87,80 @@ def summarize(times, original):
     }
 
 
-def time_runtime(name, path, files, seconds):
-    """The figures of the original, the control and `files`. A refusal or crash is a result too."""
-    (package, mode), feeds = RUNTIMES[name], running.feeds_for(path)
-    paths = {ORIGINAL: path, CONTROL: path, **{file: file for file in files.values()}}
-    jobs = {key: Job(file, feeds, options={"mode": mode}) for key, file in paths.items()}
-    figures = {}
-    with Runtime(package) as runtime:
-        for key in paths:
-            try:
-                runtime.run(jobs[key])
-            except layoutopt.RunError as error:
-                figures[key] = {"error": common.describe(error)}
-                del jobs[key]
-        if ORIGINAL in figures:
-            return {ORIGINAL: figures[ORIGINAL]}
-        times = runtime.times(list(jobs.values()), seconds)
-    figures |= {key: summarize(each, times[0]) for key, each in zip(jobs, times)}
-    return {name: figures[files.get(name, name)] for name in (ORIGINAL, CONTROL, *files)}
-
-
-def time_model(path, args):
+def time_model(path, runtime, args):
+    feeds = running.feeds_for(path)
     with tempfile.TemporaryDirectory() as scratch:
-        files, transposes = {}, {}
-        for name, file, report in write_variants(path, scratch, args):
-            transposes[ORIGINAL] = report.before.transposes
-            if file:
-                files[name], transposes[name] = file, report.after.transposes
-        runtimes = {
-            name: time_runtime(name, path, files, args.seconds) if files else {}
-            for name in args.runtimes
-        }
-    return {"transposes": transposes, "runtimes": runtimes}
+        save(pin(load(path), feeds), pinned := Path(scratch, "original.onnx"))
+        files = dict(write_variants(pinned, scratch, runtime, args))
+        return time_files(runtime, pinned, files, feeds, args.seconds)
+
+
+def time_files(runtime, original, files, feeds, seconds):
+    """The figures of the original, the control and `files`. A failure is a result too."""
+    paths = {ORIGINAL: original, CONTROL: original, **{f: f for f in files.values() if f}}
+    jobs, figures = {key: Job(file, feeds) for key, file in paths.items()}, {}
+    expected = running.observe(original, feeds)
+    names = [each.name for each in onnx.load(original).graph.output]
+    for key in paths:
+        try:
+            got = runtime.run(jobs[key], like=dict(zip(names, expected.outputs)))
+            running.verify(expected, replace(expected, outputs=[got[name] for name in names]))
+        except (layoutopt.RunError, ValueError) as error:
+            if key == ORIGINAL:
+                return {ORIGINAL: {"error": common.describe(error)}}
+            figures[key] = {"error": common.describe(error)}
+            del jobs[key]
+    times = runtime.times(list(jobs.values()), seconds)
+    figures |= {key: summarize(each, times[0]) for key, each in zip(jobs, times)}
+    keys = {ORIGINAL: ORIGINAL, CONTROL: CONTROL, **files}
+    return {name: figures.get(key) for name, key in keys.items()}
+
+
+def change(figures, variant):
+    """A variant's ratio, and its noise together with the control's."""
+    if not (entry := figures[variant]):
+        return 1, 0
+    return entry["ratio"], entry["noise"] + abs(figures[CONTROL].get("ratio", 1) - 1)
 
 
 def cell(figures, variant):
-    """A ratio is bold where it is above 1 by more than its noise and the control's."""
+    """A ratio is bold where it is above 1 by more than the noise."""
     entry = figures.get(variant)
     if entry is None or "error" in entry:
         return "failed" if entry else ""
     if variant == ORIGINAL:
         return f"{entry['ms']:.1f} ms"
-    noise = entry["noise"] + abs(figures[CONTROL]["ratio"] - 1)
-    text = f"{entry['ratio']:.2f} ± {noise:.2f}"
-    return f"**{text}**" if round(entry["ratio"] - 1, 2) > max(noise, 0.01) else text
+    ratio, noise = change(figures, variant)
+    text = f"{ratio:.2f} ± {noise:.2f}"
+    return f"**{text}**" if ratio - 1 > max(noise, TIE) else text
 
 
-def markdown(results, runtimes):
-    rows = [
-        [f"{model}, {variant}", count, *(cell(row["runtimes"][r], variant) for r in runtimes)]
-        for model, row in results.items()
-        for variant, count in row["transposes"].items()
-    ]
-    return common.table(["model", "Transposes", *runtimes], rows)
+def total(models, routes, variant):
+    """The mean ratio, and the wins, ties and losses, over the models that the runtime can run."""
+    rows = [f for name, f in models.items() if name.startswith(routes) and variant in f]
+    changes = [change(f, variant) for f in rows if "error" not in (f[variant] or ())]
+    wins, losses = (sum(sign * (r - 1) > max(n, TIE) for r, n in changes) for sign in (-1, 1))
+    mean = f"{statistics.geometric_mean(r for r, _ in changes):.2f}" if changes else "none"
+    return f"{mean} ({wins}, {len(changes) - wins - losses}, {losses + len(rows) - len(changes)})"
+
+
+def markdown(results):
+    tables = []
+    for runtime, models in results.items():
+        names = [*dict.fromkeys(n for figures in models.values() for n in figures if n != CONTROL)]
+        rows = [[model, *(cell(figures, n) for n in names)] for model, figures in models.items()]
+        for group, routes in GROUPS.items():
+            rows.append([f"*{group}*", "", *(total(models, routes, n) for n in names[1:])])
+        tables.append(f"### {runtime}\n\n{common.table(['model', *names], rows)}")
+    return "\n\n".join(tables)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     common.add_model_arguments(parser)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES)[:-1])
-    parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
+    parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES)[:2])
+    parser.add_argument("--home", type=Path, help="the folder that consumers/install filled")
     parser.add_argument(
         "--skip-rewrite",
         nargs="+",
@@ -157,11 +184,15 @@ def main():
     args = parser.parse_args()
 
     results = {}
-    for path in common.find_models(args):
-        common.progress(path.stem)
-        results[path.stem] = time_model(path, args)
-        common.save_results(args.output, results, markdown(results, args.runtimes))
-    print(markdown(results, args.runtimes))
+    for name in args.runtimes:
+        python = args.home / RUNTIMES[name] / "bin/python" if args.home and RUNTIMES[name] else None
+        with Runtime(name, python=python) as runtime:
+            results[f"{name} {runtime.version}"] = models = {}
+            for path in common.find_models(args):
+                common.progress(f"{path.stem} in {name}")
+                models[path.stem] = time_model(path, runtime, args)
+                common.save_results(args.output, results, markdown(results))
+    print(markdown(results))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,11 @@ TOKENS = "input_ids"
 ARCHITECTURES = {
     "bert": ("BertModel", TOKENS, (1, 128)),
     "convnext": ("ConvNextModel", IMAGE, (1, 3, 224, 224)),
+    "focalnet": ("FocalNetModel", IMAGE, (1, 3, 224, 224)),
     "gpt2": ("GPT2Model", TOKENS, (1, 128)),
+    "levit": ("LevitModel", IMAGE, (1, 3, 224, 224)),
     "mobilevit": ("MobileViTModel", IMAGE, (1, 3, 256, 256)),
+    "pvtv2": ("PvtV2Model", IMAGE, (1, 3, 224, 224)),
     "segformer": ("SegformerForSemanticSegmentation", IMAGE, (1, 3, 512, 512)),
     "swin": ("SwinModel", IMAGE, (1, 3, 224, 224)),
     "vit": ("ViTModel", IMAGE, (1, 3, 224, 224)),

@@ -12,8 +12,10 @@ from pathlib import Path
 import common
 import latency
 import layoutopt
+from layoutopt.runtimes.runtime import Runtime
+from running import feeds_for
 
-RUNTIMES = {"onnxruntime": "ort-on", "openvino": "openvino"}
+RUNTIMES = ("onnxruntime", "openvino")
 NPUS = ("qnn", "rknn")
 
 
@@ -21,9 +23,9 @@ def for_time(path, runtime, inputs, args):
     tuned = layoutopt.tune(path, runtime=runtime, inputs=inputs, budget=args.budget)
     if tuned.report.best == latency.ORIGINAL:
         return tuned.report, "1"
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, Runtime(runtime) as timer:
         tuned.save(best := Path(scratch, path.name))
-        figures = latency.time_runtime(RUNTIMES[runtime], path, {"best": best}, args.seconds)
+        figures = latency.time_files(timer, path, {"best": best}, feeds_for(path), args.seconds)
     return tuned.report, latency.cell(figures, "best")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from layoutopt.errors import OptionError
@@ -79,6 +79,8 @@ def resolve_options(
         if op.rpartition(".")[0] in ("", "ai.onnx"):
             raise OptionError(f"{op!r} is not a custom op: name one as DOMAIN.OP")
     chosen = load_target(("fewest" if rewrite_ops else "portable") if target is None else target)
+    if chosen.is_blocked and (rewrite_ops or chosen.objective != "cost"):  # no count has reorders
+        chosen = replace(chosen, kernel_layout="channels-first", pushes_through=())
     wanted = {*chosen.rewrites, *(REWRITES if rewrite_ops else ())}
     return Options(
         target=chosen,

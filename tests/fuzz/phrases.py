@@ -425,12 +425,3 @@ def wide_window(b, x):
     }
     bias = parameter(b, x, [count]) if b.chance(0.5) else None
     return b.op("Conv", x, stored(b, x.dtype, [count, 1, *window]), bias, **attributes)
-
-
-@phrase("scaled-product", "scale-into-weights")
-def scaled_product(b, x):
-    require(x.rank)
-    y = _dense(b, _real(b, x), b.pick(1, 2, 3, 5))
-    y = transpose(b, y, permutation(b, y.rank)) if b.chance(0.5) else y
-    factor = parameter(b, y, _mostly(b, [], [1], [1] * (y.rank + 1), y.shape[-1:]))
-    return b.op("Div", y, factor) if b.chance(0.4) else b.op("Mul", *b.rng.sample([y, factor], 2))

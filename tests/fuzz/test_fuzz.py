@@ -37,7 +37,6 @@ REWRITTEN_OPS = {
     "patches-as-conv": "unfolded-patches",
     "split-patch-conv": "patch-embedding",
     "split-wide-window": "wide-window",
-    "scale-into-weights": "scaled-product",
     "split-conv": "split-heads-of-convs",
     "slice-heads": "products-by-head",
     **dict.fromkeys(["fold-shapes", "split-as-slices"], "computed-sizes"),

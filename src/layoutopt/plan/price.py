@@ -148,7 +148,8 @@ class CostModel:
         for nodes, count in ((old, shift.subtract), (new, shift.update)):
             for node in nodes:
                 count(self.features(node))
-        shifted = self._rated({name: abs(amount) for name, amount in shift.items()})
+        # Multiplications take most of the time in any probe, so their rates are the surest.
+        shifted = self._rated({k: abs(v) / (1 + k.endswith("product")) for k, v in shift.items()})
         whole = sum(self._rated(self.features(node)) for node in old)
         unsure = shifted / 2 + _UNFORESEEN * whole
         return Price(surcharge=round(self.target.margin * unsure * runs))

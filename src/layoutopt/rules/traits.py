@@ -33,7 +33,6 @@ TARGET_REWRITES = {
     "split-conv": "Convs that are joined and then split by channel become one for each part",
     "split-as-slices": "a Split becomes a Slice for each part",
     "split-wide-window": "a depthwise Conv whose window has over 25 places becomes several",
-    "scale-into-weights": "a product's weight takes over a later Mul or Div by one number",
 }
 """The kinds that remove no Transpose, and so are used only for a target that lists them."""
 

@@ -32,10 +32,10 @@ FEATURES = {
     "image_exit_byte": "each byte again, if it leaves them as a channels-last image, not as tokens",
     "pushed_byte": "each byte of a layer that the consumer must push a Transpose through",
     "layer": "each layer that is not part of another's kernel",
-    "weight_byte": "each byte of a product's weight",
     "conv_product": "each multiplication in a Conv",
     "conv_byte": "each byte that a Conv reads or writes",
     "plain_conv_byte": "each byte again, if the consumer does not turn the Conv",
+    "kernel_byte": "each byte of its weight",
     "window_byte": "each byte that a Conv reads, for each further place in its window",
     "depthwise_product": "each multiplication in a depthwise Conv",
     "plain_depthwise_product": "each one again, if the consumer does not turn the Conv",
@@ -43,6 +43,7 @@ FEATURES = {
     "grouped_product": "each multiplication in a Conv with groups of fewer than 8 channels",
     "dense_product": "each multiplication in a MatMul or Gemm by a weight",
     "dense_byte": "each byte that it reads or writes",
+    "weight_byte": "each byte of that weight",
     "left_weight_product": "each multiplication again, if the weight is the first factor",
     "batched_weight_product": "each multiplication again, if the weight has a batch axis",
     "batched_product": "each multiplication in a MatMul of two activations",
@@ -185,7 +186,7 @@ def layer_features(work: Work, tile: Sizes) -> Features:
 def _conv_features(work: Work, read: float, written: float) -> Features:
     weight, products = work.inputs[1], work.products
     window, filters = math.prod(weight[2:]), math.prod(weight[:1]) // work.groups
-    found = {"conv_byte": read + written, "weight_byte": work.width * math.prod(weight)}
+    found = {"conv_byte": read + written, "kernel_byte": work.width * math.prod(weight)}
     if not work.is_turned:
         found["plain_conv_byte"] = read + written
     if work.groups == 1 or min(filters, *weight[1:2]) >= _FEW_CHANNELS:

@@ -43,6 +43,7 @@ def from_version_1(table: dict[str, Any], base: Target) -> dict[str, Any]:
     if "kernel_layout" in table:
         turns = table["kernel_layout"] == "channels-last"
         implied["pushes_through"] = _PUSHED.split() if turns else []
+        implied |= {"kernel_ranks": [*Target.kernel_ranks], "kernel_channels": 1}
     return table | changed | {key: item for key, item in implied.items() if key not in table}
 
 

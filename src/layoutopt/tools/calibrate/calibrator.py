@@ -130,7 +130,8 @@ class _Pair(NamedTuple):
         """What the form cost beyond the prediction, in Transposes of its data."""
         was, now = (each.predicted(target, found.rates) for each in (self.old, self.new))
         surprise = self.ratio - now / (was or 1)
-        return surprise * was / (found.unit * self.bytes) if surprise > _CLEAR_CHANGE else 0
+        is_clear = surprise > max(target.margin, _CLEAR_CHANGE)
+        return surprise * was / (found.unit * self.bytes) if is_clear else 0
 
 
 class _Study:
@@ -218,17 +219,18 @@ class _Study:
         """A rewrite is used only if it paid in a probe that was made for it to pay in."""
         forbidden = {name: FORBIDDEN for name in target.traits if target.forbids(name)}
         traits = {**load_target("fewest").traits, "parts-fused-pair": 1, **forbidden}
-        kinds = {*target.rewrites}
+        kinds = {*target.rewrites, "fold-shapes"}
         hazards = {name for each in builtin_names() for name in load_target(each).mishandles}
         for name, pairs in self.forms.items():
             ratios = [pair.ratio for pair in pairs]
-            pays = np.median(ratios) < 1 - _CLEAR_CHANGE
-            if name in TARGET_REWRITES:  # which is used wherever it matches
-                pays &= max(ratios) < 1
-            elif excess := np.median([pair.excess(target, found) for pair in pairs]):
+            pays = np.median(ratios) < 1 - _CLEAR_CHANGE and max(ratios) < 1 - _CLEAR_CHANGE / 2
+            excess = np.median([pair.excess(target, found) for pair in pairs])
+            if excess and name not in TARGET_REWRITES:  # those are used wherever they match
                 traits[name] = round(float(excess), 2)
             if name in ALL_REWRITES and (name not in hazards or self.asker.can("run")):
                 kinds = kinds | {name} if pays else kinds - {name}
+        if "fuse-norm" in kinds:  # each would undo the other
+            kinds.discard("layer-norm")
         return replace(
             target,
             objective="cost",

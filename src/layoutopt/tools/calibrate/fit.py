@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,16 +161,14 @@ def best_facts(samples: Sequence[Sample], target: Target, deadline: float) -> Ta
         errors = sum(min(error, 1) for error in fit(samples, trial).errors)
         return errors + _PER_MISCOUNT * sum(each.miscount(trial) for each in samples)
 
-    least = loss(target)
-    while time.monotonic() < deadline:
+    least, start = loss(target), None
+    while target is not start:
         start = target
-        for key, options in _questions(target):
+        for key, options in takewhile(lambda _: time.monotonic() < deadline, _questions(start)):
             trials = [replace(target, **changes) for changes in _changes(target, key, options)]
             for score, trial in sorted(zip(map(loss, trials), trials), key=lambda x: x[0])[:1]:
                 if score < least - max(_CLEAR * least, 0.05):
                     least, target = score, trial
-        if target is start:
-            break
     return target
 
 

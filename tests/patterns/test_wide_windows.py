@@ -1,4 +1,4 @@
-"""Forms that move no axis, and for which a runtime has a faster kernel."""
+"""A depthwise Conv with a wide window, as a sum of narrow ones."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layoutopt.target.loader import load_target
-from models import integers, ops, optimized, parse, signed
+from models import ops, optimized, parse, signed
 
 
 def with_rewrite(model, kind):
@@ -42,33 +42,3 @@ def test_a_wide_window_becomes_a_sum_of_narrow_ones(window, pads, parts, bias):
 )
 def test_other_windows_stay(model):
     assert with_rewrite(model, "split-wide-window") == model
-
-
-def queries(scaling, outputs="", factor=0.3):
-    text = f"""(float[n,5,6] x) => (float[n,2,5,4] y {outputs}) {{
-        product = MatMul (x, w)
-        sum = Add (b, product)
-        split = Reshape (sum, heads)
-        q = Transpose <perm = [0, 2, 1, 3]> (split)
-        y = {scaling}
-    }}"""
-    weights = {"w": signed(6, 8), "b": signed(8), "heads": integers(0, 5, 2, 4)}
-    return parse(text, s=np.float32(factor), **weights)
-
-
-@pytest.mark.parametrize("scaling", ["Mul (q, s)", "Mul (s, q)", "Div (q, s)"])
-def test_a_scale_goes_into_the_weight_and_the_bias(scaling):
-    assert not ops(with_rewrite(queries(scaling), "scale-into-weights")).keys() & {"Mul", "Div"}
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        queries("Div (s, q)"),
-        queries("Mul (q, s)", ", float[n,5,8] sum"),
-        queries("Mul (q, s)", factor=1e-9),
-    ],
-    ids=["divides-by-it", "needed-unscaled", "would-vanish"],
-)
-def test_other_scales_stay(model):
-    assert with_rewrite(model, "scale-into-weights") == model

@@ -1,19 +1,14 @@
-"""Patterns that move no axis, and give a layer a form for which a runtime has a faster kernel."""
+"""Splits a depthwise Conv whose window is too wide for a runtime's fast kernels."""
 
-from dataclasses import replace
-from functools import partial
-
-import numpy as np
 from onnx import TensorProto as Types
 
 from layoutopt.ir.dims import static
 from layoutopt.ir.model import Node
 from layoutopt.ir.operands import operand
-from layoutopt.ops.constants import contents, is_quantized, scalar
-from layoutopt.ops.registry import is_constant
+from layoutopt.ops.constants import contents, is_quantized
 from layoutopt.patterns.matching import Replacement, Site, pattern, require, require_own
 from layoutopt.rules.decompose import StepWriter
-from layoutopt.rules.rule import Recipe, itself
+from layoutopt.rules.rule import Recipe
 from layoutopt.rules.windows import Window
 from layoutopt.target.features import WIDE_WINDOW
 
@@ -58,38 +53,3 @@ def _wide_window(node: Node, site: Site) -> Replacement | None:
         return writer.recipe()
 
     return {node: recipe}
-
-
-@pattern("Div Mul", "scale-into-weights", after="Add Conv Gemm MatMul Reshape Transpose")
-def _scaled_product(node: Node, site: Site) -> Replacement | None:
-    """A product's weight and bias take over a later scaling by one number, as of queries."""
-    data, number = sorted(node.reads(), key=is_constant) if node.op == "Mul" else node.reads()
-    result, source = node.output(0), data
-    if not (factor := scalar(number)) or not result or result.shape != data.shape:
-        return None
-    while view := site.writer(source, "Reshape", "Transpose"):
-        source = operand(view, 0)
-    scaled: list[tuple[Node, int]] = []
-    if addition := site.writer(source, "Add"):
-        place = int(is_constant(addition.input(1)))
-        scaled, source = [(addition, place)], operand(addition, 1 - place)
-    if not (product := site.writer(source, "Conv", "Gemm", "MatMul")):
-        return None
-    scaled += [(product, index) for index in (1, 2) if product.input(index)]
-    if not all(is_constant(each.input(index)) for each, index in scaled):
-        return None
-
-    require(not is_quantized(product), "it is quantized")
-    require(data.dtype == Types.FLOAT, "its type is not float32")
-    require(1e-3 < abs(factor) < 1e3, "its weight could overflow or vanish")
-    for each, index in scaled:
-        require_own(operand(each, index), site)
-
-    def rescaled(layer: Node) -> Recipe:
-        times = np.float32(factor if node.op == "Mul" else 1 / factor)
-        places = (index for each, index in scaled if each is layer)
-        step = itself(layer, {i: np.asarray(contents(operand(layer, i)) * times) for i in places})
-        return [replace(step, outputs=[result]) if layer is data.producer else step]
-
-    changed = filter(None, (data.producer, product, addition))
-    return {each: partial(rescaled, each) for each in changed} | {node: Recipe}
