@@ -33,7 +33,7 @@ RUNTIMES = {
     "opencv": About(".opencv:OpenCv", "opencv", _CPU, "opencv-python-headless"),
     "qnn": About(".qnn:Qnn", "qnn", _NPU, "onnx onnxruntime onnxruntime-qnn", True),
     "rknn": About(".rknn:Rknn", "rknn", _NPU, "rknn-toolkit2", True),
-    "coreml": About(".coreml:CoreMl", "portable", ("kernels",), "coremltools 'onnxsim>=0.8'", True),
+    "coreml": About(".coreml:CoreMl", "coreml", ("kernels",), "coremltools 'onnxsim>=0.8'", True),
     "onnx.reference": About(".reference:Reference", "portable", ("run",), "onnx"),
 }
 
