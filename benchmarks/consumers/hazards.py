@@ -81,6 +81,15 @@ HAZARDS = {
     "mirror-pad-off-last-axes": _on_channels_first(
         'Pad <mode = "reflect"> (a, pads)', pads=[0, 0, 1, 2, 0, 0, 2, 1]
     ),
+    "norm-gains-axes": Hazard(
+        graph(
+            (1, 4, 6, 10),
+            """p = GlobalAveragePool(x); a = ToLast(p); b = LayerNormalization(a, gain, bias)
+            c = ToFirst(b); y = Mul(x, c)""",
+            gain=(4,),
+            bias=(4,),
+        )
+    ),
     "points-as-batch": _on_channels_first(
         "BatchNormalization(a, gain, bias, bias, spread)",
         gain=(4,),

@@ -6,7 +6,18 @@ import pytest
 import layoutopt
 from layoutopt.rules.traits import WORKAROUNDS
 from layoutopt.target.loader import load_target
-from models import codes, integers, left, ops, optimized, parse, target_file, tensors
+from models import (
+    attribute,
+    codes,
+    integers,
+    left,
+    ops,
+    optimized,
+    parse,
+    signed,
+    target_file,
+    tensors,
+)
 
 
 def around(layer, first="TO_FIRST", last="TO_LAST", shape="2,4,6,3", **keywords):
@@ -77,6 +88,7 @@ def test_a_forbidden_trait_costs_a_transpose_that_fewest_removes(trait, tmp_path
 def test_each_trait_that_the_default_forbids_is_tested():
     portable = load_target("portable")
     below = {"group-integer-reshapes", "shield-quantized-gemm", "mean-over-image-channels"}
+    below.add("norm-gains-axes")
     avoided = {*filter(portable.forbids, portable.traits), *portable.workarounds}
     assert avoided == {*HAZARDS, *below, "keep-high-rank-idioms"}
 
@@ -196,3 +208,14 @@ def test_new_pads_are_not_raw_bytes():
     """Rockchip's toolkit crashes on those before a Conv."""
     after = optimized(around("Pad(a, p)", p=integers(0, 0, 1, 2, 0, 0, 3, 4))).model
     assert [list(each.int64_data) for each in after.graph.initializer] == [[0, 1, 2, 0, 0, 3, 4, 0]]
+
+
+def test_a_norm_of_pooled_channels_keeps_to_the_last_axis():
+    text = """(float[2,3,5,7] x) => (float[2,3,1,1] y) {
+        p = GlobalAveragePool(x) a = TO_LAST (p)
+        b = LayerNormalization(a, k, k) y = TO_FIRST (b) }"""
+    model = parse(text, k=signed(3))
+    result = optimized(model).model
+    assert attribute(result, "LayerNormalization", "axis") in (None, -1)
+    assert "Transpose" not in ops(result)
+    assert attribute(optimized(model, target="fewest").model, "LayerNormalization", "axis") == -3

@@ -28,6 +28,7 @@ from layoutopt.rules.axiswise import (
     aligned,
     axiswise,
     over_last_axis,
+    trait_if,
     vector,
     whole,
 )
@@ -58,11 +59,12 @@ def _layer_norm(node: Node, context: Context) -> Rule:
     tail = list(range(axis_of(node, -1, rank), rank))
     inputs = {index: aligned(node.input(index), rank) for index in filter(node.input, range(3))}
 
-    def recipe(arrangement: Arrangement) -> Recipe:  # fusions in runtimes expect a negative axis
-        return edited(node, axis=arrangement.positions(tail)[0] - len(arrangement.axes))
+    def axis(arrangement: Arrangement) -> int:  # fusions in runtimes expect a negative one
+        return arrangement.positions(tail)[0] - len(arrangement.axes)
 
+    widens = trait_if("norm-gains-axes", lambda a: -axis(a) > len(tail))
     forms = (
-        Form(recipe, lambda a: a.trails(tail)),
+        Form(lambda a: edited(node, axis=axis(a)), lambda a: a.trails(tail), widens),
         decomposed(node, "layer-norm", _layer_steps, tail),
     )
     return axiswise(node, context, *forms, inputs=inputs, marked=tail)

@@ -61,6 +61,7 @@ TRAITS = {
     "gemm-transposes-first": "a Gemm by a constant now reads its first factor transposed",
     "biased-gemm-swapped": "a Gemm with a bias gets its weight as its first factor",
     "conv-rows-as-batch": "a 1x1 Conv takes the rows of its image for a batch",
+    "norm-gains-axes": "a LayerNormalization runs over more axes than it did, as over [C, 1, 1]",
     "points-as-batch": "a BatchNormalization takes every point for an item of its batch",
     "weight-on-left": "a weight becomes the first factor of its product",
     "matmul-as-gemm": "a MatMul becomes a Gemm",

@@ -48,7 +48,11 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the target file."""
-        write_bytes(path, target_text(self._target, "fewest").encode())
+        portable = load_target("portable")
+        is_careful = all(map(self._target.forbids, filter(portable.forbids, portable.traits)))
+        write_bytes(
+            path, target_text(self._target, "portable" if is_careful else "fewest").encode()
+        )
 
     def notes(self) -> list[str]:
         """What was learned, in a few lines."""
