@@ -1,6 +1,6 @@
 """What the target qnn does, as measured with Qualcomm's compiler."""
 
-from models import integers, ops, optimized, parse
+from models import attribute, integers, ops, optimized, parse
 
 
 def test_tokens_between_two_convs_stay_an_image():
@@ -37,3 +37,15 @@ def test_a_group_norm_and_a_channel_shuffle_stay_as_they_are_exported():
         between_convs("Transpose <perm = [0, 2, 1, 3, 4]> (b)", (1, 2, 12, 12, 20)),
     ):
         assert optimized(model, target="qnn").model == model
+
+
+def test_a_join_of_convs_is_not_moved_to_cut_heads_from_the_last_axis():
+    text = """(float[1,24,5,7] x) => (float[1,4,35,12] y) {
+        a = Conv (x, w)
+        b = Conv (a, w)
+        both = Concat <axis = 1> (a, b)
+        heads = Reshape (both, parted)
+        y = Transpose <perm = [0, 1, 3, 2]> (heads)
+    }"""
+    model = parse(text, w=(24, 24, 1, 1), parted=integers(1, 4, 12, 35))
+    assert attribute(optimized(model, target="qnn").model, "Concat", "axis") == 1

@@ -42,7 +42,7 @@ from layoutopt.plan.trial import candidate_nodes
 from layoutopt.rules.rule import Candidate, Context, Recipe, Rule
 from layoutopt.rules.traits import Traits
 from layoutopt.target.features import work_of
-from layoutopt.target.kernels import can_stay_blocked, is_turned, turned
+from layoutopt.target.kernels import can_stay_blocked, is_turned, turned, variables
 
 _ANY_RANK = 99
 _EDIT = Price(edits=1)
@@ -423,7 +423,13 @@ class CandidateSearch:
         return Verdict(traits, price, turns, lower_rank, nodes)
 
     def _is_pushed_there(self, node: Node, layout: Layout) -> bool:
-        """Whether the consumer would give the node's result this layout by itself."""
+        """Whether the consumer would give the node's result this layout by itself.
+
+        A join does not count. Moved for free, it invites a Reshape that cuts up the last axis,
+        which cost Qualcomm's compiler more in EfficientViT than the Transpose that it saved.
+        """
+        if OPS[node.op].copies and len(variables(node.inputs)) > 1:
+            return False
         perm = self.stripped.execution.pushed.get(node) if self.costs.sees_layers else None
         shape = natural(node.outputs[-1]).shape if perm and node.outputs[-1] else ()
         return bool(perm) and as_perm(shape, layout) == perm
