@@ -150,7 +150,8 @@ class CostModel:
                 count(self.features(node))
         # Multiplications take most of the time in any probe, so their rates are the surest.
         shifted = self._rated({k: abs(v) / (1 + k.endswith("product")) for k, v in shift.items()})
-        whole = sum(self._rated(self.features(node)) for node in old)
+        # What any node costs to start is the same in every layout.
+        whole = sum(self._rated({**self.features(node), "layer": 0}) for node in old)
         unsure = shifted / 2 + _UNFORESEEN * whole
         return Price(surcharge=round(self.target.margin * unsure * runs))
 
