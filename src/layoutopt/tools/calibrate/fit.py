@@ -28,7 +28,7 @@ from layoutopt.tools.calibrate.probes import probed_ops
 Rates = dict[str, float]
 
 _FOLDS = 5
-_LEAST_MOVE = 0.25  # of a swap. Were a move free, plans would add some for no reason
+_LEAST_MOVE = 0.25  # of a swap or a layer. Were a move free, plans would add some for no reason
 _PER_MISCOUNT = 0.25  # a Transpose too many or too few is as bad as a cost that is so far off
 _CLEAR = 0.01  # the share of the loss that another fact must save to be believed
 _KERNELS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
@@ -104,6 +104,8 @@ class Fit(NamedTuple):
         rates = self.rates | {"other_byte": float(np.median(others or [0]))}
         for name in rates.keys() & {"transpose_byte", "reorder_byte", "reorder_last_byte"}:
             rates[name] = max(rates[name], _LEAST_MOVE * self.unit)
+        calls = rates.get("transpose", 0), rates.get("reshape", 0), _LEAST_MOVE * rates["layer"]
+        rates["transpose"] = max(calls)
         return {name: float(f"{rates.get(name, 0) / self.unit:.3g}") for name in FEATURES}
 
 
