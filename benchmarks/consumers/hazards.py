@@ -163,6 +163,18 @@ HAZARDS = {
         ),
         rewrites=("layer-norm",),
     ),
+    "swap-matmul": Hazard(
+        graph(
+            (1, 12, 8),
+            "a = Transpose[0,2,1](x); b = MatMul(a, w); c = Relu(b); y = Transpose[0,2,1](c)",
+            w=(12, 12),
+        ),
+        rewrites=("swap-matmul",),
+    ),
+    "biased-gemm-swapped": Hazard(
+        graph((7, 5), "a = Gemm(x, w, b); c = Relu(a); y = Transpose[1,0](c)", w=(5, 3), b=(3,)),
+        rewrites=("swap-matmul",),
+    ),
     "fold-heads": Hazard(
         graph(
             (3, 7, 8),  # MNN goes wrong when there are as many heads as samples

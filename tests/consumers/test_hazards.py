@@ -14,8 +14,9 @@ MISHANDLED = {trait for name in builtin_names() for trait in load_target(name).m
 def test_portable_forbids_whatever_a_consumer_mishandles():
     portable = load_target("portable")
     unused_rewrites = ALL_REWRITES.keys() - portable.rewrites
-    assert MISHANDLED
-    assert not {trait for trait in MISHANDLED - unused_rewrites if not portable.forbids(trait)}
+    out_of_reach = {name for name, each in HAZARDS.items() if unused_rewrites & {*each.rewrites}}
+    assert MISHANDLED - out_of_reach
+    assert not {trait for trait in MISHANDLED - out_of_reach if not portable.forbids(trait)}
 
 
 def test_each_prohibition_has_a_model():
