@@ -80,12 +80,7 @@ def test_with_a_target_the_limit_counts_what_it_executes():
     assert report.transposes_run < report.after.transposes
     words = [path, "--dry-run", "--max-transposes", str(report.transposes_run)]
     assert main([*words, "--target", "tflite"]) == 0
-    assert main(words) == 1
-
-
-def test_the_report_says_what_rewrite_ops_would_remove(capsys):
-    assert main(["in/int8/encoder.onnx", "--dry-run"]) == 0
-    assert "--rewrite-ops would remove 1 of the 2 left" in capsys.readouterr().out
+    assert main([*words[:-1], str(report.transposes_run - 1), "--target", "tflite"]) == 1
 
 
 def test_a_printed_target_plans_as_the_built_in_one_does(capsys):

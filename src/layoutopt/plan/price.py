@@ -129,6 +129,8 @@ class CostModel:
         target, result = self.target, node.output(0)
         if not result or is_folded(node) or OPS[node.op].measures or node.bodies or node.callee:
             return {}
+        if target.unit == "time" and (OPS[node.op].quantizes or OPS[node.op].dequantizes):
+            return {}  # it is part of an integer kernel, so nothing is gained by moving it
         if step := step_of(node):
             return move_features(step, nominal_bytes(result), target.tile)
         if (turns := is_turned(node, target)) and not target.is_blocked:

@@ -82,11 +82,12 @@ class FixSearch:
         if opset := self._newer_opset((), blocking_ops):
             yield opset
 
-        for pin in pins(model, caches) if self._open else ():
+        is_open = bool(self._open)  # what pinning removes, the names may remove at any size
+        for pin in pins(model, caches) if is_open else ():
             if self._fits((pin,)):
                 yield (pin,)
                 break
-        if (names := shared_names(model)) and self._open:
+        if (names := shared_names(model)) and is_open:
             premise = f"the dims named {some_of(names)} are always equal"
             yield (trusting := (OptionChange("distinct_dims", False, premise),))
             if not opset and (opset := self._newer_opset(trusting, ())):
