@@ -1,5 +1,6 @@
 """For channels-last kernels, Transposes are written where the consumer cancels them."""
 
+import numpy as np
 import pytest
 
 import layoutopt
@@ -56,3 +57,15 @@ def test_each_target_keeps_the_interface_and_the_opset(target, rewrite_ops):
     assert after.opset_import == model.opset_import
     assert run.after.bytes_transposed <= run.before.bytes_transposed
     assert ops(after)["Transpose"] <= 2 + run.after.cancelled
+
+
+def test_quantized_groups_that_the_consumer_turns_by_itself_stay_whole():
+    def group(name, data):
+        return f"{name}_q = QuantizeLinear({data}, s, z) {name} = DequantizeLinear({name}_q, s, z)"
+
+    text = f"""(float[1,8,10,14] x) => (float[1,8,10,14] y) {{
+        a = Conv(x, k) {group("b", "a")} c = Sigmoid(b) {group("d", "c")}
+        e = TO_LAST (d) {group("f", "e")} g = Softmax(f) {group("h", "g")}
+        i = TO_FIRST (h) {group("j", "i")} y = Conv(j, k) }}"""
+    model = parse(text, k=(8, 8, 1, 1), s=np.float32(0.1), z=np.uint8(128))
+    assert optimized(model, target="tflite").model == model

@@ -135,8 +135,7 @@ class CostModel:
             return move_features(step, nominal_bytes(result), target.tile)
         if (turns := is_turned(node, target)) and not target.is_blocked:
             perm = channels_last_perm(len(result.shape or ()))
-        found = layer_features(work_of(node, perm, turns), target.tile)
-        return {**found, "pushed_byte": nominal_bytes(result)} if perm and not turns else found
+        return layer_features(work_of(node, perm, turns), target.tile)
 
     def _rated(self, features: Features) -> int:
         rates = self.target.rates

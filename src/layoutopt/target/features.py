@@ -30,7 +30,6 @@ FEATURES = {
     "reorder_byte": "each byte that the runtime brings to or from its blocks, from channels first",
     "reorder_last_byte": "likewise from channels last",
     "image_exit_byte": "each byte again, if it leaves them as a channels-last image, not as tokens",
-    "pushed_byte": "each byte of a layer that the consumer must push a Transpose through",
     "layer": "each layer that is not part of another's kernel",
     "conv_product": "each multiplication in a Conv",
     "conv_byte": "each byte that a Conv reads or writes",
