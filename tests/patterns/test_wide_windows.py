@@ -37,8 +37,10 @@ def test_a_wide_window_becomes_a_sum_of_narrow_ones(window, pads, parts, bias):
         depthwise((6, 7), [3, 3, 3, 3]),
         depthwise((7, 7), [3, 3, 3, 3], ", strides = [2, 1]"),
         depthwise((7, 7), [3, 3, 3, 3], ", dilations = [1, 2]"),
+        depthwise((9, 3), [4, 1, 4, 1]),
+        depthwise((15, 5), [7, 2, 7, 2]),
     ],
-    ids=["narrow", "lopsided", "even", "strided", "dilated"],
+    ids=["narrow", "lopsided", "even", "strided", "dilated", "thin", "tall"],
 )
 def test_other_windows_stay(model):
     assert with_rewrite(model, "split-wide-window") == model

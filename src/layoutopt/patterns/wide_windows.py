@@ -12,6 +12,9 @@ from layoutopt.rules.rule import Recipe
 from layoutopt.rules.windows import Window
 from layoutopt.target.features import WIDE_WINDOW
 
+# Each part writes a whole image, which thinner or more parts do not make up for.
+_LEAST_WIDTH, _MOST_HEIGHT = 5, 13
+
 
 @pattern("Conv", "split-wide-window")
 def _wide_window(node: Node, site: Site) -> Replacement | None:
@@ -27,6 +30,7 @@ def _wide_window(node: Node, site: Site) -> Replacement | None:
     if height * width <= WIDE_WINDOW or 3 * width > WIDE_WINDOW:
         return None
 
+    require(width >= _LEAST_WIDTH and height <= _MOST_HEIGHT, "its window is too thin or too tall")
     require(not is_quantized(node), "it is quantized")
     require_own(weight, site)
     require(weight.dtype == Types.FLOAT, "its type is not float32")
