@@ -13,6 +13,7 @@ from layoutopt.runtimes.command import Command
 from layoutopt.runtimes.process import Refusal
 from layoutopt.target.loader import load_target
 from layoutopt.tools.calibrate import calibrator
+from layoutopt.tools.calibrate.asking import OutOfTime
 from layoutopt.tools.calibrate.probes import cost_probes
 from models import ops, optimized, parse, signed, target_file
 from tools import stand_in
@@ -96,9 +97,28 @@ def test_costs_that_nothing_explains_leave_the_careful_target():
     assert any("no fit explains" in line for line in found.notes())
 
 
-def test_a_short_budget_writes_the_careful_target_and_says_so(tmp_path, capsys):
-    path = tmp_path / "npu.toml"
-    assert main(["calibrate", "--run", RUN, "--budget", "1", "-o", str(path)]) == 0
+def test_a_cost_that_never_changes_leaves_the_careful_target():
+    found = calibrated(lambda _: 7.0, passes=1)
+    assert found._target.objective == "count"
+    assert found.unmeasured == ("the rates, since it gives no costs that differ",)
+
+
+def test_a_command_that_never_answers_writes_nothing(tmp_path, capsys):
+    run = shlex.join([sys.executable, "-c", "import time; time.sleep(60)", "{model}"])
+    assert main(["calibrate", "--run", run, "--budget", "0.2", "-o", str(tmp_path / "a")]) == 3
+    assert "the budget ran out" in capsys.readouterr().err
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_short_budget_writes_the_careful_target_and_says_so(tmp_path, capsys, monkeypatch):
+    def ask(command, job):
+        if next(calls) > 3:
+            raise OutOfTime
+        return 1.0
+
+    path, calls = tmp_path / "npu.toml", count()
+    monkeypatch.setattr(Command, "cost", ask)
+    assert main(["calibrate", "--run", RUN, "-o", str(path)]) == 0
     assert "not measured: the rates" in capsys.readouterr().out
     assert load_target(path).traits == load_target("portable").traits
 

@@ -148,7 +148,10 @@ class _Study:
         self.open = dict.fromkeys(["the limits", "the rates and the kernels", "the forms"])
 
     def ask(self) -> None:
-        (plain,) = self.asker.ask([Probe("plain", "plain", "y = Sigmoid(x)").model()])
+        try:
+            (plain,) = self.asker.ask([Probe("plain", "plain", "y = Sigmoid(x)").model()])
+        except OutOfTime:
+            raise RunError("the budget ran out before even the simplest graph was done") from None
         if plain.failure:
             raise RunError(f"even on the simplest graph, {plain.failure}")
         if self.asker.can("placement") or not self.asker.tool.abilities:
@@ -207,9 +210,9 @@ class _Study:
         samples = [each for each in samples if not each.is_refused(target)]
         if "the rates and the kernels" not in self.open:
             target = best_facts(samples, target, deadline)
-            if not (errors := unseen_errors(samples, target)):
-                unmeasured = [*unmeasured, "the rates, since this runtime gives no cost"]
-            elif np.median(errors) > _WORST_ERROR:
+            if len({each.answer.cost for each in samples if each.answer.cost}) < 2:
+                unmeasured = [*unmeasured, "the rates, since it gives no costs that differ"]
+            elif np.median(errors := unseen_errors(samples, target)) > _WORST_ERROR:
                 target = self.target
                 unmeasured = [*unmeasured, "the rates, since no fit explains the costs"]
             else:
