@@ -1,5 +1,7 @@
 """What the plan gives up, or prefers, so that runtimes keep their fusions and fast kernels."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -187,3 +189,29 @@ def test_a_channels_first_projection_is_a_conv_rather_than_a_swapped_matmul(
         w=(3, 6),
     )
     assert op_types(model, rewrite_ops=True) == ["Conv"]
+
+
+def test_a_plan_by_time_does_not_part_signed_codes_to_move_fewer_bytes():
+    model = parse(
+        """(float[2,3,90,110] x) => (float[2,90,110,3] y) {
+            a = Softmax <axis = 1> (x)
+            q = QuantizeLinear (a, scale, zero)
+            d = DequantizeLinear (q, scale, zero)
+            y = TO_LAST (d)
+        }""",
+        **QUANTIZATION,
+    )
+    assert ("QuantizeLinear", "DequantizeLinear") in pairwise(op_types(model, target="onnxruntime"))
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(np.uint8, 0), (np.int8, 1)])
+def test_sums_that_may_saturate_keep_their_order(dtype, kept):
+    model = parse(
+        """(uint8[2,3,4,5] x) => (int32[2,6] y) {
+            a = TO_LAST (x)
+            b = Flatten (a)
+            y = MatMulInteger (b, w)
+        }""",
+        w=np.random.default_rng(0).integers(0, 127, (60, 6)).astype(dtype),
+    )
+    assert left(model) == kept

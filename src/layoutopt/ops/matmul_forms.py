@@ -276,7 +276,10 @@ class Suggestions:
             raise Unknown("an operand is empty")
         fitted = tuple(Operand(labels, shape, Fit.BROADCAST) for labels, shape, _ in operands)
         gains = ["alpha", "beta"] if len(operands) == 4 else ["alpha"]
-        kinds = (k, Kind.ONE_AXIS), (n, Kind.WHOLE if per_column else Kind.FREE)
+        # On x64 without VNNI, sums of neighbouring products of these saturate, so order matters.
+        types = tuple(operand(node, index).dtype for index in (0, weight_index(node)))
+        inner = Kind.WHOLE if types == (TensorProto.UINT8, TensorProto.INT8) else Kind.ONE_AXIS
+        kinds = (k, inner), (n, Kind.WHOLE if per_column else Kind.FREE)
         self.node, self.k = node, k
         self.product = MatrixProduct(
             signature(fitted, kinds, frozenset([n])),

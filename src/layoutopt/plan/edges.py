@@ -160,7 +160,8 @@ def allowance(use: Use, stripped: LayerGraph) -> EdgeOps:
         return crossed
     if is_signed_pair(value, reader):
         near = (*stripped.layers_before(writer), *stripped.layers_after(reader))
-        if any(OPS[node.op].mult_adds for node in near):
+        keeps_all = "keep-signed-pairs" in stripped.options.target.workarounds
+        if keeps_all or any(OPS[node.op].mult_adds for node in near):
             return crossed
     dequantized = OPS[writer.op].dequantizes
     quantized = OPS[reader.op].quantizes and use.position == 0 and not value.weight

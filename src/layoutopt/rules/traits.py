@@ -79,6 +79,7 @@ WORKAROUNDS = {
     "keep-recurrent-transpose": "the Transpose after a two-way recurrent layer stays as it is",
     "keep-high-rank-idioms": "an unfold or a quantized group of rank 6 stays as it is",
     "keep-reshaped-idioms": "a group norm or channel shuffle between two Reshapes stays as it is",
+    "keep-signed-pairs": "nothing new comes between an int8 quantizer and its dequantizer",
     "shield-quantized-gemm": "a Gemm with a quantized bias does not read its weight directly",
     "group-integer-reshapes": "a new Reshape of quantized data gets a quantized group of its own",
 }
