@@ -1,5 +1,7 @@
 """What the target litert-gpu does so that the delegate takes a whole model."""
 
+from onnx import numpy_helper
+
 from models import attribute, integers, ops, optimized, parse, signed
 
 
@@ -53,3 +55,15 @@ def test_a_conv_writes_the_order_of_the_other_pixel_shuffle():
     result = planned(parse(text, w=signed(18, 3, 1, 1), b=signed(18)))
     assert ops(result.model) == {"Conv": 1, "DepthToSpace": 1}
     assert attribute(result.model, "DepthToSpace", "mode") == b"DCR"
+
+
+def test_a_folded_target_spells_out_every_size():
+    text = """(float[2,5,12] x) => (float[2,5,3,4] y) {
+        front = Shape <end = 2> (x)
+        sizes = Concat <axis = 0> (front, heads)
+        y = Reshape (x, sizes)
+    }"""
+    (target,) = optimized(
+        parse(text, heads=integers(-1, 4)), target="opencv"
+    ).model.graph.initializer
+    assert numpy_helper.to_array(target).tolist() == [2, 5, 3, 4]

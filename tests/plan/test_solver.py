@@ -69,3 +69,12 @@ def test_the_fallback_eliminates_where_neither_start_is_free():
                 costs.add(*pair, alike)
     solution = solve(costs, limit=256)
     assert solution == ([2] * side * side + [3] * side * side, False)
+
+
+def test_a_variable_may_have_any_number_of_neighbours_without_a_choice():
+    costs = Costs([3, *[1] * 100])
+    for other in range(1, 101):
+        costs.add(0, other, np.array([[2.0], [1.0], [3.0]]))
+        for third in range(1, other):
+            costs.add(third, other, np.zeros((1, 1)))
+    assert solve(costs) == ([1, *[0] * 100], True)

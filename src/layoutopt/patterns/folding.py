@@ -1,5 +1,8 @@
 """Leaves no known size to be computed at run time, for a consumer that needs fixed shapes."""
 
+import numpy as np
+
+from layoutopt.ir.dims import static
 from layoutopt.ir.dtypes import nominal_bytes
 from layoutopt.ir.model import Node, Value
 from layoutopt.ops.constants import contents, has_contents
@@ -16,6 +19,9 @@ def _known_arguments(node: Node, site: Site) -> Replacement | None:
     if node.bodies or all(map(has_contents, filter(None, node.outputs))):
         return None
     known = {i: contents(v) for i, v in enumerate(node.inputs) if v and _is_computed(v, site)}
+    sizes = static(v.shape) if node.op == "Reshape" and (v := node.output(0)) else None
+    if 1 in known and sizes and all(sizes):  # OpenCV would take a -1 for a number of heads
+        known[1] = np.array(sizes, np.int64)
     return {node: lambda: [itself(node, known)]} if known else None
 
 

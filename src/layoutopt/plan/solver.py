@@ -51,6 +51,9 @@ class Costs:
 
     def add(self, row: int, column: int, table: _Table) -> None:
         """If both variables are the same, the table has one axis."""
+        if row != column and 1 in table.shape:  # or scopes would grow past numpy's limit of axes
+            row = column = row if table.shape[0] > 1 else column
+            table = table.ravel()
         self.rows.append(row)
         self.columns.append(column)
         self.tables.append(table)
