@@ -32,7 +32,7 @@ from layoutopt.shapes.infer import infer_shapes
 Progress = Callable[[str], None]
 
 _LOG = logging.getLogger("layoutopt")
-_MOST_ROUNDS = 8
+_MOST_ROUNDS, _MOST_PATTERN_ROUNDS = 8, 64
 _FRUGAL_BYTES = 256
 """If a plan would store too much, it is made again with only so small constants folded."""
 
@@ -97,7 +97,9 @@ class _Driver:
     def replace_patterns(self, outcome: Outcome, kinds: Collection[str]) -> Outcome:
         """With each match replaced that pays. A replacement may uncover another match."""
         frozen: set[Node] = set()
-        while may_match(outcome.model, kinds):
+        for _ in range(_MOST_PATTERN_ROUNDS):
+            if not may_match(outcome.model, kinds):
+                break
             stripped = LayerGraph(outcome.model, self.options, frozen)
             plan = self.patterns.plan(stripped, kinds)
             step = rewrite(stripped, plan, self.namer) if plan.recipes else None

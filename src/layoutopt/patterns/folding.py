@@ -13,7 +13,7 @@ from layoutopt.rules.rule import itself
 _SMALL_BYTES = 256
 
 
-@pattern(" ".join(OPS), "fold-shapes")
+@pattern(" ".join(OPS), "fold-shapes", since=9)  # before that, a Constant holds only floats
 def _known_arguments(node: Node, site: Site) -> Replacement | None:
     """A node reads as constants the small inputs that were computed, such as a Reshape's sizes."""
     if node.bodies or all(map(has_contents, filter(None, node.outputs))):
