@@ -123,10 +123,10 @@ def test_the_lines_of_the_readme_run(readers_folder, capsys):
     text = read("README.md")
     first = re.search(r"&& (layoutopt .*)", text)[1]
     run_command(first.replace("fixtures/exports", shlex.quote(str(EXPORTS))))
-    lines = re.findall(r"\| `(layoutopt .*?)`", text)
-    assert len(lines) > 9
-    for line in lines:
-        run_command(line)
+    names = re.findall(r"\| `([a-z-]+)` \|", text)
+    assert len(names) > 9
+    for name in names:
+        run_command(f"layoutopt model.onnx --target {name}")
     assert run_examples(text, capsys)
 
 
