@@ -15,6 +15,7 @@ from .operands import (
     clipped,
     operand,
     partner,
+    reshape,
     some_axes,
     spelled,
     transpose,
@@ -220,4 +221,7 @@ def block_move(b, x, op):
     require(all(each(int.__mod__, *part) == 0 for part in parts))
     has_mode = b.opset >= (11 if op == "DepthToSpace" else 28)
     mode = b.pick(None, "DCR", "CRD") if has_mode else None
+    if op == "DepthToSpace" and mode == "CRD" and b.chance(0.6):  # DCR would save this shuffle
+        split = reshape(b, x, (x.shape[0], 4, each(lambda c: c // 4, x.shape[1]), *x.shape[2:]))
+        x = reshape(b, transpose(b, split, [0, 2, 1, 3, 4]), x.shape)
     return b.op(op, typed_for(b, x, op), blocksize=2, mode=mode)

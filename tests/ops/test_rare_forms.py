@@ -28,8 +28,8 @@ def quantized(body, rank, shape="n,3,4,5", **weights):
     ],
 )
 def test_integer_weights_with_a_scale_for_each_column_absorb_a_transpose(product):
-    body = f"a = TO_LAST(q) f = Flatten(a) {product}"
-    assert left(quantized(body, 2, k=BYTES, scales=(7,), zeros=np.zeros(7, np.int8))) == 0
+    body, codes = f"a = TO_LAST(q) f = Flatten(a) {product}", (BYTES + 9).astype(np.uint8)
+    assert left(quantized(body, 2, k=codes, scales=(7,), zeros=np.full(7, 9, np.uint8))) == 0
 
 
 def test_columns_with_their_own_scales_are_not_shuffled():

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -108,7 +109,9 @@ def _serve(pipe: Any, args: argparse.Namespace, jobs: list[_Job], keywords: dict
 
 def _end_after(command: Process) -> None:
     command.join()
-    os.kill(os.getpid(), signal.SIGTERM)
+    while True:  # a signal that comes just before a blocking call does not interrupt it
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
 
 
 def _jobs(args: argparse.Namespace, paths: list[str]) -> list[_Job]:
